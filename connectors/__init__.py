@@ -1,0 +1,1 @@
+"""Connectors translate an engine's calls. They hold no storage logic."""

@@ -1,0 +1,1 @@
+"""Private. Where bytes lie: mapped memory and NVMe. Backends know no policy and no tensors."""

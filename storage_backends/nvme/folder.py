@@ -1,0 +1,137 @@
+"""A store's folder: whose it is, and who holds it."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ucm import _native
+from ucm.errors import FolderError
+from ucm.storage_backends.memory import Mapping
+from ucm.storage_backends.nvme.format import FORMAT_VERSION, SECTOR_BYTES, Identity, decode_identity
+from ucm.storage_backends.nvme.region import is_region_name, regions_in
+from ucm.storage_backends.nvme.scan import read_buffered
+
+IDENTITY_NAME = "ucm-store.id"
+INDEX_NAME = "ucm-index.mdb"
+
+_IDENTITY = re.compile(rb"(ucm-store (\d{1,9}) ([0-9a-f]{32})) ([0-9a-f]{8})\n")
+_NOT_CONTENT = {"lost+found"}  # the root of a fresh ext4 drive counts as empty
+
+
+class Folder:
+    """A folder that this process holds. The lock is on the directory itself, so no lock file can go stale."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            identity = identify(path) or Identity(FORMAT_VERSION, secrets.token_bytes(16))
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+        self.store_id = identity.store_id
+
+    def write_identity(self) -> None:
+        identity = Identity(FORMAT_VERSION, self.store_id)
+        if _read_identity(self.path) != identity:
+            text = b"ucm-store %d %s" % (identity.version, identity.store_id.hex().encode())
+            with open(self.path / IDENTITY_NAME, "wb", opener=_owner_only) as file:
+                file.write(b"%s %08x\n" % (text, _native.crc32c(text)))
+                file.flush()
+                os.fsync(file.fileno())
+            self.sync()
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+
+    def release(self) -> None:
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # closing is not enough while a forked child lives
+        os.close(self._descriptor)
+
+
+def claim(paths: Sequence[Path]) -> list[Folder]:
+    """Holds all the folders, or raises with nothing written to any of them."""
+    folders = []
+    with contextlib.ExitStack() as undo:
+        for path in sorted(paths, key=lambda path: not os.path.lexists(path)):  # create new ones last
+            with explained(path):
+                folders.append(Folder(path))
+            undo.callback(folders[-1].release)
+        for folder in folders:
+            with explained(folder.path):
+                folder.write_identity()
+        undo.pop_all()
+    return folders
+
+
+@contextlib.contextmanager
+def explained(path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except BlockingIOError:
+        raise FolderError(
+            f"{path} is in use: another process, or another open store, holds its lock"
+        ) from None
+    except (FileExistsError, NotADirectoryError) as error:
+        raise FolderError(f"cannot use {path} as a store: it is not a folder") from error
+    except OSError as error:
+        raise FolderError(f"cannot use {path} as a store: {error.strerror or error}") from error
+
+
+def identify(path: Path) -> Identity | None:
+    """The store's identity, or None if nothing is stored. Raises for a folder that must be left alone."""
+    stamps = (decode_identity(read_buffered(region, 0, SECTOR_BYTES)) for region in regions_in(path))
+    identity = _read_identity(path) or next(filter(None, stamps), None)
+    if identity is None:
+        names = set(os.listdir(path)) - {IDENTITY_NAME, INDEX_NAME} - _NOT_CONTENT
+        if foreign := sorted(name for name in names if not is_region_name(name)):
+            raise FolderError(
+                f"{path} is not a UCM store and is not empty (it holds {foreign[0]!r}); choose an empty folder"
+            )
+    elif identity.version > FORMAT_VERSION:
+        raise FolderError(
+            f"{path} is in format version {identity.version}, newer than version {FORMAT_VERSION} "
+            "that this UCM reads; upgrade UCM or choose another folder"
+        )
+    return identity
+
+
+def allows_direct_io(file: Path) -> bool:
+    """Some filesystems refuse the flag on open, and others only on the first read."""
+    try:
+        descriptor = os.open(file, os.O_RDONLY | os.O_DIRECT)
+        try:
+            os.preadv(descriptor, [Mapping(SECTOR_BYTES).array.data], 0)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        return error.errno not in (errno.EINVAL, errno.EOPNOTSUPP)
+    return True
+
+
+def describe_io(direct: bool) -> str:
+    return "direct I/O" if direct else "buffered I/O, because the filesystem refuses direct I/O (O_DIRECT)"
+
+
+def _read_identity(path: Path) -> Identity | None:
+    try:
+        with (path / IDENTITY_NAME).open("rb") as file:
+            match = _IDENTITY.match(file.read(SECTOR_BYTES))
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.ENOENT):
+            return None
+        raise
+    if match and int(match[4], 16) == _native.crc32c(match[1]):
+        return Identity(int(match[2]), bytes.fromhex(match[3].decode()))
+    return None
+
+
+def _owner_only(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -1,0 +1,153 @@
+"""The bytes of a segment. docs/disk-format.md draws them."""
+
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+
+from ucm import _native
+from ucm.arrays import Int64s, Keys, Mask, Tags, round_up
+from ucm.storage_backends.family import Family
+
+FORMAT_VERSION = 1
+SECTOR_BYTES = 4096
+MAGIC = b"UCMSEG\r\n"
+MAX_SEGMENT_BLOCKS = 4096
+
+_CRC = struct.Struct("<I")
+_STAMP = struct.Struct("<8sI16s")  # magic, version, store id; with its CRC, the same in every version
+_LAYOUT = struct.Struct(
+    "<QQ32sIIII"
+)  # generation, offset, namespace, layers, page bytes, blocks, label bytes
+_LAYOUT_AT = _STAMP.size + _CRC.size
+_LABEL_AT = _LAYOUT_AT + _LAYOUT.size
+_ENTRY = np.dtype([("key", "<u8", 4), ("parent", "<u8", 4), ("crc", "<u4")])
+
+ENTRY_BYTES = _ENTRY.itemsize
+MAX_HEADER_BYTES = round_up(2 * SECTOR_BYTES + MAX_SEGMENT_BLOCKS * ENTRY_BYTES, SECTOR_BYTES)
+
+_TRAILER_BYTES = 16
+_KEY_MULTIPLIERS = np.array(
+    [0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64
+)
+_LAYER_MULTIPLIER = np.uint64(0xA0761D6478BD642F)
+
+
+@dataclass(frozen=True)
+class Identity:
+    version: int
+    store_id: bytes
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Where blocks that were written together lie: a header, then each layer's cells side by side."""
+
+    family: Family
+    offset: int
+    count: int
+
+    @property
+    def header_bytes(self) -> int:
+        """Without padding."""
+        return _LABEL_AT + len(self.family.label) + _CRC.size + self.count * ENTRY_BYTES
+
+    @property
+    def cells_offset(self) -> int:
+        return self.offset + round_up(self.header_bytes, SECTOR_BYTES)
+
+    @property
+    def layer_bytes(self) -> int:
+        return self.count * cell_bytes(self.family)
+
+    @property
+    def end(self) -> int:
+        return self.cells_offset + round_up(self.family.layers * self.layer_bytes, SECTOR_BYTES)
+
+
+@dataclass(frozen=True)
+class Header:
+    segment: Segment
+    keys: Keys
+    parents: Keys  # all zero for the first block of a chain
+    live: Mask  # false for a block that was erased, or whose entry is damaged
+    damaged: bool = False
+
+
+def cell_bytes(family: Family) -> int:
+    return round_up(family.page_bytes, _TRAILER_BYTES) + _TRAILER_BYTES
+
+
+def stored_block_bytes(family: Family) -> int:
+    return family.layers * cell_bytes(family) + ENTRY_BYTES
+
+
+def blocks_within(family: Family, room_bytes: int) -> int:
+    """How many blocks the largest segment within `room_bytes` holds."""
+    count = min(MAX_SEGMENT_BLOCKS, max(0, room_bytes) // stored_block_bytes(family))
+    while count and Segment(family, 0, count).end > room_bytes:
+        count -= 1
+    return count
+
+
+def block_tags(keys: Keys, generation: int) -> Tags:
+    """Ties a cell to its key and to this use of the file, so that a lost or misplaced write is caught."""
+    tags: Tags = keys @ _KEY_MULTIPLIERS
+    return tags ^ np.uint64(generation)
+
+
+def cell_tags(tags: Tags, layers: Int64s) -> Tags:
+    return tags + layers.view(np.uint64) * _LAYER_MULTIPLIER
+
+
+def encode_header(header: Header, store_id: bytes, generation: int) -> bytes:
+    segment, family = header.segment, header.segment.family
+    sizes = family.layers, family.page_bytes, segment.count, len(family.label)
+    layout = _LAYOUT.pack(generation, segment.offset, family.namespace, *sizes)
+    fixed = _sealed(_STAMP.pack(MAGIC, FORMAT_VERSION, store_id)) + _sealed(layout + family.label)
+    entries = np.zeros(segment.count, _ENTRY)
+    entries["key"], entries["parent"] = header.keys, header.parents
+    entries["crc"] = _entry_crcs(entries, fixed)
+    entries[~header.live] = 0
+    return fixed + entries.tobytes()
+
+
+def decode_identity(data: bytes) -> Identity | None:
+    if not data.startswith(MAGIC) or not _is_sealed(data, 0, _STAMP.size):
+        return None
+    _, version, store_id = _STAMP.unpack_from(data)
+    return Identity(version, store_id)
+
+
+def decode_header(data: bytes, store_id: bytes, generation: int, offset: int) -> Header | None:
+    """The header that `data` starts with, or None unless it is one that belongs at this place."""
+    if decode_identity(data) != Identity(FORMAT_VERSION, store_id) or len(data) < _LABEL_AT:
+        return None
+    *place, namespace, layers, page_bytes, count, label_bytes = _LAYOUT.unpack_from(data, _LAYOUT_AT)
+    label_end = _LABEL_AT + label_bytes
+    if place != [generation, offset] or not _is_sealed(data, _LAYOUT_AT, label_end):
+        return None
+    segment = Segment(Family(namespace, layers, page_bytes, data[_LABEL_AT:label_end]), offset, count)
+    if not 0 < count <= MAX_SEGMENT_BLOCKS or len(data) < segment.header_bytes:
+        return None
+    fixed = data[: label_end + _CRC.size]
+    entries = np.frombuffer(data, _ENTRY, count, len(fixed))
+    erased = ~entries.view(np.uint8).reshape(count, -1).any(axis=1)
+    live = (entries["crc"] == _entry_crcs(entries, fixed)) & ~erased
+    return Header(segment, entries["key"].copy(), entries["parent"].copy(), live, not (live | erased).all())
+
+
+def _entry_crcs(entries: np.ndarray, fixed: bytes) -> np.ndarray:
+    # With the header's own CRC mixed in, an entry left over from an earlier use of the sector fails.
+    crcs = np.empty(len(entries), np.uint32)
+    covered = np.concatenate([entries["key"], entries["parent"]], axis=1)
+    _native.crc32c_rows(covered, ENTRY_BYTES - _CRC.size, crcs)
+    return crcs ^ np.frombuffer(fixed[-_CRC.size :], np.uint32)
+
+
+def _sealed(data: bytes) -> bytes:
+    return data + _CRC.pack(_native.crc32c(data))
+
+
+def _is_sealed(data: bytes, start: int, end: int) -> bool:
+    return data[start : end + _CRC.size] == _sealed(data[start:end])

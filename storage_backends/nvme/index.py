@@ -1,0 +1,103 @@
+"""A copy of every segment header in LMDB, so that opening a store need not read its regions."""
+
+import contextlib
+import importlib.util
+import logging
+import socket
+import subprocess
+import sys
+from collections.abc import Collection
+from pathlib import Path
+
+from ucm.storage_backends.nvme import index_process
+from ucm.storage_backends.nvme.index_process import PREFIX_BYTES, receive, send
+
+_log = logging.getLogger(__name__)
+
+_REPLY_TIMEOUT_S = 20
+_MAX_FAILURES = 3
+
+
+class SegmentIndex:
+    """Any record may be missing. So after any failure the file is thrown away, and an empty one started."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._helper: _Helper | None = None
+        self._changes: dict[bytes, bytes] = {}
+        self.failures = 0
+
+    @property
+    def file_bytes(self) -> int:
+        try:
+            return self._path.stat().st_size
+        except OSError:
+            return 0
+
+    def records(self, prefix: bytes) -> dict[int, bytes]:
+        """One region's headers, by offset."""
+        parts = self._ask(b"read", prefix)
+        offsets = (int.from_bytes(key[PREFIX_BYTES:], "big") for key in parts[::2])
+        return dict(zip(offsets, parts[1::2], strict=True))
+
+    def put(self, prefix: bytes, offset: int, header: bytes) -> None:
+        self._changes[prefix + offset.to_bytes(8, "big")] = header
+
+    def forget(self, prefix: bytes) -> None:
+        self._changes = {key: value for key, value in self._changes.items() if not key.startswith(prefix)}
+        self._changes[prefix] = b""
+
+    def forget_all_but(self, prefixes: Collection[bytes]) -> None:
+        self._changes |= dict.fromkeys(set(self._ask(b"prefixes")) - set(prefixes), b"")
+
+    def commit(self, limit_bytes: int) -> None:
+        changes, self._changes = self._changes, {}
+        if changes:
+            self._ask(b"write", b"%d" % limit_bytes, *(part for pair in changes.items() for part in pair))
+
+    def discard(self) -> None:
+        self.close()
+        self._changes = {}
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+
+    def close(self) -> None:
+        if self._helper:
+            self._helper.stop()
+            self._helper = None
+
+    def _ask(self, *request: bytes) -> list[bytes]:
+        if self.failures < _MAX_FAILURES:
+            try:
+                self._helper = self._helper or _Helper(self._path)
+                send(self._helper.stream, request)
+                return receive(self._helper.stream)
+            except (OSError, EOFError) as error:
+                self.failures += 1
+                _log.warning("%s is damaged or cannot be written (%s); no block is lost", self._path, error)
+                self.discard()
+        return []
+
+
+class _Helper:
+    def __init__(self, path: Path) -> None:
+        lmdb = importlib.util.find_spec("lmdb")
+        if lmdb is None or lmdb.origin is None:
+            raise OSError("the lmdb package is not installed")
+        # -I -S starts in 20 ms, and runs none of the environment's start-up hooks.
+        command = [sys.executable, "-I", "-S", index_process.__file__, path, Path(lmdb.origin).parents[1]]
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            # In a session of its own, Ctrl-C leaves it to the store that is closing. It ends with the socket.
+            self._process = subprocess.Popen(
+                command, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL, start_new_session=True
+            )
+            ours.settimeout(_REPLY_TIMEOUT_S)
+            self.stream = ours.makefile("rwb")
+
+    def stop(self) -> None:
+        self._process.kill()  # it is idle or broken: every write was acknowledged
+        with contextlib.suppress(OSError):
+            self.stream.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_REPLY_TIMEOUT_S)

@@ -1,0 +1,95 @@
+"""The process that owns a folder's LMDB file. It runs as a script, and imports nothing of UCM's.
+
+LMDB trusts its file: a cut one raises SIGBUS, and a flipped bit can abort or loop. Here that costs a helper
+process and not the engine. A message is a list of byte strings; a request's first one names the operation.
+"""
+
+import fcntl
+import io
+import os
+import struct
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+MAX_MESSAGE_BYTES = 1 << 30
+PREFIX_BYTES = 12  # a key is a region's prefix, then a segment's offset
+
+_LENGTH = struct.Struct("<I")
+
+
+def send(stream: io.BufferedIOBase, parts: Sequence[bytes]) -> None:
+    body = b"".join(_LENGTH.pack(len(part)) + part for part in parts)
+    stream.write(_LENGTH.pack(len(body)) + body)
+    stream.flush()
+
+
+def receive(stream: io.BufferedIOBase) -> list[bytes]:
+    head = stream.read(_LENGTH.size)
+    length = int.from_bytes(head, "little")
+    if len(head) < _LENGTH.size or length > MAX_MESSAGE_BYTES or len(body := stream.read(length)) < length:
+        raise EOFError("the other process went away")
+    parts, at = [], 0
+    while at < length:
+        start = at + _LENGTH.size
+        at = start + int.from_bytes(body[at:start], "little")
+        parts.append(body[start:at])
+    return parts
+
+
+def _keys_from(cursor: Any, start: bytes) -> Iterator[bytes]:
+    found, last = cursor.set_range(start), b""
+    while found:
+        if cursor.key() <= last:
+            raise ValueError("the keys are out of order")
+        yield (last := cursor.key())
+        found = cursor.next()
+
+
+def _read(environment: Any, prefix: bytes) -> list[bytes]:
+    """Keys and values in turn."""
+    parts = []
+    with environment.begin() as transaction:
+        cursor = transaction.cursor()
+        for key in _keys_from(cursor, prefix):
+            if not key.startswith(prefix):
+                break
+            parts += [key, cursor.value()]
+    return parts
+
+
+def _prefixes(environment: Any) -> list[bytes]:
+    with environment.begin() as transaction:
+        return list({key[:PREFIX_BYTES] for key in _keys_from(transaction.cursor(), b"")})
+
+
+def _write(environment: Any, limit_bytes: bytes, *changes: bytes) -> list[bytes]:
+    """Applies (key, value) pairs. An empty value deletes all keys that start so."""
+    environment.set_mapsize(int(limit_bytes))
+    with environment.begin(write=True) as transaction:
+        cursor = transaction.cursor()
+        for key, value in zip(changes[::2], changes[1::2], strict=True):
+            if value:
+                cursor.put(key, value)
+            while not value and cursor.set_range(key) and cursor.key().startswith(key):
+                cursor.delete()
+    return []
+
+
+def _serve(path: str, lmdb_folder: str) -> None:
+    sys.path[:] = [*sys.path, lmdb_folder]
+    import lmdb
+
+    # The helper of a killed store may still be finishing its last request.
+    fcntl.flock(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+    # No syncing: a record that is lost or torn is read from its region again.
+    environment = lmdb.open(path, subdir=False, lock=False, sync=False, map_size=1 << 40)
+    operations: dict[bytes, Any] = {b"read": _read, b"prefixes": _prefixes, b"write": _write}
+    with open(0, "rb") as requests, open(1, "wb") as replies:
+        while True:
+            operation, *arguments = receive(requests)
+            send(replies, operations[operation](environment, *arguments))
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -1,0 +1,104 @@
+"""One region file: preallocated, appended to, and reclaimed whole."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from ucm.arrays import Bytes
+from ucm.storage_backends.nvme.format import SECTOR_BYTES
+
+_NAME = re.compile(r"region-([0-9a-f]{16})-([0-9a-f]{8})\.ucm")
+
+
+class Region:
+    """The file's name holds two numbers, so that one rename voids everything that is out of date.
+
+    A new `generation` voids the file's contents. A new `revision` voids only what the index says of them.
+    """
+
+    def __init__(self, folder: Path, generation: int, revision: int = 0, direct: bool = False) -> None:
+        self.generation = generation
+        self.direct = direct
+        self.size_bytes = 0
+        self.used_bytes = 0
+        self._folder = folder
+        self._revision = revision
+        self._renaming = threading.Lock()
+        self.path = self._path_at(revision)
+
+    @property
+    def index_prefix(self) -> bytes:
+        return self.generation.to_bytes(8, "big") + self._revision.to_bytes(4, "big")
+
+    def next_revision(self) -> None:
+        path = self._path_at(self._revision + 1)
+        with self._renaming:
+            os.rename(self.path, path)
+            self.path = path
+            self._revision += 1
+
+    @contextlib.contextmanager
+    def opened(self, flags: int) -> Iterator[int]:
+        """Files are opened for each use: thousands of regions then need no descriptors, and a deletion shows."""
+        with self._renaming:
+            descriptor = os.open(self.path, flags, 0o600)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def allocate(self, size_bytes: int) -> None:
+        """Creates or resizes the file. GPUDirect Storage and appends both want their blocks allocated."""
+        with self.opened(os.O_WRONLY | os.O_CREAT) as descriptor:
+            os.posix_fallocate(descriptor, 0, size_bytes)
+            os.ftruncate(descriptor, size_bytes)
+        self.size_bytes = size_bytes
+
+    def trim(self) -> None:
+        """Gives the unused end of the file back."""
+        if self.used_bytes < self.size_bytes:
+            with self.opened(os.O_WRONLY) as descriptor:
+                os.ftruncate(descriptor, min(self.used_bytes, os.fstat(descriptor).st_size))
+            self.size_bytes = self.used_bytes
+
+    def read_into(self, buffer: Bytes, offset: int) -> int:
+        """Fills the sector-aligned buffer as far as the file goes, and returns how far that is."""
+        done = 0
+        with self.opened(os.O_RDONLY | os.O_DIRECT * self.direct) as descriptor:
+            while done < len(buffer) and (read := os.preadv(descriptor, [buffer[done:].data], offset + done)):
+                done += read
+                if read % SECTOR_BYTES:
+                    break
+        return done
+
+    def write(self, buffer: Bytes, offset: int) -> None:
+        done = 0
+        with self.opened(os.O_WRONLY | os.O_DIRECT * self.direct) as descriptor:
+            while done < len(buffer):
+                done += os.pwritev(descriptor, [buffer[done:].data], offset + done)
+
+    def sync(self) -> None:
+        with self.opened(os.O_WRONLY) as descriptor:
+            os.fdatasync(descriptor)
+
+    def _path_at(self, revision: int) -> Path:
+        return self._folder / f"region-{self.generation:016x}-{revision:08x}.ucm"
+
+
+def is_region_name(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
+def regions_in(folder: Path, direct: bool = False) -> list[Region]:
+    """The folder's regions, oldest first."""
+    regions = []
+    for name in sorted(os.listdir(folder)):
+        if match := _NAME.fullmatch(name):
+            region = Region(folder, int(match[1], 16), int(match[2], 16), direct)
+            with contextlib.suppress(FileNotFoundError):  # a running store may just have reclaimed it
+                region.size_bytes = region.path.stat().st_size
+                regions.append(region)
+    return regions

@@ -1,0 +1,64 @@
+"""Finds a region's segments: in the index where it has them, and in the file where it does not."""
+
+import errno
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ucm.storage_backends.nvme.format import (
+    MAGIC,
+    MAX_HEADER_BYTES,
+    SECTOR_BYTES,
+    Header,
+    cell_bytes,
+    decode_header,
+)
+from ucm.storage_backends.nvme.region import Region
+
+
+def scan(region: Region, store_id: bytes, indexed: Mapping[int, bytes]) -> Iterator[tuple[Header, bool]]:
+    """Yields each header, and whether the index had it. `indexed` maps offsets to the index's records."""
+    offset = 0
+    while offset < region.size_bytes:
+        header = decode_header(indexed.get(offset, b""), store_id, region.generation, offset)
+        was_indexed = header is not None and not header.damaged
+        if not was_indexed:
+            data = read_buffered(region, offset, MAX_HEADER_BYTES)
+            header = decode_header(data, store_id, region.generation, offset) or header
+        if header is None:
+            offset = _next_candidate(data, offset, indexed)
+        else:
+            yield _without_cut_blocks(header, region.size_bytes), was_indexed
+            offset = header.segment.end
+
+
+def read_buffered(region: Region, offset: int, length: int) -> bytes:
+    """What can be read there. Only damage reads as nothing: a lack of rights or descriptors raises."""
+    try:
+        with region.opened(os.O_RDONLY) as descriptor:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+            data = os.pread(descriptor, length, offset)
+            os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
+            return data
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.ENOENT):
+            return b""
+        raise
+
+
+def _next_candidate(data: bytes, offset: int, indexed: Mapping[int, bytes]) -> int:
+    """The next sector that may start a segment. One damaged header must not hide those behind it."""
+    end = max(len(data) - len(data) % SECTOR_BYTES, SECTOR_BYTES)
+    sectors = range(SECTOR_BYTES, end, SECTOR_BYTES)
+    return offset + next((at for at in sectors if data.startswith(MAGIC, at) or offset + at in indexed), end)
+
+
+def _without_cut_blocks(header: Header, file_bytes: int) -> Header:
+    segment = header.segment
+    if segment.end <= file_bytes:
+        return header
+    last_layer = segment.cells_offset + (segment.family.layers - 1) * segment.layer_bytes
+    ends = last_layer + (np.arange(segment.count) + 1) * cell_bytes(segment.family)
+    return replace(header, live=header.live & (ends <= file_bytes), damaged=True)

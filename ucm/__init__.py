@@ -1,0 +1,43 @@
+"""UCM: a tiered KV cache for LLM inference.
+
+The names below and those of `ucm.connectors.hf` are the public interface. All other modules are private.
+"""
+
+from ucm.errors import (
+    DiskError,
+    FolderError,
+    InvalidArgumentError,
+    StoreClosedError,
+    UCMError,
+    UnsupportedModelError,
+)
+from ucm.keys import Media
+from ucm.metrics import Stats, TierStats
+from ucm.spec import KVSpec, LayerGroup
+from ucm.store.load import Load
+from ucm.store.records import Records
+from ucm.store.save import Save
+from ucm.store.store import Store, open
+from ucm.store.view import KV, KVView, Pin
+
+__all__ = [
+    "KV",
+    "DiskError",
+    "FolderError",
+    "InvalidArgumentError",
+    "KVSpec",
+    "KVView",
+    "LayerGroup",
+    "Load",
+    "Media",
+    "Pin",
+    "Records",
+    "Save",
+    "Stats",
+    "Store",
+    "StoreClosedError",
+    "TierStats",
+    "UCMError",
+    "UnsupportedModelError",
+    "open",
+]

@@ -1,0 +1,1 @@
+"""Measures the store beside the limits of the machine that it runs on."""

@@ -1,0 +1,143 @@
+/* Bindings on the stable ABI. ucm/_native.pyi gives each array's type; addresses are the caller's to check. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "native.h"
+
+#define COUNT(buffer, type) ((size_t)(buffer).len / sizeof(type))
+
+/* Releases the buffers, and returns `result` unless their lengths did not match. */
+#define FINISH(matched, result, ...) finish(matched, result, (Py_buffer *[]){__VA_ARGS__, NULL})
+
+static PyObject *finish(bool matched, size_t result, Py_buffer **buffers) {
+    for (; *buffers; buffers++) PyBuffer_Release(*buffers);
+    return matched ? PyLong_FromSize_t(result) : PyErr_Format(PyExc_ValueError, "array lengths do not match");
+}
+
+static PyObject *py_pack_tokens(PyObject *Py_UNUSED(self), PyObject *tokens) {
+    Py_ssize_t count = PyList_Size(tokens);
+    PyObject *packed = count < 0 ? NULL : PyBytes_FromStringAndSize(NULL, count * sizeof(uint32_t));
+    if (!packed) return NULL;
+    uint32_t *words = (uint32_t *)PyBytes_AsString(packed);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *item = PyList_GetItem(tokens, i);
+        int overflow;
+        long token = PyLong_CheckExact(item) ? PyLong_AsLongAndOverflow(item, &overflow) : -1;
+        if (token < 0 || token > UINT32_MAX) {
+            Py_DECREF(packed);
+            Py_RETURN_NONE;
+        }
+        words[i] = token;
+    }
+    return packed;
+}
+
+static PyObject *py_crc32c(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer data;
+    if (!PyArg_ParseTuple(args, "y*", &data)) return NULL;
+    return FINISH(true, crc32c(data.buf, data.len), &data);
+}
+
+static PyObject *py_crc32c_rows(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer rows, crcs;
+    Py_ssize_t row_bytes;
+    if (!PyArg_ParseTuple(args, "y*nw*", &rows, &row_bytes, &crcs)) return NULL;
+    size_t count = COUNT(crcs, uint32_t);
+    bool matched = (size_t)rows.len == count * row_bytes;
+    for (size_t i = 0; matched && i < count; i++)
+        ((uint32_t *)crcs.buf)[i] = crc32c((uint8_t *)rows.buf + i * row_bytes, row_bytes);
+    return FINISH(matched, count, &rows, &crcs);
+}
+
+static PyObject *py_copy(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer pages, packed, offsets;
+    Py_ssize_t run_bytes;
+    int to_pages;
+    if (!PyArg_ParseTuple(args, "y*y*y*np", &pages, &packed, &offsets, &run_bytes, &to_pages)) return NULL;
+    CopyTable table = {pages.buf, packed.buf, offsets.buf, COUNT(pages, int64_t), COUNT(offsets, int64_t),
+                       run_bytes, to_pages};
+    bool matched = pages.len == packed.len;
+    Py_BEGIN_ALLOW_THREADS
+    if (matched) copy_table(&table);
+    Py_END_ALLOW_THREADS
+    return FINISH(matched, table.count, &pages, &packed, &offsets);
+}
+
+static PyObject *py_seal_cells(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer cells, sources, tags;
+    Py_ssize_t page_bytes, cell_bytes;
+    if (!PyArg_ParseTuple(args, "w*y*y*nn", &cells, &sources, &tags, &page_bytes, &cell_bytes)) return NULL;
+    size_t count = COUNT(sources, int64_t);
+    bool matched = sources.len == tags.len && (size_t)cells.len >= count * cell_bytes;
+    Py_BEGIN_ALLOW_THREADS
+    if (matched) seal_cells(cells.buf, sources.buf, tags.buf, count, page_bytes, cell_bytes);
+    Py_END_ALLOW_THREADS
+    return FINISH(matched, count, &cells, &sources, &tags);
+}
+
+static PyObject *py_check_cells(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer cells, tags, intact;
+    Py_ssize_t cell_bytes;
+    if (!PyArg_ParseTuple(args, "y*y*nw*", &cells, &tags, &cell_bytes, &intact)) return NULL;
+    size_t count = COUNT(cells, int64_t);
+    bool matched = cells.len == tags.len && COUNT(intact, bool) == count;
+    Py_BEGIN_ALLOW_THREADS
+    if (matched) check_cells(cells.buf, tags.buf, count, cell_bytes, intact.buf);
+    Py_END_ALLOW_THREADS
+    return FINISH(matched, count, &cells, &tags, &intact);
+}
+
+static KeyTable table_in(const Py_buffer *slots, const Py_buffer *keys, uint64_t seed) {
+    return (KeyTable){slots->buf, COUNT(*slots, int32_t) - 1, keys->buf, seed};
+}
+
+static PyObject *py_find_keys(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer slots, keys, wanted, rows;
+    unsigned long long seed;
+    if (!PyArg_ParseTuple(args, "w*w*Ky*w*", &slots, &keys, &seed, &wanted, &rows)) return NULL;
+    KeyTable table = table_in(&slots, &keys, seed);
+    size_t count = COUNT(wanted, Key);
+    bool matched = COUNT(rows, int32_t) == count;
+    if (matched) key_table_find(&table, wanted.buf, count, rows.buf);
+    return FINISH(matched, count, &slots, &keys, &wanted, &rows);
+}
+
+static PyObject *py_intern_keys(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer slots, keys, wanted, spare, rows;
+    unsigned long long seed;
+    if (!PyArg_ParseTuple(args, "w*w*Ky*y*w*", &slots, &keys, &seed, &wanted, &spare, &rows)) return NULL;
+    KeyTable table = table_in(&slots, &keys, seed);
+    size_t count = COUNT(wanted, Key);
+    bool matched = COUNT(rows, int32_t) == count && COUNT(spare, int32_t) >= count;
+    size_t used = matched ? key_table_intern(&table, wanted.buf, count, spare.buf, rows.buf) : 0;
+    return FINISH(matched, used, &slots, &keys, &wanted, &spare, &rows);
+}
+
+static PyObject *py_remove_keys(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer slots, keys, rows;
+    unsigned long long seed;
+    if (!PyArg_ParseTuple(args, "w*w*Ky*", &slots, &keys, &seed, &rows)) return NULL;
+    KeyTable table = table_in(&slots, &keys, seed);
+    key_table_remove(&table, rows.buf, COUNT(rows, int32_t));
+    return FINISH(true, COUNT(rows, int32_t), &slots, &keys, &rows);
+}
+
+static PyMethodDef methods[] = {
+    {"pack_tokens", py_pack_tokens, METH_O, NULL},
+    {"crc32c", py_crc32c, METH_VARARGS, NULL},
+    {"crc32c_rows", py_crc32c_rows, METH_VARARGS, NULL},
+    {"copy", py_copy, METH_VARARGS, NULL},
+    {"seal_cells", py_seal_cells, METH_VARARGS, NULL},
+    {"check_cells", py_check_cells, METH_VARARGS, NULL},
+    {"find_keys", py_find_keys, METH_VARARGS, NULL},
+    {"intern_keys", py_intern_keys, METH_VARARGS, NULL},
+    {"remove_keys", py_remove_keys, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "ucm._native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    crc32c_init();
+    return PyModule_Create(&module);
+}

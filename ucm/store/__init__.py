@@ -1,0 +1,1 @@
+"""Private. Decides where blocks are: the index, the tiers, and the transfers between them."""

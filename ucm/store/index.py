@@ -1,0 +1,168 @@
+"""Every block that the store knows, as one row of a few numpy columns."""
+
+import secrets
+from collections.abc import Callable
+
+import numpy as np
+
+from ucm import _native
+from ucm.arrays import NO_ROW, Int64s, Keys, Mask, Rows, add_at, grown
+from ucm.storage_backends.family import Family
+
+# The bits of the `tiers` column.
+GPU, HOST, DISK = 1, 2, 4
+
+
+class BlockIndex:
+    """A row lives while its block is in a tier, is pinned, or is the parent of a stored block.
+
+    So a tail still knows its lost head, and joins it again when that is saved anew. The store's lock guards
+    everything here. Columns are replaced when they grow: do not keep one across `pin_keys`.
+    """
+
+    def __init__(self) -> None:
+        self.keys: Keys = np.zeros((1, 4), np.uint64)
+        self.parents: Rows = np.zeros(1, np.int32)
+        self.tiers = np.zeros(1, np.uint8)
+        self.pins = np.zeros(1, np.int32)
+        self.write_states = np.zeros(1, np.uint8)  # the disk writer's; zero in a new row
+        self.family_ids = np.zeros(1, np.int32)
+        self.families: list[Family] = []
+        self.family_bytes: Int64s = np.zeros(0, np.int64)
+        self.on_grow: list[Callable[[int], None]] = []  # tiers keep columns of their own
+        self._family_ids: dict[Family, int] = {}
+        self._children = np.zeros(1, np.int32)
+        self._free_rows: Rows = np.zeros(1, np.int32)  # a stack
+        self._free_count = 0
+        self._slots: Rows = np.zeros(2, np.int32)
+        self._seed = secrets.randbits(64)
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(column.nbytes for column in vars(self).values() if isinstance(column, np.ndarray))
+
+    def find(self, keys: Keys) -> Rows:
+        """NO_ROW for a key that is not known."""
+        rows = np.empty(len(keys), np.int32)
+        _native.find_keys(self._slots, self.keys, self._seed, keys, rows)
+        return rows
+
+    def pin_keys(self, keys: Keys) -> Rows:
+        """Pins the keys' rows, and makes those that do not exist."""
+        if self._free_count < len(keys):
+            self._grow(len(self.keys) + max(len(keys), len(self.keys) // 4, 256))
+        rows = np.empty(len(keys), np.int32)
+        spare = self._free_rows[self._free_count - len(keys) : self._free_count][::-1].copy()
+        self._free_count -= _native.intern_keys(self._slots, self.keys, self._seed, keys, spare, rows)
+        self.pin(rows)
+        return rows
+
+    def pin(self, rows: Rows) -> None:
+        add_at(self.pins, rows, 1)
+
+    def unpin(self, rows: Rows) -> None:
+        add_at(self.pins, rows, -1)
+        self._free_unused(rows)
+
+    def describe(self, rows: Rows, parents: Rows, family: Family) -> None:
+        """Says what distinct blocks are, just before they enter their first tier."""
+        new = self.tiers[rows] == 0
+        rows, parents = rows[new], parents[new]
+        rejoined = rows[self._children[rows] > 0]
+        self.family_ids[rows] = self._id_of(family)
+        self.parents[rows] = parents
+        add_at(self._children, parents, 1)
+        self._break_cycles(rejoined)
+
+    def enter(self, rows: Rows, tier: int) -> None:
+        self.tiers[rows] |= tier
+
+    def leave(self, rows: Rows, tier: int) -> None:
+        self.tiers[rows] &= 0xFF ^ tier
+        gone = rows[self.tiers[rows] == 0]
+        parents = self.parents[gone]
+        self.parents[gone] = NO_ROW
+        add_at(self._children, parents, -1)
+        self._free_unused(np.concatenate([gone, parents]))
+
+    def is_in(self, rows: Rows, tiers: int) -> Mask:
+        return np.not_equal(self.tiers[rows] & tiers, 0)
+
+    def block_bytes(self, rows: Rows) -> Int64s:
+        return self.family_bytes[self.family_ids[rows]]
+
+    def stored_rows(self, model: str | None = None) -> Rows:
+        rows = np.flatnonzero(self.tiers).astype(np.int32)
+        if model is None:
+            return rows
+        return rows[
+            np.array([family.model == model for family in self.families], bool)[self.family_ids[rows]]
+        ]
+
+    def unreachable_rows(self) -> Rows:
+        """Stored blocks with an ancestor that is not stored."""
+        rows = self.stored_rows()
+        ancestors, broken = self.parents.copy(), self.tiers == 0
+        broken[NO_ROW] = False
+        while len(climbing := rows[ancestors[rows] != NO_ROW]):  # each round doubles the distance covered
+            broken[climbing] |= broken[ancestors[climbing]]
+            ancestors[climbing] = ancestors[ancestors[climbing]]
+        return rows[broken[rows]]
+
+    def _id_of(self, family: Family) -> int:
+        if family not in self._family_ids:
+            self._family_ids[family] = len(self.families)
+            self.families.append(family)
+            self.family_bytes = np.append(self.family_bytes, family.block_bytes)
+        return self._family_ids[family]
+
+    def _break_cycles(self, rejoined: Rows) -> None:
+        """Callers can name parents in a circle, and a circle has no leaf, so it would never be evicted."""
+        parents = self.parents.data
+        walk_of = {NO_ROW: NO_ROW}
+        for start in rejoined.tolist():
+            child, row = NO_ROW, start
+            while row not in walk_of:
+                walk_of[row] = start
+                child, row = row, parents[row]
+            if child != NO_ROW and walk_of[row] == start:
+                # Cut at a block that is not in a tier yet: no policy has seen its parent.
+                while self.tiers[row]:
+                    row = parents[row]
+                self._children[parents[row]] -= 1
+                parents[row] = NO_ROW
+
+    def _free_unused(self, rows: Rows) -> None:
+        unused = (self.tiers[rows] == 0) & (self.pins[rows] == 0) & (self._children[rows] == 0)
+        if len(rows := rows[unused & (rows != NO_ROW)]):
+            rows = np.unique(rows)
+            _native.remove_keys(self._slots, self.keys, self._seed, rows)
+            self.write_states[rows] = 0
+            self._push_free(rows)
+
+    def _push_free(self, rows: Rows) -> None:
+        self._free_rows[self._free_count : self._free_count + len(rows)] = rows[::-1]
+        self._free_count += len(rows)
+
+    def _grow(self, row_count: int) -> None:
+        old_count = len(self.keys)
+        for name in (
+            "keys",
+            "parents",
+            "tiers",
+            "pins",
+            "write_states",
+            "family_ids",
+            "_children",
+            "_free_rows",
+        ):
+            setattr(self, name, grown(getattr(self, name), row_count))
+        self._push_free(np.arange(old_count, row_count, dtype=np.int32))
+        if len(self._slots) < 2 * row_count:
+            rows = np.sort(self._slots[self._slots != NO_ROW])
+            self._slots = np.zeros(1 << (2 * row_count - 1).bit_length(), np.int32)
+            _native.intern_keys(
+                self._slots, self.keys, self._seed, self.keys[rows], rows, np.empty_like(rows)
+            )
+        for grow in self.on_grow:
+            grow(row_count)

@@ -1,0 +1,107 @@
+"""Finds room in the tiers for one layer group's part of a save."""
+
+import time
+
+import numpy as np
+
+from ucm.arrays import NO_ROW, Keys, Rows, leading
+from ucm.store.index import DISK, GPU, HOST
+from ucm.store.memory_tier import Slots
+from ucm.store.request import Part
+from ucm.store.tiers import Tiers
+from ucm.transfer.gate import Gate
+
+
+class Placement:
+    """All the blocks are pinned until `release`, so a chain never evicts its own head to store its tail.
+
+    Positions in the arguments count from the start of the call.
+    """
+
+    def __init__(self, tiers: Tiers, part: Part, parent: Keys | None, reachable: int) -> None:
+        self.part = part
+        self.tier = tiers.memory.get(HOST) or tiers.memory[GPU]
+        self.reserved: list[Slots] = []
+        self._tiers = tiers
+        self._stored_in = HOST | DISK if self.tier.bit == HOST else GPU
+        self._pool = tiers.memory.get(GPU) if reachable & GPU and self.tier.bit == HOST else None
+        self._next = 0  # blocks before this one are stored or reserved
+        with tiers.lock:
+            self._pinned = tiers.index.pin_keys(
+                part.keys if parent is None else np.vstack([parent, part.keys])
+            )
+            self._rows: Rows = self._pinned[len(self._pinned) - len(part.keys) :]
+            tiers.touch(self._rows)
+            if tiers.disk:  # the disk may have evicted, or failed to write, blocks that the host still has
+                tiers.disk.writer.queue(part.family, self._rows, just_published=False)
+        # A window's blocks are of use without those before them, so they have no parents.
+        self._parents = np.full(len(self._rows), NO_ROW, np.int32)
+        if not part.window_blocks:
+            self._parents[int(parent is None) :] = self._pinned[:-1]
+
+    def is_pending(self) -> bool:
+        return self.next_position() < self.part.first + len(self._rows)
+
+    def next_position(self) -> int:
+        """Of the first block that is neither stored nor reserved."""
+        with self._tiers.lock:
+            self._next += leading(self._tiers.index.is_in(self._rows[self._next :], self._stored_in))
+        return self.part.first + self._next
+
+    def reserve(self, stop: int) -> int:
+        """Reserves room for missing blocks before `stop`, in order. Returns how many blocks it got past."""
+        with self._tiers.lock:
+            index, start, stop = self._tiers.index, self._next, min(stop - self.part.first, len(self._rows))
+            missing = start + np.flatnonzero(
+                ~index.is_in(self._rows[start : max(start, stop)], self._stored_in)
+            )
+            slots = self.tier.reserve(self.part.family, missing, self._rows[missing])
+            self._next = int(missing[len(slots)]) if len(slots) < len(missing) else max(start, stop)
+            if len(slots):
+                self.reserved.append(slots)
+                if self._pool:
+                    lacking = slots[~index.is_in(slots.rows, GPU)]
+                    self.reserved.append(self._pool.reserve(lacking.family, lacking.positions, lacking.rows))
+            return self._next - start
+
+    def publish(self) -> None:
+        """Needs the lock, which the caller holds across all groups so that they appear together."""
+        index, writer = self._tiers.index, self._tiers.disk and self._tiers.disk.writer
+        for slots in self.reserved:
+            if slots.tier is self.tier:
+                index.describe(slots.rows, self._parents[slots.positions], slots.family)
+                # Another save of the same prefix may have been faster.
+                new = slots.tier.publish(slots, ~index.is_in(slots.rows, self._stored_in))
+                self._tiers.counters.add("saved_blocks", len(new))
+                if writer:
+                    writer.queue(slots.family, new.rows, just_published=True)
+            else:
+                slots.tier.publish(slots, index.tiers[slots.rows] != 0)
+        self.reserved = []
+        self._tiers.lock.notify_all()
+
+    def wait_for_room(self, progress_at: float, timeout_s: float) -> bool:
+        """Needs the lock. False at the deadline, and at once if no transfer in flight can give room back."""
+        return self.tier.busy_slots > 0 and self._wait(progress_at, timeout_s)
+
+    def wait_until_unstaged(self, progress_at: float, timeout_s: float, gate: Gate) -> None:
+        """Staging is not a tier: a block is stored only when the disk has taken it."""
+        with self._tiers.lock:
+            while self._tiers.is_staging and gate.is_open and self._tiers.index.is_in(self._rows, HOST).any():
+                if not self._wait(progress_at, timeout_s):
+                    return
+
+    def release(self) -> None:
+        with self._tiers.lock:
+            for slots in self.reserved:
+                slots.tier.cancel(slots)
+            self.reserved = []
+            self._tiers.unpin(self._pinned)
+
+    def _wait(self, progress_at: float, timeout_s: float) -> bool:
+        if self._tiers.disk:  # a long queue in front of a working disk is no stall
+            progress_at = max(progress_at, self._tiers.disk.io.progress_at)
+        left_s = progress_at + timeout_s - time.monotonic()
+        if left_s > 0:
+            self._tiers.lock.wait(left_s)
+        return left_s > 0

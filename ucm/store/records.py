@@ -1,0 +1,99 @@
+"""Values of any length, as chains of ordinary blocks. So they share the tiers, budgets and checksums."""
+
+import secrets
+import struct
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ucm.arrays import Bytes
+from ucm.errors import InvalidArgumentError
+from ucm.keys import digest_of
+from ucm.sizes import GIB, KIB, format_size
+from ucm.spec import KVSpec, LayerGroup
+
+if TYPE_CHECKING:
+    from ucm.store.store import Store
+    from ucm.store.view import KV
+
+MAX_RECORD_BYTES = 64 * GIB
+
+_CHUNK_BYTES = 16 * KIB
+_MANIFEST = struct.Struct("<Q24s")  # the length, and a random name for this value's chunks
+
+
+class Records:
+    """Byte strings by key, under a spec's namespace. From `store.records(spec)`. Calls block.
+
+    A record is a manifest and its chunks. Each value's chunks have keys of their own, so the remains of an
+    evicted value can never be mixed with a later one.
+    """
+
+    def __init__(self, store: "Store", spec: KVSpec) -> None:
+        self._store = store
+        self._manifests = _opaque_spec(spec, _MANIFEST.size)
+        self._chunks = _opaque_spec(spec, _CHUNK_BYTES)
+
+    def put(self, key: bytes | str, value: Any) -> bool:
+        """Stores a contiguous buffer, unless the key has a whole value already. False if there is no room."""
+        try:
+            data = np.frombuffer(value, np.uint8)
+        except (TypeError, ValueError, BufferError) as error:
+            raise InvalidArgumentError(f"a record must be bytes or a contiguous array: {error}") from error
+        if len(data) > MAX_RECORD_BYTES:
+            raise InvalidArgumentError(f"a record may hold {format_size(MAX_RECORD_BYTES)} at most")
+        if key in self:
+            return True
+        self.delete(key)
+        name = secrets.token_bytes(24)
+        keys = self._chunk_keys(len(data), name)
+        padded = np.zeros(len(keys) * _CHUNK_BYTES, np.uint8)
+        padded[: len(data)] = data
+        chunks = self._attach(self._chunks, padded)
+        chunks.save(keys, range(len(keys))).wait()
+        with chunks.pin(keys) as pin:
+            manifest = np.frombuffer(bytearray(_MANIFEST.pack(len(data), name)), np.uint8)
+            if pin.count == len(keys):
+                self._attach(self._manifests, manifest).save(self._manifests.adopt_keys([key]), [0]).wait()
+        return key in self
+
+    def get(self, key: bytes | str) -> memoryview | None:
+        """The whole value, or None."""
+        if (found := self._find(key)) is None:
+            return None
+        length, keys = found
+        padded = np.empty(len(keys) * _CHUNK_BYTES, np.uint8)
+        intact = self._attach(self._chunks, padded).load(keys, range(len(keys))).wait()
+        return padded[:length].data if intact == len(keys) else None
+
+    def delete(self, key: bytes | str) -> None:
+        if found := self._find(key):
+            self._store.attach(self._manifests).delete(self._manifests.adopt_keys([key]))
+            self._store.attach(self._chunks).delete(found[1])
+
+    def __contains__(self, key: bytes | str) -> bool:
+        found = self._find(key)
+        return found is not None and self._store.attach(self._chunks).lookup(found[1]) == len(found[1])
+
+    def _find(self, key: bytes | str) -> tuple[int, list[bytes]] | None:
+        manifest, keys = np.empty(_MANIFEST.size, np.uint8), self._manifests.adopt_keys([key])
+        kv = self._attach(self._manifests, manifest)
+        if not (kv.lookup(keys) and kv.load(keys, [0]).wait()):
+            return None
+        length, name = _MANIFEST.unpack(manifest.data)
+        return length, self._chunk_keys(length, name)
+
+    def _chunk_keys(self, length: int, name: bytes) -> list[bytes]:
+        return [digest_of(name, b"%d" % start) for start in range(0, length, _CHUNK_BYTES)]
+
+    def _attach(self, spec: KVSpec, data: Bytes) -> "KV":
+        import torch
+
+        return self._store.attach(spec, [torch.from_numpy(data.reshape(-1, *spec.page_shape()))])
+
+
+def _opaque_spec(spec: KVSpec, page_bytes: int) -> KVSpec:
+    group = LayerGroup([0], page_shape=[page_bytes])
+    return KVSpec(
+        spec.model, 1, 1, 1, "uint8", 1, groups=[group], variant=f"records of {spec._namespace.hex()}"
+    )

@@ -1,0 +1,105 @@
+"""What all of an open store's transfers share: tiers, threads, routes, and the list of those in flight."""
+
+import os
+import threading
+from typing import Protocol
+
+from ucm.errors import StoreClosedError
+from ucm.settings import Settings
+from ucm.store.tiers import Tiers, check_budgets
+from ucm.transfer import routes
+from ucm.transfer.routes import GpuRoute, Route
+from ucm.workers import Workers
+
+MAX_TRANSFERS = 4096  # in flight at once; beyond it loads miss and saves are dropped
+
+_MAX_COPY_THREADS = 8  # more than this do not raise one socket's memory bandwidth
+_READ_THREADS_PER_DRIVE = 8
+_MAX_READ_THREADS = 32
+_SAVE_THREADS = 4
+
+
+class Transfer(Protocol):
+    model: str
+
+    def cancel(self) -> None: ...
+
+    def _settle(self) -> None:
+        """Waits for whatever a flush must not overtake."""
+
+
+class Runtime:
+    def __init__(self, settings: Settings) -> None:
+        check_budgets(settings)
+        self.settings = settings
+        self.pool_device: str | None = None
+        self._routes: dict[str, Route] = {"cpu": Route()}
+        self._lock = threading.Lock()
+        self._transfers: set[Transfer] = set()
+        self._process_id = os.getpid()
+        self._closed = False
+        pool = None
+        if settings.gpu_size:
+            gpu = routes.open_gpu(None)
+            self.pool_device, self._routes[gpu.name] = gpu.name, GpuRoute(gpu, settings.gds)
+            pool = gpu.allocate(settings.gpu_size)
+        self.tiers = Tiers(settings, pool)
+        drives = len(settings.disk_path) if settings.disk_size else 0
+        self.copiers = Workers("copy", min(_MAX_COPY_THREADS, len(os.sched_getaffinity(0))))
+        self.readers = Workers("read", min(_MAX_READ_THREADS, _READ_THREADS_PER_DRIVE * drives))
+        self.savers = Workers("save", _SAVE_THREADS)
+
+    @property
+    def is_usable(self) -> bool:
+        return not self._closed and os.getpid() == self._process_id
+
+    def check_usable(self) -> None:
+        if self._closed:
+            raise StoreClosedError("the store is closed")
+        if not self.is_usable:
+            raise StoreClosedError("a store does not survive fork(); start processes with spawn")
+
+    def route_to(self, device: str) -> Route:
+        with self._lock:
+            if device not in self._routes:
+                self._routes[device] = GpuRoute(routes.open_gpu(device), self.settings.gds)
+            route = self._routes[device]
+        if self.tiers.arena:
+            route.device.pin(self.tiers.arena)
+        return route
+
+    def gpu_routes(self) -> dict[str, GpuRoute]:
+        with self._lock:
+            return {name: route for name, route in self._routes.items() if isinstance(route, GpuRoute)}
+
+    def admit(self, transfer: Transfer) -> bool:
+        with self._lock:
+            self.check_usable()
+            if len(self._transfers) < MAX_TRANSFERS:
+                self._transfers.add(transfer)
+            return transfer in self._transfers
+
+    def dismiss(self, transfer: Transfer) -> None:
+        with self._lock:
+            self._transfers.discard(transfer)
+
+    def transfers(self) -> list[Transfer]:
+        with self._lock:
+            return list(self._transfers)
+
+    def refuse_new_work(self) -> bool:
+        """True for the one caller that gets to close the store."""
+        with self._lock:
+            was_usable, self._closed = self.is_usable, True
+            return was_usable
+
+    def shut_down(self) -> None:
+        stopped = [
+            pool.stop(self.settings.load_timeout_s) for pool in (self.savers, self.readers, self.copiers)
+        ]
+        stopped.append(self.tiers.disk.close() if self.tiers.disk else True)
+        if not all(stopped):
+            return  # a stuck thread may wake up and use the memory, which its task keeps alive
+        for route in self.gpu_routes().values():
+            route.close()
+        self.tiers.free_memory()

@@ -1,0 +1,105 @@
+"""The store that `ucm.open` returns."""
+
+import atexit
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+from ucm import checks
+from ucm.errors import InvalidArgumentError
+from ucm.metrics import Stats
+from ucm.settings import Settings, read_settings
+from ucm.spec import KVSpec
+from ucm.store.records import Records
+from ucm.store.runtime import Runtime
+from ucm.store.view import KV, KVView
+
+
+class Store:
+    """An embedded store. Any number of threads may use it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._runtime = Runtime(settings)
+        self._failure_reported = False
+        atexit.register(self.close)
+
+    @overload
+    def attach(self, spec: KVSpec, pages: None = None) -> KVView: ...
+    @overload
+    def attach(self, spec: KVSpec, pages: Sequence[Any]) -> KV: ...
+    def attach(self, spec: KVSpec, pages: Any = None) -> KVView:
+        """`pages[layer]` is the engine's tensor, [pages, *spec.page_shape(layer)], with any strides."""
+        self._check(spec)
+        return KVView(self._runtime, spec) if pages is None else KV(self._runtime, spec, pages)
+
+    def records(self, spec: KVSpec) -> Records:
+        self._check(spec)
+        return Records(self, spec)
+
+    def flush(self) -> None:
+        """Returns when all committed saves are durable on disk, or raises DiskError to say why not."""
+        self._runtime.check_usable()
+        self._flush(retry=True)
+
+    def clear(self, model: str | None = None) -> int:
+        """Deletes all blocks, or one model's, for good, and cancels their transfers. Returns how many."""
+        self._runtime.check_usable()
+        if model is not None:
+            checks.text("model", model)
+        for transfer in self._runtime.transfers():
+            if model in (None, transfer.model):
+                transfer.cancel()
+        return self._runtime.tiers.delete(model=model)
+
+    def check(self, on_progress: Callable[[int], None] | None = None) -> int:
+        """Reads everything on disk, and drops and counts the damaged blocks. Progress comes in bytes."""
+        self._runtime.check_usable()
+        tiers = self._runtime.tiers
+        before = tiers.counters.snapshot()["damaged_blocks"]
+        if tiers.disk:
+            tiers.disk.verify(on_progress or (lambda _: None))
+        return tiers.counters.snapshot()["damaged_blocks"] - before
+
+    def stats(self) -> Stats:
+        routes = self._runtime.gpu_routes()
+        return self._runtime.tiers.stats({name: route.describe() for name, route in routes.items()})
+
+    def close(self) -> None:
+        """Flushes, and frees the memory and the folders. Loads and uncommitted saves are cancelled."""
+        if not self._runtime.refuse_new_work():
+            return
+        atexit.unregister(self.close)
+        try:
+            # Blocks whose failure the last flush reported are not reported again.
+            self._flush(retry=not self._failure_reported)
+        finally:
+            for transfer in self._runtime.transfers():
+                transfer.cancel()
+            self._runtime.shut_down()
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check(self, spec: KVSpec) -> None:
+        self._runtime.check_usable()
+        if not isinstance(spec, KVSpec):
+            raise InvalidArgumentError(f"spec must be a ucm.KVSpec, not {type(spec).__name__}")
+
+    def _flush(self, retry: bool) -> None:
+        for transfer in self._runtime.transfers():
+            transfer._settle()
+        if disk := self._runtime.tiers.disk:
+            self._failure_reported = True
+            disk.flush(retry)
+            self._failure_reported = False
+
+
+def open(*, config: str | os.PathLike[str] | None = None, **settings: Any) -> Store:
+    """Opens a store. docs/settings.md lists the keywords; a tier with no size is off.
+
+    with ucm.open(host_size="8GiB", disk_path="/mnt/nvme/ucm", disk_size="1TiB") as store: ...
+    """
+    return Store(read_settings(settings, config))

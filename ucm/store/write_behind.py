@@ -1,0 +1,215 @@
+"""Writes saved blocks from host memory to the drives, behind the engine's back."""
+
+import contextlib
+import itertools
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from ucm.arrays import Rows
+from ucm.metrics import Counters
+from ucm.sizes import MIB
+from ucm.storage_backends.family import Family
+from ucm.storage_backends.nvme.format import MAX_SEGMENT_BLOCKS
+from ucm.store.disk_io import DiskIO, SegmentWrite
+from ucm.store.index import DISK, HOST, BlockIndex
+from ucm.store.memory_tier import MemoryTier, Slots
+from ucm.store.reclaim import Reclaimer
+from ucm.workers import Workers
+
+_log = logging.getLogger(__name__)
+
+# One layer of a full segment is then 1 MiB for a model of 32 layers, a size that drives read at full speed.
+_SEGMENT_BYTES = 32 * MIB
+_SEGMENTS_IN_FLIGHT_PER_DRIVE = 2
+
+# The index's `write_states`, for a block that is not on disk.
+_IDLE, _QUEUED, _FAILED, _REFUSED = range(4)
+
+
+def segment_blocks(family: Family) -> int:
+    return min(MAX_SEGMENT_BLOCKS, max(1, _SEGMENT_BYTES // family.block_bytes))
+
+
+class WriteBehind:
+    """Queued blocks are held in host memory, so the host's size bounds the queue.
+
+    `queue` needs the store's lock. The rest runs on `thread`, which alone changes the drives.
+    """
+
+    def __init__(
+        self,
+        io: DiskIO,
+        reclaimer: Reclaimer,
+        host: MemoryTier,
+        keep_in_host: bool,
+        index: BlockIndex,
+        lock: threading.Condition,
+        counters: Counters,
+    ) -> None:
+        self.thread = Workers("writer", 1)
+        self._failure: Exception | None = None  # the first since `settle` last reported one
+        self._failed_blocks = 0
+        self._io = io
+        self._reclaimer = reclaimer
+        self._host = host
+        self._keep_in_host = keep_in_host
+        self._index = index
+        self._lock = lock
+        self._counters = counters
+        self._queued: deque[tuple[Slots, Rows]] = (
+            deque()
+        )  # with their parents, pinned so that they stay on disk
+        self._in_flight: deque[tuple[SegmentWrite, Slots, Rows]] = deque()
+        self._queued_total = 0
+        self._taken_total = 0
+        self._drives = itertools.cycle(io.tier.drives)
+
+    def queue(self, family: Family, rows: Rows, just_published: bool) -> None:
+        """Queues those of the blocks that are in host memory and neither on disk nor on their way there."""
+        due = self._index.tiers[rows] & (HOST | DISK) == HOST
+        rows = rows[due if just_published else due & (self._index.write_states[rows] != _QUEUED)]
+        if len(rows):
+            self._index.write_states[rows] = _QUEUED
+            parents = self._index.parents[rows]
+            self._index.pin(parents)
+            self._queued.append((self._host.hold(family, np.arange(len(rows)), rows), parents))
+            self._queued_total += len(rows)
+            self.wake()
+
+    def wake(self) -> None:
+        self.thread.start(self._pump)
+
+    def drain(self) -> None:
+        """Writes all that is queued now. Saves that arrive meanwhile cannot keep it from ending."""
+        target = self._queued_total
+        while self._taken_total < target or self._in_flight:
+            if self._taken_total < target and len(self._in_flight) < self._max_in_flight():
+                self._start_next()
+            else:
+                self._finish_oldest()
+
+    def settle(self, retry: bool) -> Exception | None:
+        """Drains the queue, gives failed blocks one more try if asked, and says why any are not on disk."""
+        self.drain()
+        failure = self._failure
+        if retry:
+            # Blocks that left host memory after their write failed are lost, whatever a retry does.
+            with self._lock:
+                failure = failure if self._queue_failed() < self._failed_blocks else None
+            self._failure = None
+            self.drain()
+            failure = self._failure or failure
+        self._failure, self._failed_blocks = None, 0
+        return failure
+
+    def _queue_failed(self) -> int:
+        rows = np.flatnonzero(self._index.write_states == _FAILED).astype(np.int32)
+        family_ids, before = self._index.family_ids[rows], self._queued_total
+        for family_id in np.unique(family_ids):
+            self.queue(self._index.families[family_id], rows[family_ids == family_id], just_published=False)
+        return self._queued_total - before
+
+    def _pump(self) -> None:
+        while self._in_flight and all(piece.done() for piece in self._in_flight[0][0].pieces):
+            self._finish_oldest()
+        # Behind a write in flight, small saves gather into one segment.
+        for _ in range(self._max_in_flight() - len(self._in_flight)):
+            if self._queued and (not self._in_flight or self._has_full_segment()):
+                self._start_next()
+        if self._queued and not self._in_flight:
+            self.wake()
+        with contextlib.suppress(OSError):  # only evictions and damage are waiting; a later pass retries
+            self._io.update_headers()
+
+    def _max_in_flight(self) -> int:
+        return _SEGMENTS_IN_FLIGHT_PER_DRIVE * len(self._io.tier.drives)
+
+    def _has_full_segment(self) -> bool:
+        return self._queued_total - self._taken_total >= segment_blocks(self._queued[0][0].family)
+
+    def _start_next(self) -> None:
+        family, drive = self._queued[0][0].family, next(self._drives)
+        try:
+            with self._lock:
+                # A tail whose head found no room must not push other blocks out.
+                has_room = self._index.write_states[self._queued[0][1][0]] != _REFUSED
+            if has_room and not self._reclaimer.has_room(drive, family):
+                if not self._reclaimer.has_free_region(drive, family):
+                    self._finish_all()  # eviction must know all that is on disk
+                has_room = self._reclaimer.make_room(drive, family)
+        except Exception as error:
+            self._fail(*self._take(family, len(self._queued[0][0])), error)
+            return
+        if not has_room:
+            slots, parents = self._take(family, len(self._queued[0][0]))
+            self._counters.add("disk_blocks_refused", len(slots))
+            self._let_go(slots, parents, _REFUSED)
+            return
+        slots, parents = self._take(family, min(drive.room_for(family), segment_blocks(family)))
+        with self._lock:
+            keys = self._index.keys[slots.rows]
+        write = self._io.start_segment(drive, family, keys, slots.addresses(range(1))[0])
+        self._in_flight.append((write, slots, parents))
+        _when_all_done(write, self.wake)
+
+    def _take(self, family: Family, count: int) -> tuple[Slots, Rows]:
+        """Up to `count` blocks of the family from the front of the queue."""
+        taken = []
+        with self._lock:
+            while count and self._queued and self._queued[0][0].family == family:
+                slots, parents = self._queued.popleft()
+                if len(slots) > count:
+                    self._queued.appendleft((slots[count:], parents[count:]))
+                taken.append((slots.rows[:count], slots.offsets[:count], parents[:count]))
+                count -= len(taken[-1][0])
+            rows, offsets, parents = (np.concatenate(column) for column in zip(*taken, strict=True))
+            self._taken_total += len(rows)
+        return Slots(self._host, family, np.arange(len(rows)), rows, offsets), parents
+
+    def _finish_all(self) -> None:
+        while self._in_flight:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        write, slots, parents = self._in_flight.popleft()
+        try:
+            self._io.await_cells(write)
+            with self._lock:
+                self._io.tier.fill(write.placed, slots.rows, self._host.still_has(slots))
+            self._io.commit_segment(write.placed)
+        except FileNotFoundError:
+            with self._lock:  # someone deleted the region; another one will do
+                self._queued.appendleft((slots, parents))
+                self._taken_total -= len(slots)
+        except Exception as error:
+            self._fail(slots, parents, error)
+        else:
+            self._let_go(slots, parents, _IDLE)
+
+    def _fail(self, slots: Slots, parents: Rows, error: Exception) -> None:
+        if self._failure is None:
+            _log.warning("cannot write to disk: %s", error, exc_info=not isinstance(error, OSError))
+        self._failure = self._failure or error.with_traceback(None)
+        self._failed_blocks += len(slots)
+        self._counters.add("disk_write_errors")
+        self._let_go(slots, parents, _FAILED)
+
+    def _let_go(self, slots: Slots, parents: Rows, state: int) -> None:
+        with self._lock:
+            rows = slots.rows[self._host.still_has(slots)]
+            self._index.write_states[rows] = state
+            if not self._keep_in_host:
+                self._host.drop(rows)
+            self._host.release(slots)
+            self._index.unpin(parents)
+            self._lock.notify_all()
+
+
+def _when_all_done(write: SegmentWrite, callback: Callable[[], None]) -> None:
+    finished = itertools.count(1)
+    for piece in write.pieces:
+        piece.add_done_callback(lambda _: callback() if next(finished) == len(write.pieces) else None)

@@ -1,0 +1,70 @@
+"""The little that transfers need of a device. On a CPU, a stream is just the calling thread."""
+
+from typing import Any, NamedTuple, Protocol
+
+from ucm import _native
+from ucm.arrays import Int64s, Mask, Tags
+from ucm.storage_backends.memory import Mapping
+from ucm.transfer.table import CopyTable
+
+
+class Stream(Protocol):
+    """Runs its work in order, at some time before `synchronize` returns."""
+
+    def wait(self, fence: Any) -> None: ...
+
+    def copy(self, table: CopyTable) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Device(Protocol):
+    name: str
+
+    def fence(self) -> Any:
+        """Marks the work that the calling thread, the engine's, has queued so far."""
+
+    def stream(self) -> Stream:
+        """The calling worker thread's own stream."""
+
+    def pin(self, mapping: Mapping) -> None:
+        """Lets streams reach this host memory, and keeps it alive until the device closes."""
+
+
+class GpuMemory(NamedTuple):
+    address: int  # sector-aligned
+    array: Any  # owns the bytes, and shows them through __cuda_array_interface__
+
+
+class Gpu(Device, Protocol):
+    def allocate(self, size_bytes: int) -> GpuMemory: ...
+
+    def check_cells(self, cells: Int64s, tags: Tags, cell_bytes: int) -> Mask:
+        """Verifies cells in GPU memory, on the calling thread's stream, and waits for the answer."""
+
+    def close(self) -> None: ...
+
+
+class Cpu:
+    name = "cpu"
+
+    def fence(self) -> None:
+        """The engine's writes are done when its calls return."""
+
+    def stream(self) -> "Cpu":
+        return self
+
+    def pin(self, mapping: Mapping) -> None:
+        """Threads reach all host memory."""
+
+    def wait(self, fence: None) -> None:
+        """See `fence`."""
+
+    def copy(self, table: CopyTable) -> None:
+        _native.copy(table.pages, table.packed, table.runs.offsets, table.runs.run_bytes, table.to_pages)
+
+    def synchronize(self) -> None:
+        """Each copy is done when it returns."""
+
+
+CPU = Cpu()

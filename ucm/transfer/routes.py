@@ -1,0 +1,82 @@
+"""How bytes reach each device: its streams, and the buffers that disk reads go through."""
+
+import logging
+import threading
+
+from ucm.arrays import Int64s, Mask
+from ucm.errors import InvalidArgumentError
+from ucm.storage_backends.nvme.read import HostReadBuffer, Run
+from ucm.transfer import gds
+from ucm.transfer.device import CPU, Device, Gpu
+
+_log = logging.getLogger(__name__)
+
+
+def open_gpu(name: str | None) -> Gpu:
+    """The named GPU, or torch's current one."""
+    from ucm.transfer import cuda
+
+    return cuda.CudaDevice(name or cuda.current_device_name())
+
+
+class Route:
+    """The way to pages on the CPU: through host buffers, one for each reading thread."""
+
+    def __init__(self, device: Device = CPU) -> None:
+        self.device = device
+        self._per_thread = threading.local()
+
+    def read(self, run: Run, layers: range) -> tuple[Int64s, Mask, bool]:
+        """As `Run.read`, and whether the pages are in host memory. They last until this thread's next read."""
+        if not hasattr(self._per_thread, "host"):
+            self._per_thread.host = HostReadBuffer()
+        pages, intact = run.read(layers, self._per_thread.host)
+        self.device.pin(self._per_thread.host.mapping)
+        return pages, intact, True
+
+
+class GpuRoute(Route):
+    """Reads straight into GPU memory where GPUDirect Storage works, and through pinned host memory elsewhere."""
+
+    def __init__(self, gpu: Gpu, gds_setting: str) -> None:
+        super().__init__(gpu)
+        self.gpu = gpu
+        self._buffers: list[gds.GdsReadBuffer] = []
+        if gds_setting == "on" and (reason := gds.why_no_kvikio()):
+            raise InvalidArgumentError(f"gds is 'on', but {reason}")
+        self._why_no_gds = {"on": None, "off": "gds is 'off'"}.get(gds_setting)
+        if gds_setting == "auto":
+            self._why_no_gds = gds.why_no_gds()
+
+    def describe(self) -> str:
+        if self._why_no_gds:
+            return f"through pinned host memory, because {self._why_no_gds}"
+        if reason := gds.why_no_gds():
+            return f"through kvikio, perhaps without DMA, because {reason}"
+        return "GPUDirect Storage"
+
+    def read(self, run: Run, layers: range) -> tuple[Int64s, Mask, bool]:
+        if not self._why_no_gds and run.region.direct:
+            try:
+                return *run.read(layers, self._gds_buffer()), False
+            except gds.GdsError as error:
+                result = super().read(run, layers)
+                if result[1].all():  # the file is sound, so the fault is the driver's
+                    self._why_no_gds = f"kvikio failed: {error}"
+                    _log.warning("%s now loads %s", self.gpu.name, self.describe())
+                return result
+        return super().read(run, layers)
+
+    def close(self) -> None:
+        for buffer in self._buffers:
+            buffer.close()
+        self._buffers.clear()
+        self.gpu.close()
+
+    def _gds_buffer(self) -> gds.GdsReadBuffer:
+        self.gpu.stream()  # makes this GPU the thread's current one
+        if not hasattr(self._per_thread, "gds"):
+            self._per_thread.gds = gds.GdsReadBuffer(self.gpu)
+            self._buffers.append(self._per_thread.gds)
+        buffer: gds.GdsReadBuffer = self._per_thread.gds
+        return buffer
