@@ -1,0 +1,129 @@
+"""The model's own KV memory: preallocated, so that loads land where attention reads."""
+
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import Cache
+from transformers.cache_utils import CacheLayerMixin
+
+from ucm.arrays import round_up
+from ucm.connectors.hf.model import KVLayout
+from ucm.errors import InvalidArgumentError
+from ucm.storage_backends.memory import Mapping
+
+SPARE_TOKENS = 256  # room for an answer; a longer one grows the buffers
+
+
+class Allocator:
+    """Makes one tensor a layer, [rows, kv_heads, tokens, key_dim + value_dim], with undefined contents.
+
+    On a CPU it keeps the last memory for the next request, as torch does on a GPU: faulting in fresh pages
+    takes longer than loading them.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._memory: Mapping | None = None
+        self._in_use: weakref.ref[Any] | None = None
+
+    def allocate(self, layout: KVLayout, rows: int, tokens: int) -> list[torch.Tensor]:
+        tokens = round_up(tokens, layout.spec.block_tokens)
+        sizes = [round_up(rows * tokens * layer.token_bytes, 64) for layer in layout.layers]
+        with torch.inference_mode(False):  # users' own calls write to them outside that mode
+            if layout.device.type == "cpu":
+                memory = self._host_memory(sum(sizes))
+            else:
+                memory = torch.empty(sum(sizes), dtype=torch.uint8, device=layout.device)
+            return [
+                piece[: rows * tokens * layer.token_bytes]
+                .view(layer.dtype)
+                .view(rows, layer.kv_heads, tokens, -1)
+                for piece, layer in zip(memory.split_with_sizes(sizes), layout.layers, strict=True)
+            ]
+
+    def _host_memory(self, size_bytes: int) -> torch.Tensor:
+        with self._lock:
+            busy = self._in_use is not None and self._in_use() is not None
+            if busy or self._memory is None or not size_bytes <= self._memory.size_bytes <= 4 * size_bytes:
+                self._memory = Mapping(2 * size_bytes)  # pages that are never touched cost nothing
+            array = np.frombuffer(self._memory.array.data, np.uint8, size_bytes)
+            self._in_use = weakref.ref(array)  # every view of the tensor keeps this array alive
+            return torch.from_numpy(array)
+
+
+def clear_padding(buffers: list[torch.Tensor], paddings: list[int]) -> None:
+    """Masked tokens get a weight of zero, but zero times a leftover NaN is still NaN."""
+    for row, padding in enumerate(paddings):
+        for buffer in buffers if padding else []:
+            buffer[row, :, :padding] = 0
+
+
+class BufferLayer(CacheLayerMixin):
+    """Keeps every token, also of sliding-window layers: the model's mask does the sliding."""
+
+    is_sliding = False
+    is_croppable = True
+
+    def __init__(self, buffer: torch.Tensor, key_dim: int, length: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.buffer = buffer
+        self.device = buffer.device
+        self.is_initialized = True
+        self._key_dim = key_dim
+        self._set_length(length)
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        """The buffer exists from the start."""
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        start, end = self.length, self.length + key_states.shape[2]
+        if end > self.buffer.shape[2]:
+            self._grow(end + max(SPARE_TOKENS, end // 4))
+        self.buffer[:, :, start:end, : self._key_dim] = key_states.detach()
+        self.buffer[:, :, start:end, self._key_dim :] = value_states.detach()
+        return self._set_length(end)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.length + query_length, 0
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise InvalidArgumentError("crop takes the number of tokens to remove, as a negative number")
+        self._set_length(max(0, self.length + tokens_to_remove))
+
+    def _set_length(self, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+        self.length = length
+        self.keys = self.buffer[:, :, :length, : self._key_dim]
+        self.values = self.buffer[:, :, :length, self._key_dim :]
+        return self.keys, self.values
+
+    def _grow(self, tokens: int) -> None:
+        rows, heads, _, width = self.buffer.shape
+        with torch.inference_mode(False):
+            larger = self.buffer.new_empty(rows, heads, tokens, width)
+        larger[:, :, : self.length] = self.buffer[:, :, : self.length]
+        self.buffer = larger
+
+
+class BufferCache(Cache):
+    """A plain cache over buffers whose first `length` tokens are filled."""
+
+    def __init__(self, layout: KVLayout, buffers: list[torch.Tensor], length: int) -> None:
+        pairs = zip(buffers, layout.layers, strict=True)
+        self._buffer_layers = [BufferLayer(buffer, shape.key_dim, length) for buffer, shape in pairs]
+        super().__init__(layers=list(self._buffer_layers))
+
+    def _row_buffers(self, row: int, padding: int) -> list[torch.Tensor]:
+        """One row, from its first real token on."""
+        return [layer.buffer[row : row + 1, :, padding:] for layer in self._buffer_layers]

@@ -1,0 +1,69 @@
+"""Plain decoding on top of the longest stored prefix."""
+
+import itertools
+
+import torch
+
+from ucm.connectors.hf.buffers import SPARE_TOKENS, BufferCache, clear_padding
+from ucm.connectors.hf.cache import PrefixCache
+from ucm.connectors.hf.generation import Prompt, Result
+from ucm.connectors.hf.sampling import Sampler
+from ucm.connectors.hf.sequence import Context, StoredSequence
+
+
+class ExactDecoder:
+    """Prompts are read one by one, so each gets its whole hit and no padding is computed. Steps are batched."""
+
+    def __init__(
+        self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int
+    ) -> None:
+        self._context = context
+        self._sampler = sampler
+        self._prompts = [list(itertools.chain.from_iterable(parts)) for parts in prompts]
+        self._width = max(map(len, self._prompts))
+        self._paddings = [self._width - len(prompt) for prompt in self._prompts]
+        # A block more, since a row's blocks start where its padding ends.
+        spare_tokens = min(max_new_tokens, SPARE_TOKENS) + context.layout.spec.block_tokens
+        buffers = context.allocator.allocate(context.layout, len(prompts), self._width + spare_tokens)
+        clear_padding(buffers, self._paddings)
+        self._batch = BufferCache(context.layout, buffers, self._width)
+        self._sequences: list[StoredSequence] = []
+        self._prefilled = 0
+        self._steps = 0
+
+    def prefill(self, row: int) -> int:
+        model, prompt = self._context.model, self._prompts[row]
+        if self._sequences:
+            self._sequences[-1].await_saves()  # prompts of one batch often share a prefix
+        sequence = StoredSequence(self._context, prompt, len(prompt) <= model.reusable_tokens)
+        self._sequences.append(sequence)
+        cache = PrefixCache(self._context, self._batch._row_buffers(row, self._paddings[row]), [sequence])
+        logits = model.forward([prompt[cache.get_seq_length() :]], cache)
+        self._prefilled += 1
+        return self._sampler(logits)[0]
+
+    def step(self, last_tokens: list[int]) -> list[list[int]]:
+        mask = positions = None
+        if any(self._paddings):
+            device = self._context.layout.device
+            columns = torch.arange(self._width + self._steps + 1, device=device)
+            counted = columns - torch.tensor(self._paddings, device=device)[:, None]
+            mask, positions = (counted >= 0).long(), counted[:, -1:]
+        logits = self._context.model.forward([[token] for token in last_tokens], self._batch, mask, positions)
+        self._steps += 1
+        return [[token] for token in self._sampler(logits)]
+
+    def finish(self, results: list[Result]) -> None:
+        token_bytes = sum(layer.token_bytes for layer in self._context.layout.layers)
+        # Past that limit, the longest row changes the rotation of all rows' new keys.
+        exact_steps = max(0, min(self._steps, self._context.model.reusable_tokens - self._width))
+        for sequence in self._sequences:
+            sequence.stop()
+        for row, sequence in enumerate(self._sequences[: self._prefilled]):
+            result = results[row]
+            result.reused_tokens = sequence.reused_tokens
+            result.kv_bytes = (len(sequence.prompt) + len(result.tokens[: self._steps])) * token_bytes
+            buffers = self._batch._row_buffers(row, self._paddings[row])
+            sequence.save_all(buffers, sequence.prompt + result.tokens[:exact_steps])
+        for sequence in self._sequences:
+            sequence.await_saves()

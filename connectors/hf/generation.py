@@ -1,0 +1,59 @@
+"""The one generation loop, and the interface behind which the ways to run a model differ."""
+
+import time
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+Prompt = list[list[int]]  # its parts, of which the last is the question
+
+
+@dataclass
+class Result:
+    tokens: list[int] = field(default_factory=list)  # the new ones, with the end-of-sequence token
+    reused_tokens: int = 0  # prompt tokens that were loaded and not computed
+    ttft_s: float = 0.0  # from the call to the first token
+    kv_bytes: int = 0  # of this sequence, in the model's own memory at the end
+
+
+class Decoder(Protocol):
+    """Computes one request. It owns the KV, and knows which of it is exact enough to store.
+
+    Chunk reuse and compression are other ways to `prefill`, and sparse attention and drafting other ways to
+    `step`. Stopping, streaming and timing stay in `generate`.
+    """
+
+    def prefill(self, row: int) -> int:
+        """Reads one prompt, and returns its first new token."""
+
+    def step(self, last_tokens: list[int]) -> list[list[int]]:
+        """One or more further tokens for each row. Those of rows that have ended are ignored."""
+
+    def finish(self, results: list[Result]) -> None:
+        """Saves what it can, and fills in the figures. Also called after an error."""
+
+
+def generate(
+    decoder: Decoder, results: list[Result], max_new_tokens: int, end_tokens: set[int], started_at: float
+) -> Generator[tuple[int, int], None, None]:
+    """Fills `results`, one for each prompt, and yields (row, token) as soon as each token is known."""
+
+    def is_running(result: Result) -> bool:
+        return len(result.tokens) < max_new_tokens and not (result.tokens and result.tokens[-1] in end_tokens)
+
+    def accept(row: int, tokens: list[int]) -> Generator[tuple[int, int], None, None]:
+        for token in tokens:
+            if is_running(results[row]):
+                results[row].tokens.append(token)
+                yield row, token
+
+    try:
+        for row, result in enumerate(results):
+            first = decoder.prefill(row)
+            result.ttft_s = time.perf_counter() - started_at
+            yield from accept(row, [first])
+        while any(map(is_running, results)):
+            for row, tokens in enumerate(decoder.step([result.tokens[-1] for result in results])):
+                yield from accept(row, tokens)
+    finally:
+        decoder.finish(results)

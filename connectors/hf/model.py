@@ -1,0 +1,168 @@
+"""A transformers model as the connector needs it: how to call it, and what KV it makes."""
+
+import inspect
+import logging
+import sys
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from ucm.connectors.hf import weights
+from ucm.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.spec import KVSpec, LayerGroup
+
+_log = logging.getLogger(__name__)
+
+_MAX_NAME_CHARACTERS = 128
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    dtype: torch.dtype
+
+    @property
+    def token_bytes(self) -> int:
+        return self.kv_heads * (self.key_dim + self.value_dim) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class KVLayout:
+    spec: KVSpec
+    layers: list[LayerShape]
+    device: torch.device
+
+
+class Model:
+    def __init__(self, model: Any, block_tokens: int) -> None:
+        # PEFT and torch.compile wrap the model that does the work.
+        modules = model.modules() if isinstance(model, torch.nn.Module) else []
+        inner = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+        if inner is None or not inner.can_generate() or inner.config.is_encoder_decoder:
+            raise UnsupportedModelError(f"{type(model).__name__} is not a decoder-only causal language model")
+        if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+            raise UnsupportedModelError("prompt-learning adapters add tokens that the keys cannot cover")
+        self.module: Any = inner
+        self._arguments = set(inspect.signature(inner.forward).parameters)
+        self.cache_argument = "cache" if "cache" in self._arguments else "past_key_values"
+        self._config: Any = inner.config.get_text_config(decoder=True)
+        self._block_tokens = block_tokens
+        self._lock = threading.Lock()
+        self._known: dict[tuple[Any, ...], KVLayout] = {}
+        self.layout()
+
+    @property
+    def end_tokens(self) -> set[int]:
+        ids = self.module.generation_config.eos_token_id
+        return set(ids) if isinstance(ids, list | tuple) else {ids} - {None}
+
+    @property
+    def reusable_tokens(self) -> int:
+        """In longer sequences, the model rotates even the first keys differently, so no prefix is shared."""
+        rope = getattr(self._config, "rope_parameters", None) or {}
+        limits = [sys.maxsize]
+        for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+            if settings.get("rope_type") == "dynamic":
+                limits.append(self._config.max_position_embeddings - 1)
+            elif settings.get("rope_type") == "longrope":
+                limits.append(settings["original_max_position_embeddings"])
+        return min(limits)
+
+    def layout(self) -> KVLayout:
+        """For the model as it is now. After a change of weights or adapter, it has other keys."""
+        with self._lock:
+            self._check_deterministic()
+            if (layout := self._known.get(weights.signature(self.module))) is None:
+                layers = self._probe()  # it may reset buffers, so it comes before the hashes
+                layout = KVLayout(self._spec_for(layers), layers, self.module.device)
+                self._known = {weights.signature(self.module): layout}
+            return layout
+
+    def check_tokens(self, tokens: list[int], new_tokens: int) -> None:
+        vocabulary = self.module.get_input_embeddings().weight.shape[0]
+        if not tokens:
+            raise InvalidArgumentError("the prompt is empty")
+        if max(tokens) >= vocabulary:
+            raise InvalidArgumentError(
+                f"token id {max(tokens)} is not in the model's vocabulary of {vocabulary}"
+            )
+        limit = getattr(self._config, "max_position_embeddings", None) or sys.maxsize
+        if len(tokens) + new_tokens - 1 > limit:
+            problem = f"{len(tokens)} prompt and {new_tokens} new tokens exceed the model's {limit} positions"
+            if not getattr(self._config, "rope_parameters", None):  # there is no embedding for the others
+                raise InvalidArgumentError(problem)
+            _log.warning("%s", problem)
+
+    def forward(
+        self,
+        token_ids: list[list[int]],
+        cache: Cache,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The logits after each row's last token, [rows, vocabulary]."""
+        optional = {"attention_mask": attention_mask, "position_ids": position_ids, "logits_to_keep": 1}
+        arguments = {name: value for name, value in optional.items() if name in self._arguments}
+        with torch.inference_mode():
+            inputs = torch.tensor(token_ids, device=self.module.device)
+            output = self.module(
+                input_ids=inputs, use_cache=True, **{self.cache_argument: cache}, **arguments
+            )
+        logits: torch.Tensor = output.logits[:, -1]
+        return logits
+
+    def _check_deterministic(self) -> None:
+        if self.module.training:
+            rates = [module.p for module in self.module.modules() if isinstance(module, torch.nn.Dropout)]
+            if any(rates) or getattr(self._config, "attention_dropout", 0):
+                raise UnsupportedModelError("the model is in training mode, with dropout; call model.eval()")
+
+    def _probe(self) -> list[LayerShape]:
+        """Runs one token. Configurations spell shapes in many ways; the cache shows them as they are."""
+        name = type(self.module).__name__
+        cache = DynamicCache(config=self.module.config)
+        if kinds := {type(layer) for layer in cache.layers} - {DynamicLayer, DynamicSlidingWindowLayer}:
+            raise UnsupportedModelError(
+                f"{name} has layers whose state is not plain keys and values ({kinds.pop().__name__})"
+            )
+        if self.cache_argument in self._arguments:
+            self.forward([[0]], cache)
+        shapes = []
+        for layer in cache.layers:
+            keys, values = getattr(layer, "keys", None), getattr(layer, "values", None)
+            if keys is None or values is None or keys.ndim != 4 or keys.shape[2] != 1:
+                break
+            if keys.shape[:3] != values.shape[:3]:
+                break
+            # Under autocast, keys may be wider than values. Attention casts both to the same type.
+            dtype = torch.promote_types(keys.dtype, values.dtype)
+            shapes.append(LayerShape(keys.shape[1], keys.shape[3], values.shape[3], dtype))
+        if not shapes or len(shapes) < len(cache.layers):
+            raise UnsupportedModelError(
+                f"{name} does not keep one key and value for each token in every layer"
+            )
+        return shapes
+
+    def _spec_for(self, layers: list[LayerShape]) -> KVSpec:
+        groups = [
+            LayerGroup(
+                [number for number, layer in enumerate(layers) if layer == shape],
+                kv_heads=shape.kv_heads,
+                head_dim=shape.key_dim,
+                value_dim=shape.value_dim,
+                dtype=shape.dtype,
+            )
+            for shape in dict.fromkeys(layers)
+        ]
+        name = str(self.module.config.name_or_path or self.module.config.model_type)[-_MAX_NAME_CHARACTERS:]
+        first = layers[0]
+        sizes = len(layers), first.kv_heads, first.key_dim
+        return KVSpec(
+            name, *sizes, first.dtype, self._block_tokens, groups=groups, weights=weights.digest(self.module)
+        )

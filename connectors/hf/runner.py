@@ -1,0 +1,148 @@
+"""Runs a transformers model on top of a store."""
+
+import contextlib
+import time
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ucm import checks
+from ucm.connectors.hf import generation
+from ucm.connectors.hf.buffers import Allocator
+from ucm.connectors.hf.cache import UCMCache
+from ucm.connectors.hf.exact import ExactDecoder
+from ucm.connectors.hf.generation import Decoder, Prompt, Result
+from ucm.connectors.hf.model import Model
+from ucm.connectors.hf.sampling import Sampler
+from ucm.connectors.hf.sequence import Context
+from ucm.errors import InvalidArgumentError
+from ucm.keys import label_bytes, pack_tokens
+from ucm.spec import KVSpec
+from ucm.store.store import Store
+
+_MAX_NEW_TOKENS = 1 << 24
+
+
+class Runner:
+    """Generates with a causal LM, loading every stored prefix and saving every new one.
+
+    Making one hashes the model's weights, so keep it. A prompt is a list of token ids, or a list of such parts
+    whose last is the question. Decoding is greedy unless `temperature`, `top_k` or `top_p` is given.
+    """
+
+    def __init__(self, model: Any, store: Store, *, block_tokens: int = 16) -> None:
+        if not hasattr(store, "attach"):
+            raise InvalidArgumentError(f"store must come from ucm.open(), not be a {type(store).__name__}")
+        self._model = Model(model, block_tokens)
+        self._store = store
+        self._allocator = Allocator()
+        layout = self._model.layout()
+        empty = [
+            torch.empty(0, *layout.spec.page_shape(n), dtype=layer.dtype, device=layout.device)
+            for n, layer in enumerate(layout.layers)
+        ]
+        store.attach(layout.spec, empty)  # refuses now a store that could not hold this model's blocks
+
+    @property
+    def spec(self) -> KVSpec:
+        return self._model.layout().spec
+
+    def generate(
+        self,
+        prompt: Any,
+        max_new_tokens: int = 64,
+        *,
+        on_token: Callable[[int], object] | None = None,
+        **options: Any,
+    ) -> Result:
+        """`options` are `temperature`, `top_k`, `top_p`, `seed`, and the `salt` that keeps tenants apart."""
+        results, tokens = self._start([prompt], max_new_tokens, **options)
+        with contextlib.closing(tokens):
+            for _, token in tokens:
+                if on_token:
+                    on_token(token)
+        return results[0]
+
+    def generate_batch(
+        self, prompts: Sequence[Any], max_new_tokens: int = 64, **options: Any
+    ) -> list[Result]:
+        if not len(prompts):
+            return []
+        results, tokens = self._start(prompts, max_new_tokens, **options)
+        for _ in tokens:
+            pass
+        return results
+
+    def stream(self, prompt: Any, max_new_tokens: int = 64, **options: Any) -> Generator[int, None, None]:
+        """Yields each token as it is made. Stopping early still saves what was computed."""
+        _, tokens = self._start([prompt], max_new_tokens, **options)
+
+        def only_tokens() -> Generator[int, None, None]:
+            with contextlib.closing(tokens):
+                yield from (token for _, token in tokens)
+
+        return only_tokens()
+
+    def cache(
+        self, input_ids: Any, attention_mask: Any = None, *, salt: str | bytes | None = None
+    ) -> UCMCache:
+        """A cache for your own `model.generate` with these same inputs. A batch is padded on the left."""
+        rows = _parts(input_ids)
+        masks = [[1] * len(row) for row in rows] if attention_mask is None else _mask_rows(attention_mask)
+        if {len(row) for row in rows + masks} != {len(rows[0])} or len(masks) != len(rows):
+            raise InvalidArgumentError(
+                "input_ids and attention_mask must be one rectangle, of the same shape"
+            )
+        if any(mask != sorted(mask) for mask in masks) or not any(mask[0] for mask in masks if mask):
+            raise InvalidArgumentError("pad on the left, and only to the longest row (padding_side='left')")
+        prompts = [row[mask.count(0) :] for row, mask in zip(rows, masks, strict=True)]
+        for prompt in prompts:
+            self._model.check_tokens(prompt, 1)
+        return UCMCache(self._context(salt), prompts)
+
+    def _start(
+        self,
+        prompts: Sequence[Any],
+        max_new_tokens: int,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        salt: str | bytes | None = None,
+    ) -> tuple[list[Result], Generator[tuple[int, int], None, None]]:
+        started_at = time.perf_counter()
+        max_new_tokens = checks.whole_number("max_new_tokens", max_new_tokens, 0, _MAX_NEW_TOKENS)
+        sampler = Sampler(temperature, top_k, top_p, seed)
+        parts = [_parts(prompt) for prompt in prompts]
+        for prompt in parts:
+            self._model.check_tokens([token for part in prompt for token in part], max_new_tokens)
+        decoder = self._decoder(self._context(salt), parts, sampler, max_new_tokens)
+        results = [Result() for _ in parts]
+        return results, generation.generate(
+            decoder, results, max_new_tokens, self._model.end_tokens, started_at
+        )
+
+    def _decoder(
+        self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int
+    ) -> Decoder:
+        return ExactDecoder(context, prompts, sampler, max_new_tokens)
+
+    def _context(self, salt: str | bytes | None) -> Context:
+        return Context(
+            self._model, self._model.layout(), self._store, self._allocator, label_bytes("salt", salt)
+        )
+
+
+def _parts(prompt: Any) -> Prompt:
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    is_nested = isinstance(prompt, list | tuple) and len(prompt) > 0 and np.ndim(prompt[0]) > 0
+    return [
+        np.frombuffer(pack_tokens(part), np.uint32).tolist() for part in (prompt if is_nested else [prompt])
+    ]
+
+
+def _mask_rows(attention_mask: Any) -> list[list[int]]:
+    return _parts(torch.as_tensor(attention_mask).bool().long())

@@ -1,0 +1,109 @@
+"""One sequence's dealings with the store. Its buffers are [1, kv_heads, tokens, width], from its first token."""
+
+import contextlib
+from dataclasses import dataclass
+
+import torch
+
+from ucm.connectors.hf.buffers import Allocator, BufferCache
+from ucm.connectors.hf.model import KVLayout, Model
+from ucm.errors import StoreClosedError
+from ucm.store.load import Load
+from ucm.store.save import Save
+from ucm.store.store import Store
+from ucm.store.view import KV
+
+# Long enough for a healthy store, so that the next turn hits. After that the save goes on by itself.
+_SAVE_WAIT_S = 2.0
+
+
+@dataclass(frozen=True)
+class Context:
+    """What one request needs of its runner."""
+
+    model: Model
+    layout: KVLayout
+    store: Store
+    allocator: Allocator
+    salt: str | bytes | None
+
+
+class StoredSequence:
+    def __init__(self, context: Context, prompt: list[int], shares_prefix: bool) -> None:
+        self.prompt = prompt
+        self.reused_tokens = 0
+        self._context = context
+        self._spec = context.layout.spec
+        self._shares_prefix = shares_prefix
+        self._keys = self._spec.keys(prompt, context.salt) if shares_prefix else []
+        self._stored_blocks = context.store.attach(self._spec).lookup(self._keys)
+        self._loading: tuple[Load, int, list[torch.Tensor]] | None = None
+        self._load: Load | None = None
+        self._save: Save | None = None
+        self._committed: Save | None = None
+
+    @property
+    def stored_tokens(self) -> int:
+        """How many tokens need not be computed. The last one always is, for its logits."""
+        return min(self._stored_blocks * self._spec.block_tokens, len(self.prompt) - 1)
+
+    def start_load(self, buffers: list[torch.Tensor], tokens: int) -> None:
+        if blocks := -(-tokens // self._spec.block_tokens):
+            self.reused_tokens = tokens
+            self._load = self._attach(buffers).load(self._keys[:blocks], range(blocks))
+            self._loading = self._load, blocks, buffers
+
+    def await_layer(self, layer: int) -> None:
+        """Returns when this layer's reused tokens are right, whatever became of the load.
+
+        Each layer is verified before it is used. So what the running pass has done so far is sound, and
+        recomputing the lost tokens here, inside it, lets it go on.
+        """
+        if self._loading is None:
+            return
+        load, blocks, buffers = self._loading
+        if load.wait_layer(layer) < blocks:
+            self._loading = None
+            wanted, self.reused_tokens = self.reused_tokens, load.wait() * self._spec.block_tokens
+            cache = BufferCache(self._context.layout, buffers, self.reused_tokens)
+            self._context.model.forward([self.prompt[self.reused_tokens : wanted]], cache)
+        elif layer == self._spec.layers - 1:
+            self._loading = None
+
+    def begin_prompt_save(self, buffers: list[torch.Tensor]) -> None:
+        if len(self._keys) > self._stored_blocks:
+            self._save = self._attach(buffers).begin_save(
+                self._keys, range(len(self._keys)), after=self._load
+            )
+
+    def save_layer(self, layer: int) -> None:
+        if self._save:
+            self._save.save_layer(layer)
+            if layer == self._spec.layers - 1:
+                self._save, self._committed = None, self._save.commit()
+
+    def save_all(self, buffers: list[torch.Tensor], tokens: list[int]) -> None:
+        """Saves what is still missing of `tokens`: generated blocks, and any that were recomputed."""
+        self.await_saves()
+        if self._shares_prefix and self._loading is None:
+            keys = self._spec.keys(tokens[: self._context.model.reusable_tokens], self._context.salt)
+            with contextlib.suppress(StoreClosedError):  # the answer is there, and worth more than the save
+                self._committed = self._attach(buffers).save(keys, range(len(keys)))
+
+    def await_saves(self) -> None:
+        if self._committed:
+            with contextlib.suppress(TimeoutError):
+                self._committed.wait(_SAVE_WAIT_S)
+
+    def stop(self) -> None:
+        """Ends the transfers of a pass that did not finish."""
+        for transfer in (self._load if self._loading else None, self._save):
+            if transfer:
+                transfer.cancel()
+        self._save = None
+
+    def _attach(self, buffers: list[torch.Tensor]) -> KV:
+        size = self._spec.block_tokens
+        tokens = buffers[0].shape[2] // size * size
+        pages = [buffer[0, :, :tokens].unflatten(1, (-1, size)).transpose(0, 1) for buffer in buffers]
+        return self._context.store.attach(self._spec, pages)
