@@ -39,6 +39,11 @@ class KVLayout:
     device: torch.device
 
 
+def cache_argument(module: Any) -> str:
+    """Its name depends on the version of transformers."""
+    return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
+
+
 class Model:
     def __init__(self, model: Any, block_tokens: int) -> None:
         # PEFT and torch.compile wrap the model that does the work.
@@ -50,7 +55,7 @@ class Model:
             raise UnsupportedModelError("prompt-learning adapters add tokens that the keys cannot cover")
         self.module: Any = inner
         self._arguments = set(inspect.signature(inner.forward).parameters)
-        self.cache_argument = "cache" if "cache" in self._arguments else "past_key_values"
+        self.cache_argument = cache_argument(inner)
         self._config: Any = inner.config.get_text_config(decoder=True)
         self._block_tokens = block_tokens
         self._lock = threading.Lock()

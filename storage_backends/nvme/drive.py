@@ -20,10 +20,11 @@ from ucm.storage_backends.nvme.format import (
     Header,
     Segment,
     blocks_within,
+    decode_header,
     encode_header,
 )
 from ucm.storage_backends.nvme.index import SegmentIndex
-from ucm.storage_backends.nvme.region import Region, regions_in
+from ucm.storage_backends.nvme.region import Region, generation_of, regions_in
 from ucm.storage_backends.nvme.scan import scan
 
 _log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class Drive:
         self.active: Region | None = None
         self.regions: dict[Region, int] = {}  # those with segments, and the bytes of their headers
         self.scanned_segments = 0  # found at opening in a region, but not in the index
+        self.lost_blocks = 0  # found at opening to be cut off, deleted, or damaged in their header
         self._taken_bytes = _FOLDER_BYTES  # by `regions`
         self._header_bytes = 0
         self._spares: list[Region] = []  # emptied files, kept because rewriting is faster than allocating
@@ -68,11 +70,15 @@ class Drive:
         regions = regions_in(self.folder.path, self.direct)
         if self.index.file_bytes > self.budget_bytes // 4:  # LMDB files never shrink
             self.index.discard()
-        self.index.forget_all_but([region.index_prefix for region in regions])
+        self._forget_missing(regions)
         within_budget = sum(region.size_bytes for region in regions) < self.budget_bytes
         for region in regions:
             self._last_generation = region.generation
-            found = list(scan(region, self.folder.store_id, self.index.records(region.index_prefix)))
+            records = self.index.records(region.index_prefix)
+            found = list(scan(region, self.folder.store_id, records))
+            for offset in (offset for offset in records if offset >= region.size_bytes):
+                self._count_lost(records[offset], region.generation, offset)
+                self.index.put(region.index_prefix, offset, b"")
             if not found:
                 self._delete(region)
                 continue
@@ -81,6 +87,7 @@ class Drive:
             self._admit(region)
             for header, was_indexed in found:
                 self._count_header(region, header.segment)
+                self.lost_blocks += header.damaged_blocks
                 if not was_indexed:
                     self.scanned_segments += 1
                     self._index_header(region, header)
@@ -189,6 +196,18 @@ class Drive:
         self.commit_index()
         self.index.close()
         self.folder.release()
+
+    def _forget_missing(self, regions: list[Region]) -> None:
+        generations = {region.generation for region in regions}
+        for prefix in self.index.prefixes() - {region.index_prefix for region in regions}:
+            if (generation := generation_of(prefix)) not in generations:
+                for offset, record in self.index.records(prefix).items():
+                    self._count_lost(record, generation, offset)
+            self.index.forget(prefix)
+
+    def _count_lost(self, record: bytes, generation: int, offset: int) -> None:
+        if header := decode_header(record, self.folder.store_id, generation, offset):
+            self.lost_blocks += int(header.live.sum())
 
     def _next_region(self) -> Region:
         # By the clock, so that the regions of several drives sort into the order of their writing.

@@ -71,7 +71,7 @@ class Header:
     keys: Keys
     parents: Keys  # all zero for the first block of a chain
     live: Mask  # false for a block that was erased, or whose entry is damaged
-    damaged: bool = False
+    damaged_blocks: int = 0
 
 
 def cell_bytes(family: Family) -> int:
@@ -134,7 +134,8 @@ def decode_header(data: bytes, store_id: bytes, generation: int, offset: int) ->
     entries = np.frombuffer(data, _ENTRY, count, len(fixed))
     erased = ~entries.view(np.uint8).reshape(count, -1).any(axis=1)
     live = (entries["crc"] == _entry_crcs(entries, fixed)) & ~erased
-    return Header(segment, entries["key"].copy(), entries["parent"].copy(), live, not (live | erased).all())
+    damaged_blocks = count - int((live | erased).sum())
+    return Header(segment, entries["key"].copy(), entries["parent"].copy(), live, damaged_blocks)
 
 
 def _entry_crcs(entries: np.ndarray, fixed: bytes) -> np.ndarray:

@@ -6,7 +6,6 @@ import logging
 import socket
 import subprocess
 import sys
-from collections.abc import Collection
 from pathlib import Path
 
 from ucm.storage_backends.nvme import index_process
@@ -41,14 +40,16 @@ class SegmentIndex:
         return dict(zip(offsets, parts[1::2], strict=True))
 
     def put(self, prefix: bytes, offset: int, header: bytes) -> None:
+        """An empty header deletes the record."""
         self._changes[prefix + offset.to_bytes(8, "big")] = header
 
     def forget(self, prefix: bytes) -> None:
         self._changes = {key: value for key, value in self._changes.items() if not key.startswith(prefix)}
         self._changes[prefix] = b""
 
-    def forget_all_but(self, prefixes: Collection[bytes]) -> None:
-        self._changes |= dict.fromkeys(set(self._ask(b"prefixes")) - set(prefixes), b"")
+    def prefixes(self) -> set[bytes]:
+        """Of all regions that have a record."""
+        return set(self._ask(b"prefixes"))
 
     def commit(self, limit_bytes: int) -> None:
         changes, self._changes = self._changes, {}

@@ -88,6 +88,10 @@ class Region:
         return self._folder / f"region-{self.generation:016x}-{revision:08x}.ucm"
 
 
+def generation_of(index_prefix: bytes) -> int:
+    return int.from_bytes(index_prefix[:8], "big")
+
+
 def is_region_name(name: str) -> bool:
     return _NAME.fullmatch(name) is not None
 

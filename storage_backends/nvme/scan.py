@@ -17,16 +17,21 @@ from ucm.storage_backends.nvme.format import (
 )
 from ucm.storage_backends.nvme.region import Region
 
+_USUAL_HEADER_BYTES = 5 * SECTOR_BYTES  # enough for 256 blocks
+
 
 def scan(region: Region, store_id: bytes, indexed: Mapping[int, bytes]) -> Iterator[tuple[Header, bool]]:
     """Yields each header, and whether the index had it. `indexed` maps offsets to the index's records."""
     offset = 0
     while offset < region.size_bytes:
         header = decode_header(indexed.get(offset, b""), store_id, region.generation, offset)
-        was_indexed = header is not None and not header.damaged
+        was_indexed = header is not None and not header.damaged_blocks
         if not was_indexed:
-            data = read_buffered(region, offset, MAX_HEADER_BYTES)
-            header = decode_header(data, store_id, region.generation, offset) or header
+            for length in (_USUAL_HEADER_BYTES, MAX_HEADER_BYTES):
+                data = read_buffered(region, offset, length)
+                if found := decode_header(data, store_id, region.generation, offset):
+                    break
+            header = found or header
         if header is None:
             offset = _next_candidate(data, offset, indexed)
         else:
@@ -61,4 +66,5 @@ def _without_cut_blocks(header: Header, file_bytes: int) -> Header:
         return header
     last_layer = segment.cells_offset + (segment.family.layers - 1) * segment.layer_bytes
     ends = last_layer + (np.arange(segment.count) + 1) * cell_bytes(segment.family)
-    return replace(header, live=header.live & (ends <= file_bytes), damaged=True)
+    cut = header.live & (ends > file_bytes)
+    return replace(header, live=header.live & ~cut, damaged_blocks=header.damaged_blocks + int(cut.sum()))

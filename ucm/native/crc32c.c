@@ -66,6 +66,8 @@ uint32_t crc32c(const uint8_t *data, size_t bytes) {
     return ~state;
 }
 
+bool crc32c_has_instruction(void) { return has_instruction; }
+
 void crc32c_init(void) {
     has_instruction = DETECT();
     for (uint32_t byte = 0; byte < 256; byte++) {

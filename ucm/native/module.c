@@ -38,6 +38,10 @@ static PyObject *py_crc32c(PyObject *Py_UNUSED(self), PyObject *args) {
     return FINISH(true, crc32c(data.buf, data.len), &data);
 }
 
+static PyObject *py_has_crc_instruction(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(args)) {
+    return PyBool_FromLong(crc32c_has_instruction());
+}
+
 static PyObject *py_crc32c_rows(PyObject *Py_UNUSED(self), PyObject *args) {
     Py_buffer rows, crcs;
     Py_ssize_t row_bytes;
@@ -125,6 +129,7 @@ static PyObject *py_remove_keys(PyObject *Py_UNUSED(self), PyObject *args) {
 static PyMethodDef methods[] = {
     {"pack_tokens", py_pack_tokens, METH_O, NULL},
     {"crc32c", py_crc32c, METH_VARARGS, NULL},
+    {"has_crc_instruction", py_has_crc_instruction, METH_NOARGS, NULL},
     {"crc32c_rows", py_crc32c_rows, METH_VARARGS, NULL},
     {"copy", py_copy, METH_VARARGS, NULL},
     {"seal_cells", py_seal_cells, METH_VARARGS, NULL},

@@ -11,6 +11,7 @@
 
 /* crc32c.c */
 void crc32c_init(void);
+bool crc32c_has_instruction(void);
 uint32_t crc32c(const uint8_t *data, size_t bytes);
 
 /* copy.c: one side of a copy is packed, the other is runs at the same offsets in every page. */

@@ -85,6 +85,7 @@ class DiskTier:
             for region, headers in drive.recover():
                 for header in headers:
                     self._replay(self.open_segment(drive, region, header.segment), header)
+            self._counters.add("damaged_blocks", drive.lost_blocks)
         for region in sorted(self.ledgers, key=lambda region: region.generation):
             self.policy.touch(self.ledgers[region].live_rows())  # older writes count as older uses
 
@@ -183,6 +184,8 @@ class DiskTier:
         parents[named] = self._index.pin_keys(parent_keys[named])
         self._index.describe(live, parents, header.segment.family)
         self.fill(placed, rows, header.live)  # of two copies, left by a crash, the later one wins
+        if header.damaged_blocks:
+            self.outdated.add(placed)
         self._index.unpin(np.concatenate([live, parents[named]]))
 
     def _vacate(self, rows: Rows) -> None:

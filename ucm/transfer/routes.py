@@ -48,12 +48,15 @@ class GpuRoute(Route):
         if gds_setting == "auto":
             self._why_no_gds = gds.why_no_gds()
 
+    def is_direct(self) -> bool:
+        return not (self._why_no_gds or gds.why_no_gds())
+
     def describe(self) -> str:
         if self._why_no_gds:
             return f"through pinned host memory, because {self._why_no_gds}"
         if reason := gds.why_no_gds():
             return f"through kvikio, perhaps without DMA, because {reason}"
-        return "GPUDirect Storage"
+        return "by GPUDirect Storage"
 
     def read(self, run: Run, layers: range) -> tuple[Int64s, Mask, bool]:
         if not self._why_no_gds and run.region.direct:

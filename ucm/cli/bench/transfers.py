@@ -1,0 +1,92 @@
+"""Loads and saves through each tier, beside the machine's limit."""
+
+import functools
+import os
+import shutil
+from collections.abc import Callable, Iterator
+
+import ucm
+from ucm.cli.bench import limits
+from ucm.cli.bench.figures import Figure, Job, medians, seconds_of
+from ucm.cli.bench.workload import BLOCK_SIZES_BYTES, Workload, random_memory
+from ucm.sizes import GIB
+
+_TARGET = 0.7
+_MEMORY_ROUNDS_PER_ROUND = 3  # they are short, and so noisier
+
+
+def host(job: Job) -> Iterator[Figure]:
+    if job.device == "cpu":
+        yield from _memory_tier(job, "host", limits.Memcpy(job.total_bytes))
+    else:
+        yield from _memory_tier(job, "host", limits.GpuCopy(job.total_bytes, job.device, from_host=True))
+        yield from _memory_tier(job, "gpu", limits.GpuCopy(job.total_bytes, job.device, from_host=False))
+
+
+def disk(job: Job) -> Iterator[Figure]:
+    memory, raw = random_memory(job.total_bytes, job.device), limits.RawFiles(job.folders, job.total_bytes)
+    open_store = functools.partial(job.open, disk_size=max(8 * GIB, 4 * job.total_bytes))
+    for block_bytes in BLOCK_SIZES_BYTES:
+        work = Workload(memory, block_bytes)
+        save = functools.partial(_save_afresh, job, work, open_store)
+        yield _rate(job, f"Save to disk, synced, {work.label}", save, "raw direct writes", raw.writes())
+        with open_store() as store:
+            work.attach(store)
+            work.check_load()
+            load = functools.partial(_load_cold, job, work)
+            yield _rate(job, f"Load from disk, {work.label}", load, "raw direct reads", raw.reads())
+            yield Figure(f"Load one block from disk, {work.label}", work.one_block_load_s() * 1e3, "ms")
+    raw.delete()
+    _empty(job)
+
+
+def _memory_tier(job: Job, tier: str, limit: limits.Memcpy | limits.GpuCopy) -> Iterator[Figure]:
+    memory = random_memory(job.total_bytes, job.device)
+    with job.open(**{f"{tier}_size": job.total_bytes}) as store:
+        for block_bytes in BLOCK_SIZES_BYTES:
+            work = Workload(memory, block_bytes)
+            work.attach(store)
+            trials: dict[str, Callable[[], float]] = {
+                "limit": limit,
+                "save": functools.partial(_save_cleared, store, work),
+                "load": functools.partial(seconds_of, work.load),
+            }
+            seconds = medians(_MEMORY_ROUNDS_PER_ROUND * job.rounds, trials)
+            rates = {name: job.total_bytes / value / 1e9 for name, value in seconds.items()}
+            work.check_load()
+            where = f"{'GPU' if tier == 'gpu' else tier} memory, {work.label}"
+            target = _TARGET if tier == "host" else None
+            yield Figure(f"Save to {where}", rates["save"], "GB/s", limit.name, rates["limit"])
+            yield Figure(f"Load from {where}", rates["load"], "GB/s", limit.name, rates["limit"], target)
+            yield Figure(f"Load one block from {where}", work.one_block_load_s() * 1e3, "ms")
+
+
+def _rate(
+    job: Job, name: str, ours: Callable[[], float], limit_name: str, raw: list[Callable[[], float]]
+) -> Figure:
+    our_s, *raw_s = medians(job.rounds, dict(enumerate([ours, *raw]))).values()
+    gigabytes = job.total_bytes / 1e9
+    return Figure(name, gigabytes / our_s, "GB/s", limit_name, gigabytes / min(raw_s), _TARGET)
+
+
+def _save_cleared(store: ucm.Store, work: Workload) -> float:
+    store.clear()
+    return seconds_of(work.save)
+
+
+def _save_afresh(job: Job, work: Workload, open_store: Callable[[], ucm.Store]) -> float:
+    _empty(job)
+    with open_store() as store:
+        work.attach(store)
+        return seconds_of(work.save) + seconds_of(store.flush)
+
+
+def _load_cold(job: Job, work: Workload) -> float:
+    limits.forget_cached([path for folder in job.folders for path in folder.iterdir()])
+    return seconds_of(work.load)
+
+
+def _empty(job: Job) -> None:
+    for folder in job.folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    os.sync()

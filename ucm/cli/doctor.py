@@ -1,0 +1,113 @@
+"""`ucm doctor`: which path the bytes take on this machine, and why not a faster one."""
+
+import importlib.metadata
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from ucm import _native
+from ucm.cli.options import json_flag, setting_flags, store_folders
+from ucm.cli.output import print_json, print_table
+from ucm.errors import UCMError
+from ucm.settings import Settings
+from ucm.sizes import format_size
+from ucm.storage_backends.memory import available_bytes
+from ucm.storage_backends.nvme import folder
+from ucm.storage_backends.nvme.survey import region_bytes
+from ucm.store.tiers import check_budgets
+from ucm.transfer import routes
+
+_PACKAGES = ("ucm-kv", "torch", "numpy", "lmdb", "transformers", "triton")
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+
+
+class Finding(NamedTuple):
+    subject: str
+    status: str  # ok, slow (it works, but there is a faster path), off or error
+    detail: str
+
+
+@click.command()
+@click.argument("folders", nargs=-1, metavar="[FOLDER]...")
+@json_flag
+@setting_flags
+def doctor(settings: Settings, as_json: bool) -> None:
+    """Show which paths are in use here, and why not faster ones. It changes nothing.
+
+    The exit status is 1 if a store with these settings would not open.
+    """
+    findings = [*_host(settings), *(_folder(path, settings) for path in store_folders(settings))]
+    findings += _gpu(settings)
+    versions = {"python": platform.python_version()} | dict(_versions())
+    if as_json:
+        print_json({"versions": versions, "findings": [finding._asdict() for finding in findings]})
+    else:
+        click.echo(", ".join(f"{name} {version}" for name, version in versions.items()) + "\n")
+        print_table(None, findings)
+    sys.exit(any(finding.status == "error" for finding in findings))
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    for package in _PACKAGES:
+        for found in importlib.metadata.distributions(name=package):
+            yield package, found.version
+
+
+def _host(settings: Settings) -> Iterator[Finding]:
+    cores = len(os.sched_getaffinity(0))
+    yield Finding("host", "ok", f"{cores} cores, {format_size(available_bytes())} of memory available")
+    if settings.gpu_size or settings.host_size or settings.disk_size:
+        try:
+            check_budgets(settings)
+        except UCMError as error:
+            yield Finding("settings", "error", str(error))
+    if _HUGE_PAGES.exists() and "[never]" not in _HUGE_PAGES.read_text():
+        yield Finding("host memory", "ok", "2 MiB pages")
+    else:
+        yield Finding("host memory", "slow", "4 KiB pages, because transparent huge pages are off")
+    if _native.has_crc_instruction():
+        yield Finding("checksums", "ok", "CRC-32C by the processor's instruction")
+    else:
+        yield Finding("checksums", "slow", "CRC-32C by table, because the processor has no instruction for it")
+
+
+def _folder(path: Path, settings: Settings) -> Finding:
+    subject = f"disk {path}"
+    existing = next(parent for parent in (path, *path.parents) if parent.exists())
+    try:
+        with folder.explained(path):
+            is_store = existing == path and folder.identify(path) is not None
+            with tempfile.TemporaryFile(dir=existing) as probe:  # it has no name, so it leaves no trace
+                direct = folder.allows_direct_io(Path(f"/proc/self/fd/{probe.fileno()}"))
+    except UCMError as error:
+        return Finding(subject, "error", str(error))
+    free_bytes = shutil.disk_usage(existing).free
+    detail = f"{folder.describe_io(direct)}; {format_size(free_bytes)} free"
+    room_bytes = free_bytes + (region_bytes(path) if is_store else 0)
+    if settings.disk_size // len(store_folders(settings)) > room_bytes:
+        detail += ", which is less than disk_size needs"
+    return Finding(subject, "ok" if direct else "slow", detail + ("" if is_store else "; no store yet"))
+
+
+def _gpu(settings: Settings) -> Iterator[Finding]:
+    from ucm.transfer import cuda
+
+    if reason := cuda.why_no_cuda():
+        yield Finding("GPU", "error" if settings.gpu_size else "off", f"CPU threads copy, because {reason}")
+        yield Finding("GPUDirect Storage", "off", "it needs a GPU")
+        return
+    try:
+        route = routes.GpuRoute(routes.open_gpu(None), settings.gds)
+    except UCMError as error:
+        yield Finding("GPU", "error", str(error))
+        return
+    yield Finding("GPU", "ok", f"{route.gpu.name}: a gather/scatter kernel on its own streams")
+    yield Finding("GPUDirect Storage", "ok" if route.is_direct() else "slow", f"disk loads go {route.describe()}")
+    route.close()

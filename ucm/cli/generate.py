@@ -1,0 +1,97 @@
+"""`ucm generate`: one answer from a real model, through the cache."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ucm.cli import models
+from ucm.cli.options import json_flag, model_flags, setting_flags, with_default_store
+from ucm.cli.output import print_json, printable
+from ucm.settings import Settings
+from ucm.sizes import MIB
+from ucm.store.store import Store
+from ucm.text_files import read_text
+
+_MAX_TEXT_BYTES = 16 * MIB
+
+
+@click.command()
+@click.argument("prompt")
+@click.option(
+    "--context",
+    "context_files",
+    multiple=True,
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    help="Text to put before the prompt. It may be given several times.",
+)
+@model_flags
+@click.option("--max-new-tokens", default=128, type=click.IntRange(min=1))
+@click.option("--temperature", type=float, help="Sample. Without it, --top-k or --top-p, decoding is greedy.")
+@click.option("--top-k", type=int)
+@click.option("--top-p", type=float)
+@click.option("--seed", type=int)
+@click.option("--salt", help="Share KV only with calls that give the same text here.")
+@click.option("--raw", is_flag=True, help="Do not wrap the text in the model's chat template.")
+@json_flag
+@setting_flags
+def generate(
+    settings: Settings,
+    prompt: str,
+    context_files: tuple[Path, ...],
+    model: str,
+    device: str,
+    dtype: str,
+    raw: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Answer PROMPT, which is read from standard input if it is "-". A second run reuses the first one's KV.
+
+    With no tier given, the store is 4 GiB in ~/.cache/ucm/store.
+    """
+    prompt = read_text(Path("/dev/stdin"), _MAX_TEXT_BYTES) if prompt == "-" else prompt
+    if not prompt.strip():
+        raise click.UsageError("PROMPT is empty")
+    if any("\ud800" <= char <= "\udfff" for char in prompt):  # how Python shows bytes that it cannot decode
+        raise click.UsageError("PROMPT is not UTF-8 text")
+    text = "\n\n".join([*(read_text(path, _MAX_TEXT_BYTES).strip() for path in context_files), prompt])
+    with Store(with_default_store(settings)) as store:
+        tokenizer = models.load_tokenizer(model)
+        tokens = models.prompt_tokens(tokenizer, text, as_chat=not raw)
+        loaded = models.load_model(model, device, dtype)
+        limit = getattr(loaded.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        if len(tokens) > limit:
+            raise click.UsageError(f"the prompt has {len(tokens):,} tokens, and the model takes {limit:,}")
+
+        from ucm.connectors.hf import Runner
+
+        result = Runner(loaded, store).generate(
+            tokens, on_token=None if as_json else _printer(tokenizer), **options
+        )
+    if as_json:
+        answer = tokenizer.decode(result.tokens, skip_special_tokens=True)
+        print_json({"text": answer, "prompt_tokens": len(tokens)} | asdict(result))
+    else:
+        click.echo()
+        reused = f"{result.reused_tokens:,} of {len(tokens):,} prompt tokens reused"
+        click.echo(f"[{reused}; first token after {result.ttft_s:.2f} s]", err=True)
+
+
+def _printer(tokenizer: Any) -> Callable[[int], None]:
+    tokens: list[int] = []
+    shown = 0
+
+    def show(token: int) -> None:
+        nonlocal shown
+        tokens.append(token)
+        # A character may take several tokens, and reads as U+FFFD until its last.
+        text = tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd")
+        click.echo(printable(text[shown:], keep="\n\t"), nl=False)
+        shown = len(text)
+
+    return show

@@ -1,0 +1,34 @@
+"""The `ucm` command. Subcommands import torch only when they run, so the others start at once."""
+
+import logging
+import sys
+
+import click
+
+from ucm.cli.bench.command import bench
+from ucm.cli.demo import demo
+from ucm.cli.doctor import doctor
+from ucm.cli.generate import generate
+from ucm.cli.output import printable
+from ucm.cli.upkeep import check, clear, stat
+from ucm.errors import UCMError
+
+_EXIT_ERROR = 2  # as for a wrong flag; 1 is a finding, such as damage
+
+
+@click.group(
+    commands=[demo, generate, stat, check, clear, doctor, bench],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(package_name="ucm-kv", prog_name="ucm")
+def ucm() -> None:
+    """A tiered KV cache for LLM inference."""
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        ucm(prog_name="ucm")
+    except (UCMError, OSError) as error:
+        click.echo(f"Error: {printable(str(error))}", err=True)
+        sys.exit(_EXIT_ERROR)

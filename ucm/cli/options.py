@@ -1,0 +1,79 @@
+"""Flags that several commands share."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ucm.settings import Settings, read_settings
+from ucm.sizes import GIB
+from ucm.storage_backends.nvme.folder import explained
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_DEFAULT_DISK_BYTES = 4 * GIB
+
+Command = Callable[..., None]
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+
+
+def setting_flags(command: Command) -> Command:
+    """Adds a flag for each setting, and hands the command their result as `settings`."""
+
+    @functools.wraps(command)
+    def with_settings(config: str | None, folders: tuple[str, ...] = (), **arguments: Any) -> None:
+        given = {setting.name: arguments.pop(setting.name) for setting in fields(Settings)}
+        given["disk_path"] = [*folders, *given["disk_path"]] or None
+        command(settings=read_settings(given, config), **arguments)
+
+    for setting in reversed(fields(Settings)):
+        flag, kind = "--" + setting.name.replace("_", "-"), setting.name.rpartition("_")[2]
+        metavar = {"size": "SIZE", "path": "FOLDER", "s": "SECONDS"}.get(kind, "VALUE")
+        meaning = setting.metadata["meaning"]
+        click.option(flag, metavar=metavar, multiple=kind == "path", help=meaning)(with_settings)
+    return click.option("--config", metavar="FILE", help="A TOML file of settings.")(with_settings)
+
+
+def model_flags(command: Command) -> Command:
+    dtypes = click.Choice(["float32", "bfloat16", "float16"])
+    click.option("--dtype", type=dtypes, default="float32", help="Of the weights and the KV.")(command)
+    click.option("--device", default="cpu", help="Where the model runs: cpu, cuda or cuda:N.")(command)
+    return click.option("--model", default=DEFAULT_MODEL, help="A hub name or a folder.")(command)
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ucm"
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A new folder that is deleted afterwards. Not under /tmp by default, since that is often memory."""
+    parent = parent or cache_home()
+    with explained(parent):
+        parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="ucm-scratch-", dir=parent)
+    with scratch as path:
+        yield Path(path)
+
+
+def store_folders(settings: Settings) -> tuple[Path, ...]:
+    return settings.disk_path or (cache_home() / "store",)
+
+
+def with_default_store(settings: Settings) -> Settings:
+    """A command's process is short, so it needs a disk tier unless it was given another."""
+    if not (settings.disk_path or settings.disk_size) and (settings.host_size or settings.gpu_size):
+        return settings
+    if settings.disk_path and not settings.disk_size:
+        # A guess could be smaller than what the folder holds, and would evict the rest.
+        raise click.UsageError("--disk-path needs --disk-size")
+    return replace(
+        settings, disk_path=store_folders(settings), disk_size=settings.disk_size or _DEFAULT_DISK_BYTES
+    )

@@ -1,0 +1,105 @@
+"""The commands that look after a store's folders: stat, check and clear."""
+
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import click
+
+from ucm.cli.options import json_flag, setting_flags, store_folders
+from ucm.cli.output import print_json, print_table, progress
+from ucm.settings import Settings
+from ucm.sizes import MAX_SIZE_BYTES, MIB, format_size
+from ucm.storage_backends.nvme.survey import existing_identity, region_bytes, survey
+from ucm.store.store import Store
+
+_folders_argument = click.argument("folders", nargs=-1, metavar="[FOLDER]...")
+
+
+@click.command()
+@_folders_argument
+@json_flag
+@setting_flags
+def stat(settings: Settings, as_json: bool) -> None:
+    """Show what a store holds. It may be in use."""
+    paths = store_folders(settings)
+    for path in paths:
+        existing_identity(path)
+    with progress("Reading headers", sum(map(region_bytes, paths))) as advance:
+        surveys = {str(path): survey(path, advance) for path in paths}
+    blocks = sum((found.blocks_by_model for found in surveys.values()), Counter[str]())
+    sizes = sum((found.bytes_by_model for found in surveys.values()), Counter[str]())
+    if as_json:
+        folders = {
+            path: {name: getattr(found, name) for name in ("format_version", "regions", "file_bytes")}
+            for path, found in surveys.items()
+        }
+        models = {model: {"blocks": blocks[model], "kv_bytes": sizes[model]} for model in sorted(blocks)}
+        print_json({"blocks": blocks.total(), "kv_bytes": sizes.total(), "models": models, "folders": folders})
+        return
+    print_table(
+        ["Folder", "Format", "Regions", "On disk"],
+        [[path, s.format_version, s.regions, format_size(s.file_bytes)] for path, s in surveys.items()],
+    )
+    click.echo()
+    rows = [[model, f"{blocks[model]:,}", format_size(sizes[model])] for model in sorted(blocks)]
+    print_table(["Model", "Blocks", "KV"], [*rows, ["All", f"{blocks.total():,}", format_size(sizes.total())]])
+
+
+@click.command()
+@_folders_argument
+@json_flag
+@setting_flags
+def check(settings: Settings, as_json: bool) -> None:
+    """Verify every block, drop the damaged ones, and rewrite the headers and the index.
+
+    The exit status is 0 for a sound store, and 1 if blocks were damaged; the store is then sound again.
+    """
+    with _open_as_it_is(settings) as store:
+        with progress("Verifying", store.stats().tiers["disk"].used_bytes) as advance:
+            store.check(advance)
+        stats = store.stats()
+    damaged = stats.counters["damaged_blocks"]  # with those that opening found
+    if as_json:
+        print_json(
+            {"blocks": stats.blocks, "damaged_blocks": damaged, "unreachable_bytes": stats.unreachable_bytes}
+        )
+    else:
+        click.echo(f"Intact blocks: {stats.blocks:,}. Damaged and dropped: {damaged:,}.")
+        if stats.unreachable_bytes:
+            size = format_size(stats.unreachable_bytes)
+            click.echo(f"{size} will hit again once the missing blocks before them are saved anew.")
+    sys.exit(1 if damaged else 0)
+
+
+@click.command()
+@_folders_argument
+@click.option("--model", help="Delete only this model's blocks, by the name that `ucm stat` shows.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask. Only a terminal is ever asked.")
+@json_flag
+@setting_flags
+def clear(settings: Settings, model: str | None, yes: bool, as_json: bool) -> None:
+    """Delete a store's blocks for good."""
+    with _open_as_it_is(settings) as store:
+        sizes = store.stats().bytes_by_model
+        size_bytes = sum(sizes.values()) if model is None else sizes.get(model, 0)
+        if size_bytes and not yes and sys.stdin.isatty():
+            click.confirm(f"Delete {format_size(size_bytes)} of KV?", abort=True, err=True)
+        with progress("Deleting"):
+            deleted = store.clear(model)
+    if as_json:
+        print_json({"deleted_blocks": deleted, "deleted_bytes": size_bytes})
+    elif model is not None and not deleted:
+        click.echo(f"No model is called {model!r} here. `ucm stat` lists the names.")
+    else:
+        click.echo(f"Deleted blocks: {deleted:,} ({format_size(size_bytes)}).")
+
+
+def _open_as_it_is(settings: Settings) -> Store:
+    """With no budget, so that looking at a store evicts nothing."""
+    paths = store_folders(settings)
+    for path in paths:
+        existing_identity(path)
+    unlimited = replace(settings, disk_path=paths, disk_size=MAX_SIZE_BYTES)
+    with progress("Opening"):
+        return Store(replace(unlimited, gpu_size=0, host_size=0, staging_size=MIB))
