@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ucm.arrays import Keys
+from ucm.arrays import Grid, Int64s, Keys
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class Family:
     @cached_property
     def model(self) -> str:
         return str(json.loads(self.label)["model"])
+
+    def pages_at(self, blocks: Int64s, base: int = 0) -> Grid:
+        """The pages of blocks in memory, where a block's layers lie one after another."""
+        return Grid(np.arange(base, base + self.block_bytes, self.page_bytes), blocks)
 
     def stored_keys(self, keys: Keys) -> Keys:
         """Keys as the index holds them. Groups then differ, and a key used with the wrong spec misses."""

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ucm.arrays import Bytes, Int64s, Keys, Mask, Rows, Tags
+from ucm.arrays import Bytes, Grid, Int64s, Keys, Rows
+from ucm.storage_backends.nvme.read import Check
+from ucm.transfer.table import CopyTable
 
 def pack_tokens(tokens: list[Any], /) -> bytes | None:
     """Little-endian uint32s, or None unless every item is a plain int that fits."""
@@ -14,10 +16,14 @@ def has_crc_instruction() -> bool: ...
 def crc32c(data: bytes | memoryview | Bytes, /) -> int: ...
 def crc32c_rows(rows: NDArray[Any], row_bytes: int, crcs: NDArray[np.uint32], /) -> int: ...
 
-# These three release the GIL.
-def copy(pages: Int64s, packed: Int64s, run_offsets: Int64s, run_bytes: int, to_pages: bool, /) -> int: ...
-def seal_cells(cells: Bytes, sources: Int64s, tags: Tags, page_bytes: int, cell_bytes: int, /) -> int: ...
-def check_cells(cells: Int64s, tags: Tags, cell_bytes: int, intact: Mask, /) -> int: ...
+# These four release the GIL.
+def copy(table: CopyTable, check: Check = ..., /) -> int:
+    """With a check, the packed pages are cells, and each is copied only after it has passed."""
+
+def seal_cells(cells: Bytes, sources: Int64s, tags: Int64s, page_bytes: int, cell_bytes: int, /) -> int: ...
+def check_cells(cells: Grid, check: Check, /) -> int: ...
+def transfer_file(path: bytes, flags: int, buffer: Bytes, offset: int, /) -> int:
+    """Writes the buffer if `flags` has O_WRONLY, and otherwise fills it as far as the file goes."""
 
 # `slots` has a power of two of entries.
 def find_keys(slots: Rows, keys: Keys, seed: int, wanted: Keys, rows: Rows, /) -> int: ...

@@ -1,6 +1,7 @@
 """Names for the numpy arrays that cross module borders, and the few operations that all modules share."""
 
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,25 @@ Tags: TypeAlias = NDArray[np.uint64]
 NO_ROW = 0  # never given to a block, so a column can be indexed with it and reads as "nothing"
 
 _Column = TypeVar("_Column", bound=NDArray[Any])
+
+
+class Grid(NamedTuple):
+    """One number, mostly an address, for each layer and block: `by_layer[layer] + by_block[block]`.
+
+    The compiled loops add the two up, so that Python never builds anything as large as the list of pages.
+    """
+
+    by_layer: Int64s
+    by_block: Int64s
+
+    def layers(self, chosen: range) -> "Grid":
+        return Grid(self.by_layer[chosen.start : chosen.stop], self.by_block)
+
+    def blocks(self, chosen: Mask) -> "Grid":
+        return Grid(self.by_layer, self.by_block[chosen])
+
+    def flat(self) -> Int64s:
+        return (self.by_layer[:, None] + self.by_block).ravel()
 
 
 def grown(column: _Column, length: int) -> _Column:
@@ -32,6 +52,15 @@ def add_at(counts: NDArray[np.int32], rows: Rows, amount: int) -> None:
 def leading(mask: Mask) -> int:
     """How many entries are true before the first false one."""
     return len(mask) if mask.all() else int(mask.argmin())
+
+
+def spans(layers: range, first: int, longest: int) -> Iterator[range]:
+    """Cuts layers into spans that double in length. Short ones start a pipeline soon, and long ones run fast."""
+    start = 0
+    while start < len(layers):
+        length = max(1, first, min(start, longest))
+        yield layers[start : start + length]
+        start += length
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -71,7 +71,7 @@ class Settings:
         default="lru", metadata=_about(partial(_word, choices=tuple(POLICIES)), "What a full tier evicts.")
     )
     lookahead_layers: int = field(
-        default=4,
+        default=8,
         metadata=_about(partial(_count, low=0, high=256), "Layers in flight beyond a load's oldest one."),
     )
     load_timeout_s: float = field(

@@ -1,5 +1,6 @@
 """Names a model by what it computes, not by what it is called."""
 
+import ctypes
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from ucm.sizes import MIB
 _PIECE_BYTES = 32 * MIB  # copied from a GPU at a time, by each thread
 _SAMPLE_BYTES = 64
 _MAX_THREADS = 8
+_ADAPTER_FIELDS = ("active_adapters", "disable_adapters", "scaling")
 
 # These say where a model came from or what it returns, not what its KV is.
 _IRRELEVANT_CONFIG = {
@@ -25,44 +27,55 @@ _IRRELEVANT_CONFIG = {
 
 def digest(model: Any) -> str:
     """A hash of every weight and buffer, the configuration, and the state of adapters and autocast."""
-    tensors = _tensors(model)
+    modules, tensors = list(model.modules()), dict(model.named_parameters()) | dict(model.named_buffers())
+    if len(devices := {tensor.device for tensor in tensors.values()}) != 1 or devices.pop().type == "meta":
+        raise UnsupportedModelError("the model's weights must all be on one device, with none offloaded")
     with ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
         hashes = list(pool.map(_hash_tensor, tensors.values()))
-    described = json.dumps([_behaviour(model), list(tensors)]).encode()
-    return digest_of(described, *hashes).hex()
+    config = {name: value for name, value in model.config.to_dict().items() if name not in _IRRELEVANT_CONFIG}
+    described = [config, _switches(model, modules), list(tensors)]
+    return digest_of(json.dumps(described, sort_keys=True, default=str).encode(), *hashes).hex()
 
 
 def signature(model: Any) -> tuple[Any, ...]:
-    """Cheap, and differs after the changes to a model that would change its `digest`.
+    """Cheap, since every request waits for it, and different after the changes that would change `digest`.
 
     Writes through `.data` leave no trace in torch, so a few bytes of each tensor are part of it.
     """
-    tensors = _tensors(model).values()
+    modules = list(model.modules())
+    owned = (each for module in modules for each in (*module._parameters.values(), *module._buffers.values()))
+    tensors = [tensor for tensor in owned if tensor is not None]
     identities = tuple((t.data_ptr(), t.dtype, 0 if t.is_inference() else t._version) for t in tensors)
-    samples = [_as_bytes(t.data.view(-1)[-_SAMPLE_BYTES:]) for t in tensors if t.is_contiguous()]
-    return _behaviour(model), identities, torch.cat(samples).cpu().numpy().tobytes()
+    samples = _last_bytes([tensor for tensor in tensors if tensor.is_contiguous() and not tensor.is_meta])
+    return repr([vars(model.config), _switches(model, modules)]), identities, samples
 
 
-def _tensors(model: Any) -> dict[str, torch.Tensor]:
-    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-    if len(devices := {tensor.device for tensor in tensors.values()}) != 1 or devices.pop().type == "meta":
-        raise UnsupportedModelError("the model's weights must all be on one device, with none offloaded")
-    return tensors
-
-
-def _behaviour(model: Any) -> str:
-    config = {name: value for name, value in model.config.to_dict().items() if name not in _IRRELEVANT_CONFIG}
-    adapters = [  # PEFT switches adapters without touching a weight
-        [
-            name,
-            *(getattr(module, field, None) for field in ("active_adapters", "disable_adapters", "scaling")),
-        ]
-        for name, module in model.named_modules()
+def _switches(model: Any, modules: list[Any]) -> list[object]:
+    """PEFT's adapters and autocast change the KV without touching a weight."""
+    adapters = [
+        [number, *(getattr(module, field, None) for field in _ADAPTER_FIELDS)]
+        for number, module in enumerate(modules)
         if hasattr(type(module), "adapter_layer_names")
     ]
     device_type = model.device.type
-    autocast = torch.is_autocast_enabled(device_type) and str(torch.get_autocast_dtype(device_type))
-    return json.dumps([config, adapters, autocast], sort_keys=True, default=str)
+    autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return [adapters, autocast and str(torch.get_autocast_dtype(device_type))]
+
+
+def _last_bytes(tensors: list[torch.Tensor]) -> bytes:
+    on_cpu = [
+        (t.data_ptr() + t.nbytes, min(t.nbytes, _SAMPLE_BYTES)) for t in tensors if _is_in_host_memory(t)
+    ]
+    elsewhere = [_as_bytes(t.data.view(-1)[-_SAMPLE_BYTES:]) for t in tensors if not _is_in_host_memory(t)]
+    sampled = b"".join(ctypes.string_at(end - length, length) for end, length in on_cpu)
+    return sampled + (torch.cat(elsewhere).cpu().numpy().tobytes() if elsewhere else b"")
+
+
+def _is_in_host_memory(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and type(tensor) in (
+        torch.Tensor,
+        torch.nn.Parameter,
+    )  # subclasses may have no bytes
 
 
 def _hash_tensor(tensor: torch.Tensor) -> bytes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ucm import _native
-from ucm.arrays import Int64s, Keys, Mask, Tags, round_up
+from ucm.arrays import Grid, Int64s, Keys, Mask, Tags, round_up
 from ucm.storage_backends.family import Family
 
 FORMAT_VERSION = 1
@@ -96,8 +96,9 @@ def block_tags(keys: Keys, generation: int) -> Tags:
     return tags ^ np.uint64(generation)
 
 
-def cell_tags(tags: Tags, layers: Int64s) -> Tags:
-    return tags + layers.view(np.uint64) * _LAYER_MULTIPLIER
+def cell_tags(tags: Tags, layers: Int64s) -> Grid:
+    """All sums and products wrap at 64 bits."""
+    return Grid((layers.view(np.uint64) * _LAYER_MULTIPLIER).view(np.int64), tags.view(np.int64))
 
 
 def encode_header(header: Header, store_id: bytes, generation: int) -> bytes:

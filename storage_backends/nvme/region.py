@@ -1,12 +1,14 @@
 """One region file: preallocated, appended to, and reclaimed whole."""
 
 import contextlib
+import errno
 import os
 import re
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from ucm import _native
 from ucm.arrays import Bytes
 from ucm.storage_backends.nvme.format import SECTOR_BYTES
 
@@ -66,23 +68,25 @@ class Region:
 
     def read_into(self, buffer: Bytes, offset: int) -> int:
         """Fills the sector-aligned buffer as far as the file goes, and returns how far that is."""
-        done = 0
-        with self.opened(os.O_RDONLY | os.O_DIRECT * self.direct) as descriptor:
-            while done < len(buffer) and (read := os.preadv(descriptor, [buffer[done:].data], offset + done)):
-                done += read
-                if read % SECTOR_BYTES:
-                    break
-        return done
+        return self._transfer(os.O_RDONLY, buffer, offset)
 
     def write(self, buffer: Bytes, offset: int) -> None:
-        done = 0
-        with self.opened(os.O_WRONLY | os.O_DIRECT * self.direct) as descriptor:
-            while done < len(buffer):
-                done += os.pwritev(descriptor, [buffer[done:].data], offset + done)
+        if self._transfer(os.O_WRONLY, buffer, offset) < len(buffer):
+            raise OSError(errno.EIO, "the drive took only part of a write")
 
     def sync(self) -> None:
         with self.opened(os.O_WRONLY) as descriptor:
             os.fdatasync(descriptor)
+
+    def _transfer(self, flags: int, buffer: Bytes, offset: int) -> int:
+        while True:
+            path = self.path
+            try:
+                return _native.transfer_file(bytes(path), flags | os.O_DIRECT * self.direct, buffer, offset)
+            except FileNotFoundError:
+                with self._renaming:
+                    if path == self.path:
+                        raise
 
     def _path_at(self, revision: int) -> Path:
         return self._folder / f"region-{self.generation:016x}-{revision:08x}.ucm"

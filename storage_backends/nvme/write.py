@@ -1,5 +1,6 @@
 """Writes a segment's cells, in pieces that threads can seal and write side by side."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -17,10 +18,10 @@ _per_thread = threading.local()
 
 
 def pieces(segment: Segment) -> list[range]:
-    """Sector-aligned ranges of bytes, counted from the segment's first cell."""
-    total_bytes = segment.end - segment.cells_offset
-    step = max(_PIECE_BYTES, round_up(cell_bytes(segment.family), SECTOR_BYTES))
-    return [range(start, min(start + step, total_bytes)) for start in range(0, total_bytes, step)]
+    """Ranges of bytes, counted from the segment's first cell, that meet at round offsets in the file."""
+    step, total_bytes = round_up(cell_bytes(segment.family), _PIECE_BYTES), segment.end - segment.cells_offset
+    borders = range(step - segment.cells_offset % step, total_bytes, step)
+    return [range(*pair) for pair in itertools.pairwise([0, *borders, total_bytes])]
 
 
 def write_piece(region: Region, segment: Segment, piece: range, blocks: Int64s, tags: Tags) -> None:
@@ -34,7 +35,9 @@ def write_piece(region: Region, segment: Segment, piece: range, blocks: Int64s, 
     cells_at = piece_at - before_bytes
     buffer = _buffer(piece_at + len(piece) + size).array
     sources = blocks[slots] + layers * family.page_bytes
-    _native.seal_cells(buffer[cells_at:], sources, cell_tags(tags[slots], layers), family.page_bytes, size)
+    _native.seal_cells(
+        buffer[cells_at:], sources, np.add(*cell_tags(tags[slots], layers)), family.page_bytes, size
+    )
     buffer[cells_at + len(sources) * size : piece_at + len(piece)] = 0
     region.write(buffer[piece_at : piece_at + len(piece)], segment.cells_offset + piece.start)
 

@@ -35,7 +35,9 @@ def stat(settings: Settings, as_json: bool) -> None:
             for path, found in surveys.items()
         }
         models = {model: {"blocks": blocks[model], "kv_bytes": sizes[model]} for model in sorted(blocks)}
-        print_json({"blocks": blocks.total(), "kv_bytes": sizes.total(), "models": models, "folders": folders})
+        print_json(
+            {"blocks": blocks.total(), "kv_bytes": sizes.total(), "models": models, "folders": folders}
+        )
         return
     print_table(
         ["Folder", "Format", "Regions", "On disk"],
@@ -43,7 +45,9 @@ def stat(settings: Settings, as_json: bool) -> None:
     )
     click.echo()
     rows = [[model, f"{blocks[model]:,}", format_size(sizes[model])] for model in sorted(blocks)]
-    print_table(["Model", "Blocks", "KV"], [*rows, ["All", f"{blocks.total():,}", format_size(sizes.total())]])
+    print_table(
+        ["Model", "Blocks", "KV"], [*rows, ["All", f"{blocks.total():,}", format_size(sizes.total())]]
+    )
 
 
 @click.command()

@@ -18,11 +18,16 @@ void seal_cells(uint8_t *cells, const int64_t *sources, const uint64_t *tags, si
     }
 }
 
-void check_cells(const int64_t *cells, const uint64_t *tags, size_t count, size_t cell_bytes, bool *intact) {
-    for (size_t i = 0; i < count; i++) {
-        const uint8_t *cell = (const uint8_t *)cells[i];
-        uint32_t crc = crc32c(cell, cell_bytes - CRC_FROM_END);
-        intact[i] = memcmp(cell + cell_bytes - CRC_FROM_END, &crc, sizeof crc) == 0 &&
-                    memcmp(cell + cell_bytes - TAG_FROM_END, &tags[i], sizeof tags[i]) == 0;
-    }
+bool check_cell(const Grid *cells, const Check *check, size_t layer, size_t block) {
+    if (!check->intact[block]) return false;
+    const uint8_t *cell = (const uint8_t *)grid_at(cells, layer, block), *end = cell + check->cell_bytes;
+    uint64_t tag = grid_at(&check->tags, layer, block);
+    uint32_t crc = crc32c(cell, check->cell_bytes - CRC_FROM_END);
+    return check->intact[block] =
+               memcmp(end - CRC_FROM_END, &crc, sizeof crc) == 0 && memcmp(end - TAG_FROM_END, &tag, sizeof tag) == 0;
+}
+
+void check_cells(const Grid *cells, const Check *check) {
+    for (size_t layer = 0; layer < cells->layers; layer++)
+        for (size_t block = 0; block < cells->blocks; block++) check_cell(cells, check, layer, block);
 }

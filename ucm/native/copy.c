@@ -10,8 +10,8 @@
 #define STREAM_TABLE_BYTES (256 * 1024)
 #define STREAM_RUN_BYTES 256
 
-/* Hardware prefetch starts afresh on each scattered run, so the copy loop fetches this far ahead itself. */
-#define PREFETCH_BYTES 2048
+/* Hardware prefetch starts afresh on each scattered run, so this much of the next one is asked for early. */
+#define PREFETCH_BYTES 512
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -19,18 +19,19 @@
 #define CAN_STREAM() __builtin_cpu_supports("avx2")
 #define FINISH_STREAMING() _mm_sfence()
 
+__attribute__((target("avx2"))) static inline void stream_line(uint8_t *to, const uint8_t *from) {
+    __m256i low = _mm256_loadu_si256((const __m256i *)from), high = _mm256_loadu_si256((const __m256i *)from + 1);
+    _mm256_stream_si256((__m256i *)to, low);
+    _mm256_stream_si256((__m256i *)to + 1, high);
+}
+
 __attribute__((target("avx2"))) static void stream_run(uint8_t *to, const uint8_t *from, size_t bytes,
                                                        const uint8_t *next) {
-    size_t ahead = bytes < PREFETCH_BYTES ? bytes : PREFETCH_BYTES;
+    if (next != from + bytes)
+        for (size_t at = 0; at < PREFETCH_BYTES; at += LINE_BYTES) __builtin_prefetch(next + at);
     size_t at = -(uintptr_t)to % LINE_BYTES;
     if (at) memcpy(to, from, at);
-    for (; at + LINE_BYTES <= bytes; at += LINE_BYTES) {
-        __builtin_prefetch(at + ahead < bytes ? from + at + ahead : next + (at + ahead - bytes));
-        __m256i low = _mm256_loadu_si256((const __m256i *)(from + at));
-        __m256i high = _mm256_loadu_si256((const __m256i *)(from + at + 32));
-        _mm256_stream_si256((__m256i *)(to + at), low);
-        _mm256_stream_si256((__m256i *)(to + at + 32), high);
-    }
+    for (; at + LINE_BYTES <= bytes; at += LINE_BYTES) stream_line(to + at, from + at);
     if (at < bytes) memcpy(to + at, from + at, bytes - at);
 }
 #else
@@ -39,27 +40,39 @@ __attribute__((target("avx2"))) static void stream_run(uint8_t *to, const uint8_
 #define stream_run(to, from, bytes, next) ((void)(next), memcpy(to, from, bytes))
 #endif
 
-static inline uint8_t *run_address(const CopyTable *table, bool in_page, size_t page, size_t run) {
-    return in_page ? (uint8_t *)table->pages[page] + table->run_offsets[run]
-                   : (uint8_t *)table->packed[page] + run * table->run_bytes;
+typedef struct {
+    size_t layer, block;
+} Place;
+
+static inline uint8_t *run_address(const CopyTable *table, bool in_page, Place page, size_t run) {
+    return in_page ? (uint8_t *)grid_at(&table->pages, page.layer, page.block) + table->run_offsets[run]
+                   : (uint8_t *)grid_at(&table->packed, page.layer, page.block) + run * table->run_bytes;
 }
 
-void copy_table(const CopyTable *table) {
-    size_t bytes = table->run_bytes;
-    bool stream = bytes >= STREAM_RUN_BYTES && table->count * table->runs * bytes >= STREAM_TABLE_BYTES &&
-                  CAN_STREAM();
-    for (size_t page = 0; page < table->count; page++) {
-        for (size_t run = 0; run < table->runs; run++) {
-            uint8_t *to = run_address(table, table->to_pages, page, run);
-            const uint8_t *from = run_address(table, !table->to_pages, page, run), *next = from;
-            if (!stream) {
-                memcpy(to, from, bytes);
-                continue;
-            }
-            if (run + 1 < table->runs) next = run_address(table, !table->to_pages, page, run + 1);
-            else if (page + 1 < table->count) next = run_address(table, !table->to_pages, page + 1, 0);
-            stream_run(to, from, bytes, next);
-        }
+static inline void copy_page(const CopyTable *table, Place page, Place after, bool stream) {
+    bool to_pages = table->to_pages;
+    for (size_t run = 0; run < table->runs; run++) {
+        uint8_t *to = run_address(table, to_pages, page, run);
+        const uint8_t *from = run_address(table, !to_pages, page, run);
+        bool last = run + 1 == table->runs;
+        if (stream)
+            stream_run(to, from, table->run_bytes, run_address(table, !to_pages, last ? after : page, last ? 0 : run + 1));
+        else
+            memcpy(to, from, table->run_bytes);
+    }
+}
+
+void copy_table(const CopyTable *table, const Check *check) {
+    size_t layers = table->pages.layers, blocks = table->pages.blocks, bytes = table->run_bytes;
+    size_t count = layers * blocks;
+    bool stream = bytes >= STREAM_RUN_BYTES && count * table->runs * bytes >= STREAM_TABLE_BYTES && CAN_STREAM();
+    /* Follow the packed side: a disk keeps a layer's pages together, and memory keeps a block's. */
+    Place page = {0, 0};
+    for (size_t done = 1; done <= count; done++) {
+        Place after = page;
+        if (done < count) after = check ? (Place){done / blocks, done % blocks} : (Place){done % layers, done / layers};
+        if (!check || check_cell(&table->packed, check, page.layer, page.block)) copy_page(table, page, after, stream);
+        page = after;
     }
     FINISH_STREAMING();
 }

@@ -1,6 +1,7 @@
 /* Bindings on the stable ABI. ucm/_native.pyi gives each array's type; addresses are the caller's to check. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <errno.h>
 
 #include "native.h"
 
@@ -53,18 +54,29 @@ static PyObject *py_crc32c_rows(PyObject *Py_UNUSED(self), PyObject *args) {
     return FINISH(matched, count, &rows, &crcs);
 }
 
+static Grid grid_in(const Py_buffer parts[2]) {
+    return (Grid){parts[0].buf, parts[1].buf, COUNT(parts[0], uint64_t), COUNT(parts[1], uint64_t)};
+}
+
+static bool same_shape(const Grid *one, const Grid *other) {
+    return one->layers == other->layers && one->blocks == other->blocks;
+}
+
 static PyObject *py_copy(PyObject *Py_UNUSED(self), PyObject *args) {
-    Py_buffer pages, packed, offsets;
-    Py_ssize_t run_bytes;
+    Py_buffer pages[2], packed[2], offsets, tags[2] = {0}, intact = {0};
+    Py_ssize_t run_bytes, cell_bytes = 0;
     int to_pages;
-    if (!PyArg_ParseTuple(args, "y*y*y*np", &pages, &packed, &offsets, &run_bytes, &to_pages)) return NULL;
-    CopyTable table = {pages.buf, packed.buf, offsets.buf, COUNT(pages, int64_t), COUNT(offsets, int64_t),
-                       run_bytes, to_pages};
-    bool matched = pages.len == packed.len;
+    if (!PyArg_ParseTuple(args, "((y*y*)(y*y*)(y*n)p)|((y*y*)nw*)", pages, pages + 1, packed, packed + 1, &offsets,
+                          &run_bytes, &to_pages, tags, tags + 1, &cell_bytes, &intact))
+        return NULL;
+    CopyTable table = {grid_in(pages), grid_in(packed), offsets.buf, COUNT(offsets, int64_t), run_bytes, to_pages};
+    Check check = {grid_in(tags), cell_bytes, intact.buf};
+    bool matched = same_shape(&table.pages, &table.packed) &&
+                   (!cell_bytes || (same_shape(&table.pages, &check.tags) && COUNT(intact, bool) == check.tags.blocks));
     Py_BEGIN_ALLOW_THREADS
-    if (matched) copy_table(&table);
+    if (matched) copy_table(&table, cell_bytes ? &check : NULL);
     Py_END_ALLOW_THREADS
-    return FINISH(matched, table.count, &pages, &packed, &offsets);
+    return FINISH(matched, table.pages.blocks, pages, pages + 1, packed, packed + 1, &offsets, tags, tags + 1, &intact);
 }
 
 static PyObject *py_seal_cells(PyObject *Py_UNUSED(self), PyObject *args) {
@@ -80,15 +92,32 @@ static PyObject *py_seal_cells(PyObject *Py_UNUSED(self), PyObject *args) {
 }
 
 static PyObject *py_check_cells(PyObject *Py_UNUSED(self), PyObject *args) {
-    Py_buffer cells, tags, intact;
+    Py_buffer addresses[2], tags[2], intact;
     Py_ssize_t cell_bytes;
-    if (!PyArg_ParseTuple(args, "y*y*nw*", &cells, &tags, &cell_bytes, &intact)) return NULL;
-    size_t count = COUNT(cells, int64_t);
-    bool matched = cells.len == tags.len && COUNT(intact, bool) == count;
+    if (!PyArg_ParseTuple(args, "(y*y*)((y*y*)nw*)", addresses, addresses + 1, tags, tags + 1, &cell_bytes, &intact))
+        return NULL;
+    Grid cells = grid_in(addresses);
+    Check check = {grid_in(tags), cell_bytes, intact.buf};
+    bool matched = same_shape(&cells, &check.tags) && COUNT(intact, bool) == cells.blocks;
     Py_BEGIN_ALLOW_THREADS
-    if (matched) check_cells(cells.buf, tags.buf, count, cell_bytes, intact.buf);
+    if (matched) check_cells(&cells, &check);
     Py_END_ALLOW_THREADS
-    return FINISH(matched, count, &cells, &tags, &intact);
+    return FINISH(matched, cells.blocks, addresses, addresses + 1, tags, tags + 1, &intact);
+}
+
+static PyObject *py_transfer_file(PyObject *Py_UNUSED(self), PyObject *args) {
+    const char *path;
+    int flags;
+    Py_buffer buffer;
+    long long offset, moved;
+    if (!PyArg_ParseTuple(args, "yiw*L", &path, &flags, &buffer, &offset)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    moved = transfer_file(path, flags, buffer.buf, buffer.len, offset);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&buffer);
+    if (moved >= 0) return PyLong_FromLongLong(moved);
+    errno = -moved;
+    return PyErr_SetFromErrnoWithFilename(PyExc_OSError, path);
 }
 
 static KeyTable table_in(const Py_buffer *slots, const Py_buffer *keys, uint64_t seed) {
@@ -134,6 +163,7 @@ static PyMethodDef methods[] = {
     {"copy", py_copy, METH_VARARGS, NULL},
     {"seal_cells", py_seal_cells, METH_VARARGS, NULL},
     {"check_cells", py_check_cells, METH_VARARGS, NULL},
+    {"transfer_file", py_transfer_file, METH_VARARGS, NULL},
     {"find_keys", py_find_keys, METH_VARARGS, NULL},
     {"intern_keys", py_intern_keys, METH_VARARGS, NULL},
     {"remove_keys", py_remove_keys, METH_VARARGS, NULL},

@@ -14,19 +14,41 @@ void crc32c_init(void);
 bool crc32c_has_instruction(void);
 uint32_t crc32c(const uint8_t *data, size_t bytes);
 
+/* One number for each layer and block, as the sum of two parts. */
+typedef struct {
+    const uint64_t *by_layer, *by_block;
+    size_t layers, blocks;
+} Grid;
+
+static inline uint64_t grid_at(const Grid *grid, size_t layer, size_t block) {
+    return grid->by_layer[layer] + grid->by_block[block];
+}
+
+/* cells.c: a cell that fails clears its block's `intact`, and such a block's cells are not read again. */
+typedef struct {
+    Grid tags;
+    size_t cell_bytes;
+    bool *intact;
+} Check;
+
+void seal_cells(uint8_t *cells, const int64_t *sources, const uint64_t *tags, size_t count, size_t page_bytes,
+                size_t cell_bytes);
+bool check_cell(const Grid *cells, const Check *check, size_t layer, size_t block);
+void check_cells(const Grid *cells, const Check *check);
+
 /* copy.c: one side of a copy is packed, the other is runs at the same offsets in every page. */
 typedef struct {
-    const int64_t *pages, *packed, *run_offsets;
-    size_t count, runs, run_bytes;
+    Grid pages, packed;
+    const int64_t *run_offsets;
+    size_t runs, run_bytes;
     bool to_pages;
 } CopyTable;
 
-void copy_table(const CopyTable *table);
+/* With a check, the packed pages are cells, and each is copied only after it has passed. */
+void copy_table(const CopyTable *table, const Check *check);
 
-/* cells.c */
-void seal_cells(uint8_t *cells, const int64_t *sources, const uint64_t *tags, size_t count, size_t page_bytes,
-                size_t cell_bytes);
-void check_cells(const int64_t *cells, const uint64_t *tags, size_t count, size_t cell_bytes, bool *intact);
+/* files.c: writes if `flags` has O_WRONLY. Returns the bytes moved, or minus the error's number. */
+int64_t transfer_file(const char *path, int flags, uint8_t *buffer, size_t bytes, int64_t offset);
 
 /* key_table.c: `slots` holds row numbers, 0 for none; `keys[row]` is that row's key. */
 typedef struct {

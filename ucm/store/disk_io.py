@@ -11,15 +11,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ucm import _native
 from ucm.arrays import Int64s, Keys, Mask, Rows
 from ucm.metrics import Counters
 from ucm.storage_backends.family import Family
 from ucm.storage_backends.nvme.drive import Drive
 from ucm.storage_backends.nvme.format import block_tags
-from ucm.storage_backends.nvme.read import HostReadBuffer
+from ucm.storage_backends.nvme.read import HostReadBuffer, Run
 from ucm.storage_backends.nvme.write import pieces, write_piece
 from ucm.store.disk_tier import DiskTier, Ledger, Placed
-from ucm.transfer.device import CPU
 from ucm.transfer.table import CopyTable, Runs
 from ucm.workers import Workers
 
@@ -110,22 +110,8 @@ class DiskIO:
             runs = self.tier.hold(present, rows[present])
         try:
             for run in runs:
-                family, good, step = (
-                    run.segment.family,
-                    np.ones(len(run.slots), np.bool_),
-                    run.layers_per_read(),
-                )
-                for first in range(0, family.layers, step):
-                    layers = range(first, min(first + step, family.layers))
-                    pages, verified = run.read(layers, self._read_buffer)
-                    good &= verified
-                    if addresses is not None:
-                        targets = (
-                            addresses[run.positions[good]] + np.array(layers)[:, None] * family.page_bytes
-                        )
-                        runs_in_page = Runs.contiguous(family.page_bytes)
-                        CPU.copy(CopyTable(targets.ravel(), pages[:, good].ravel(), runs_in_page, True))
-                intact[run.positions] = good
+                targets = None if addresses is None else addresses[run.positions]
+                intact[run.positions] = good = self._read_run(run, targets)
                 self.progress_at = time.monotonic()
                 with self._lock:
                     self.tier.drop_damaged(run, rows[run.positions[~good]])
@@ -144,6 +130,18 @@ class DiskIO:
                 return
             self.tier.close_ledger(ledger)
         ledger.drive.retire(ledger.region, keep_file)
+
+    def _read_run(self, run: Run, targets: Int64s | None) -> Mask:
+        family, intact = run.segment.family, np.ones(len(run.positions), np.bool_)
+        for layers in run.reads(range(family.layers)):
+            cells = run.read(layers, self._read_buffer)
+            if targets is None:
+                cells.verify()
+            else:
+                pages, runs = family.pages_at(targets).layers(layers), Runs.contiguous(family.page_bytes)
+                _native.copy(CopyTable(pages, cells.addresses, runs, to_pages=True), cells.check)
+            intact &= cells.check.intact
+        return intact
 
     def _write_header(self, placed: Placed) -> None:
         with self._lock:

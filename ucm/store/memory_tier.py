@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ucm.arrays import Int64s, Mask, Rows, add_at, grown, round_up
+from ucm.arrays import Grid, Int64s, Mask, Rows, add_at, grown, round_up
 from ucm.eviction import Policy
 from ucm.metrics import Counters, TierStats
 from ucm.storage_backends.extents import Extents
@@ -16,7 +16,7 @@ ALIGN_BYTES = 16  # blocks start where a kernel can use its widest words
 
 @dataclass(frozen=True)
 class Slots:
-    """Places in a memory tier that a transfer holds. In each, a block's layers lie one after another."""
+    """Places in a memory tier that a transfer holds."""
 
     tier: "MemoryTier"
     family: Family
@@ -30,10 +30,8 @@ class Slots:
     def __getitem__(self, chosen: slice | Mask) -> "Slots":
         return Slots(self.tier, self.family, self.positions[chosen], self.rows[chosen], self.offsets[chosen])
 
-    def addresses(self, layers: range) -> Int64s:
-        """[layers, blocks]"""
-        pages = np.arange(layers.start, layers.stop)[:, None] * self.family.page_bytes
-        return self.offsets + (pages + self.tier.address)
+    def pages(self) -> Grid:
+        return self.family.pages_at(self.offsets, self.tier.address)
 
 
 class MemoryTier:

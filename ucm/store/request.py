@@ -3,9 +3,10 @@
 import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ucm.arrays import Int64s, Keys
-from ucm.sizes import MIB
+from ucm.arrays import Grid, Int64s, Keys, Mask, spans
+from ucm.sizes import KIB, MIB
 from ucm.storage_backends.family import Family
 from ucm.store.memory_tier import Slots
 from ucm.transfer.device import Stream
@@ -13,6 +14,20 @@ from ucm.transfer.pages import GroupPages
 
 # Handing a step to a thread costs about 50 us, and copying this much about ten times that.
 _STEP_BYTES = 4 * MIB
+# Scattered runs of 4 KiB copy at 60% of this size's speed, so small pages go several layers at a time.
+_GOOD_RUN_BYTES = 32 * KIB
+
+
+class Tile(NamedTuple):
+    """Some layers of some blocks, in an engine's pages and packed somewhere else."""
+
+    layers: range
+    positions: Int64s
+    page_ids: Int64s
+    packed: Grid
+
+    def blocks(self, chosen: Mask) -> "Tile":
+        return Tile(self.layers, self.positions[chosen], self.page_ids[chosen], self.packed.blocks(chosen))
 
 
 @dataclass(frozen=True)
@@ -33,22 +48,19 @@ class Part:
             bisect.bisect_left(self.layers, layers.start), bisect.bisect_left(self.layers, layers.stop)
         )
 
-    def copy(self, stream: Stream, layers: range, positions: Int64s, packed: Int64s, to_pages: bool) -> None:
-        """Between the pages of the blocks at `positions` and the addresses in `packed`, [layers, blocks]."""
-        if self.pages and len(positions):
-            for table in self.pages.tables(layers, self.page_ids[positions], packed, to_pages):
+    def copy(self, stream: Stream, tile: Tile, to_pages: bool) -> None:
+        if self.pages and len(tile.page_ids):
+            for table in self.pages.tables(tile.layers, tile.page_ids, tile.packed, to_pages):
                 stream.copy(table)
 
-
-def tiles(slots: Slots, layers: range) -> Iterator[tuple[range, Slots]]:
-    """Cuts a copy into steps: several small layers together, or part of a large one."""
-    step_pages = max(1, _STEP_BYTES // slots.family.page_bytes)
-    parts = [slots[start : start + step_pages] for start in range(0, len(slots), step_pages)]
-    for some_layers in spans(layers, step_pages // max(1, len(slots))):
-        for part in parts:
-            yield some_layers, part
-
-
-def spans(layers: range, length: int) -> Iterator[range]:
-    length = max(1, length)
-    return (layers[start : start + length] for start in range(0, len(layers), length))
+    def tiles(self, slots: Slots, layers: range) -> Iterator[Tile]:
+        """Cuts a copy into steps."""
+        step_pages = max(1, _STEP_BYTES // self.family.page_bytes)
+        by_layer, by_block = slots.pages()
+        page_ids, longest = self.page_ids[slots.positions], _GOOD_RUN_BYTES // self.family.page_bytes
+        for some in spans(layers, step_pages // max(1, len(slots)), longest):
+            step_blocks = step_pages // len(some)
+            for start in range(0, len(slots), step_blocks):
+                cut = slice(start, start + step_blocks)
+                packed = Grid(by_layer[some.start : some.stop], by_block[cut])
+                yield Tile(some, slots.positions[cut], page_ids[cut], packed)

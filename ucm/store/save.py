@@ -1,26 +1,29 @@
 """A save: reserve room, copy the pages, publish the blocks."""
 
+import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from types import TracebackType
 
 from ucm import checks
 from ucm.arrays import Keys
 from ucm.errors import InvalidArgumentError
+from ucm.sizes import MIB
 from ucm.spec import KVSpec
 from ucm.store.load import Load
-from ucm.store.memory_tier import Slots
 from ucm.store.placement import Placement
-from ucm.store.request import Part, tiles
+from ucm.store.request import Part, Tile
 from ucm.store.runtime import Runtime
 from ucm.store.write_behind import segment_blocks
 from ucm.transfer.device import Device
 from ucm.transfer.gate import Gate
 
 _log = logging.getLogger(__name__)
+
+_LEAST_COPY_BYTES = MIB  # waking a thread for less would cost the engine more than the copy does
 
 
 class Save:
@@ -52,6 +55,8 @@ class Save:
         self._committed = False
         self._count = 0
         self._layers_left = set(range(spec.layers))
+        self._layer_bytes = 0
+        self._held_back: list[tuple[int, object]] = []  # layers, with the fences behind their writes
         self._copies: list[Future[None]] = []
         self._placements: list[Placement] = []
         with self._lock:
@@ -63,7 +68,7 @@ class Save:
                 self.cancel()
 
     def save_layer(self, layer: int) -> None:
-        """Says that the engine has written this layer's pages, or queued that work. Their copy starts."""
+        """Says that the engine has written this layer's pages, or queued that work. They may be copied."""
         layer = checks.whole_number("layer", layer, 0, self._spec.layers - 1)
         with self._lock:
             if layer not in self._layers_left:
@@ -71,7 +76,9 @@ class Save:
             if self._gate.is_open:
                 if len(self._layers_left) == self._spec.layers:
                     self._reserve_ahead()
-                self._start_copies(range(layer, layer + 1), self._device.fence())
+                self._held_back.append((layer, self._device.fence()))
+                if len(self._held_back) * self._layer_bytes >= _LEAST_COPY_BYTES:
+                    self._copy_held_back()
             self._layers_left.remove(layer)
 
     def commit(self) -> "Save":
@@ -132,27 +139,37 @@ class Save:
         first = min(placement.next_position() for placement in self._placements)
         for placement in self._placements:
             placement.reserve(first + max(1, tier.size_bytes // self._spec.block_bytes))
+        reserved = (slots for placement in self._placements for slots in placement.reserved)
+        self._layer_bytes = max((len(slots) * slots.family.page_bytes for slots in reserved), default=0)
 
-    def _start_copies(self, layers: range, fence: object) -> None:
+    def _copy_held_back(self) -> None:
+        held_back, self._held_back = sorted(self._held_back, key=lambda held: held[0]), []
+        for _, in_a_row in itertools.groupby(enumerate(held_back), lambda pair: pair[1][0] - pair[0]):
+            layers, fences = zip(*(held for _, held in in_a_row), strict=True)
+            self._start_copies(range(layers[0], layers[-1] + 1), fences)
+
+    def _start_copies(self, layers: range, fences: Sequence[object]) -> None:
         for placement in self._placements:
             for reserved in placement.reserved:
-                for some, slots in tiles(reserved, placement.part.own_layers(layers)):
+                for tile in placement.part.tiles(reserved, placement.part.own_layers(layers)):
                     self._copies.append(
-                        self._runtime.copiers.submit(self._copy, placement.part, some, slots, fence)
+                        self._runtime.copiers.submit(self._copy, placement.part, tile, fences)
                     )
 
-    def _copy(self, part: Part, layers: range, slots: Slots, fence: object) -> None:
+    def _copy(self, part: Part, tile: Tile, fences: Sequence[object]) -> None:
         stream = self._device.stream()
         with self._gate as is_open:
             if is_open:
                 try:
-                    stream.wait(fence)  # the kernels that write these pages may not have run yet
-                    part.copy(stream, layers, slots.positions, slots.addresses(layers), to_pages=False)
+                    for fence in fences:  # the kernels that write these pages may not have run yet
+                        stream.wait(fence)
+                    part.copy(stream, tile, to_pages=False)
                 finally:
                     stream.synchronize()
 
     def _finish(self, fence: object, started_at: float) -> None:
         try:
+            self._copy_held_back()
             complete = self._gate.is_open and (self._after is None or self._after._succeeded())
             complete = complete and self._publish() and self._save_the_rest(fence, started_at)
             self._runtime.tiers.counters.add("dropped_saves", not complete)
@@ -173,7 +190,7 @@ class Save:
                 while not sum(placement.reserve(stop) for placement in pending):
                     if not self._gate.is_open or not pending[0].wait_for_room(progress_at, timeout_s):
                         return False
-            self._start_copies(range(self._spec.layers), fence)
+            self._start_copies(range(self._spec.layers), [fence])
             if not self._publish():
                 return False
             progress_at = time.monotonic()

@@ -109,7 +109,7 @@ class KVView:
         parts = []
         for family, group in zip(self._families, self.spec._page_groups, strict=True):
             first = max(0, len(keys) - group.window_blocks) if group.window_blocks else 0
-            stored_keys, no_ids = family.stored_keys(keys[first:]), np.zeros(0, np.int64)
+            stored_keys, no_ids = family.stored_keys(keys[first:]), np.zeros(len(keys) - first, np.int64)
             parts.append(Part(family, group.layers, group.window_blocks, None, first, stored_keys, no_ids))
         return parts
 

@@ -152,7 +152,7 @@ class WriteBehind:
         slots, parents = self._take(family, min(drive.room_for(family), segment_blocks(family)))
         with self._lock:
             keys = self._index.keys[slots.rows]
-        write = self._io.start_segment(drive, family, keys, slots.addresses(range(1))[0])
+        write = self._io.start_segment(drive, family, keys, self._host.address + slots.offsets)
         self._in_flight.append((write, slots, parents))
         _when_all_done(write, self.wake)
 

@@ -5,11 +5,12 @@ import threading
 
 import torch
 
-from ucm.arrays import Int64s, Mask, Tags, round_up
+from ucm.arrays import Grid, round_up
 from ucm.errors import InvalidArgumentError
 from ucm.sizes import GIB, format_size
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import SECTOR_BYTES
+from ucm.storage_backends.nvme.read import Check
 from ucm.transfer.device import GpuMemory
 from ucm.transfer.table import CopyTable
 
@@ -119,11 +120,11 @@ class CudaDevice:
             pointer = cuda.MemoryPointer(memory, address - memory.ptr)
             return GpuMemory(address, self._cupy.ndarray((size_bytes,), "uint8", pointer))
 
-    def check_cells(self, cells: Int64s, tags: Tags, cell_bytes: int) -> Mask:
+    def check_cells(self, cells: Grid, check: Check) -> None:
         from ucm.transfer import kernels
 
         with torch.cuda.stream(self.stream().torch_stream):
-            return kernels.check_cells(cells, tags, cell_bytes, self._device)
+            kernels.check_cells(cells, check, self._device)
 
     def close(self) -> None:
         with self._lock:

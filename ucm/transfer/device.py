@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple, Protocol
 
 from ucm import _native
-from ucm.arrays import Int64s, Mask, Tags
+from ucm.arrays import Grid
 from ucm.storage_backends.memory import Mapping
+from ucm.storage_backends.nvme.read import Check
 from ucm.transfer.table import CopyTable
 
 
@@ -39,7 +40,7 @@ class GpuMemory(NamedTuple):
 class Gpu(Device, Protocol):
     def allocate(self, size_bytes: int) -> GpuMemory: ...
 
-    def check_cells(self, cells: Int64s, tags: Tags, cell_bytes: int) -> Mask:
+    def check_cells(self, cells: Grid, check: Check) -> None:
         """Verifies cells in GPU memory, on the calling thread's stream, and waits for the answer."""
 
     def close(self) -> None: ...
@@ -61,7 +62,7 @@ class Cpu:
         """See `fence`."""
 
     def copy(self, table: CopyTable) -> None:
-        _native.copy(table.pages, table.packed, table.runs.offsets, table.runs.run_bytes, table.to_pages)
+        _native.copy(table)
 
     def synchronize(self) -> None:
         """Each copy is done when it returns."""

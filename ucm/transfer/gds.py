@@ -4,8 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from ucm.arrays import Int64s, Mask, Tags, round_up
-from ucm.storage_backends.nvme.read import BUFFER_BYTES
+from ucm.arrays import Grid, round_up
+from ucm.storage_backends.nvme.read import BUFFER_BYTES, Check
 from ucm.storage_backends.nvme.region import Region
 from ucm.transfer.device import Gpu
 
@@ -66,8 +66,8 @@ class GdsReadBuffer:
                 raise GdsError(str(error)) from error
         return range(self._memory.address, self._memory.address + read_bytes)
 
-    def check(self, cells: Int64s, tags: Tags, cell_bytes: int) -> Mask:
-        return self._gpu.check_cells(cells, tags, cell_bytes)
+    def check(self, cells: Grid, check: Check) -> None:
+        self._gpu.check_cells(cells, check)
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):

@@ -12,7 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ucm.arrays import Int64s, Mask, Tags
+from ucm.arrays import Grid
+from ucm.storage_backends.nvme.read import Check
 from ucm.transfer.table import CopyTable
 
 # A few programs fill a PCIe link, and leave the other multiprocessors to the model.
@@ -93,9 +94,9 @@ def check_kernel(
 
 
 def copy(table: CopyTable, device: torch.device) -> None:
-    count, runs = len(table.pages), table.runs
-    if count:
-        flat = np.concatenate([table.pages, table.packed, runs.offsets])
+    pages, runs = table.pages.flat(), table.runs
+    if count := len(pages):
+        flat = np.concatenate([pages, table.packed.flat(), runs.offsets])
         shape = copy_constants(int(np.bitwise_or.reduce(flat)), runs.run_bytes)
         sizes = count, len(runs.offsets), runs.run_bytes // shape["WORD_BYTES"]
         uploaded = torch.from_numpy(flat).to(device, non_blocking=True)
@@ -111,13 +112,13 @@ def copy_constants(address_bits: int, run_bytes: int) -> dict[str, Any]:
     return {"WORD": word, "WORD_BYTES": word_bytes, "ROWS": tile_words // columns, "COLUMNS": columns}
 
 
-def check_cells(cells: Int64s, tags: Tags, cell_bytes: int, device: torch.device) -> Mask:
-    table = torch.from_numpy(np.concatenate([cells, tags.view(np.int64)])).to(device)
-    intact = torch.empty(len(cells), dtype=torch.int8, device=device)
-    check_kernel[(len(cells),)](
-        table, _crc_constants(device), intact, len(cells), cell_bytes // 4, CHECK_LANES
-    )
-    return intact.cpu().numpy().astype(np.bool_)
+def check_cells(cells: Grid, check: Check, device: torch.device) -> None:
+    addresses = cells.flat()
+    table = torch.from_numpy(np.concatenate([addresses, check.tags.flat()])).to(device)
+    count = len(addresses)
+    passed = torch.empty(count, dtype=torch.int8, device=device)
+    check_kernel[(count,)](table, _crc_constants(device), passed, count, check.cell_bytes // 4, CHECK_LANES)
+    check.intact[:] &= passed.cpu().numpy().reshape(-1, len(check.intact)).all(axis=0)
 
 
 @functools.cache

@@ -1,12 +1,12 @@
 """An engine's page tensors, checked once and then reduced to addresses."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ucm.arrays import Int64s
+from ucm.arrays import Grid, Int64s
 from ucm.errors import InvalidArgumentError
 from ucm.spec import DTYPE_BYTES, KVSpec, PageGroup
 from ucm.transfer.table import CopyTable, Runs
@@ -23,11 +23,11 @@ class GroupPages:
         self._pointers = [tensor.data_ptr() for tensor in tensors]
         item_bytes = DTYPE_BYTES[group.dtype]
         self._page_count = min(tensor.shape[0] for tensor in tensors)
-        self._bases = np.array(self._pointers, np.int64)[:, None]
-        self._strides = np.array([tensor.stride(0) * item_bytes for tensor in tensors], np.int64)[:, None]
+        self._bases = np.array(self._pointers, np.int64)
+        self._strides_bytes = [tensor.stride(0) * item_bytes for tensor in tensors]
         runs_for = functools.cache(functools.partial(_runs, group.shape, item_bytes=item_bytes))
         self._runs = [runs_for(tensor.stride()[1:]) for tensor in tensors]
-        self._uniform = runs_for.cache_info().currsize == 1
+        self.is_uniform = len({tensor.stride() for tensor in tensors}) == 1
 
     def checked_ids(self, page_ids: Any, distinct: bool) -> Int64s:
         """A private copy of the ids. Two blocks cannot be loaded into one page, hence `distinct`."""
@@ -46,15 +46,13 @@ class GroupPages:
             raise InvalidArgumentError(f"page id {ordered[1:][repeated][0]} is given twice in one load")
         return ids.astype(np.int64)
 
-    def tables(self, layers: range, page_ids: Int64s, packed: Int64s, to_pages: bool) -> Iterator[CopyTable]:
-        """`packed` holds the other side's addresses, [layers, pages]. The ids come from `checked_ids`."""
-        chosen = slice(layers.start, layers.stop)
-        pages = self._bases[chosen] + self._strides[chosen] * page_ids
-        if self._uniform:
-            yield CopyTable(pages.ravel(), packed.ravel(), self._runs[0], to_pages)
-        else:
-            for row, runs in enumerate(self._runs[chosen]):
-                yield CopyTable(pages[row].ravel(), packed[row].ravel(), runs, to_pages)
+    def tables(self, layers: range, page_ids: Int64s, packed: Grid, to_pages: bool) -> list[CopyTable]:
+        """Just one if all layers have the same strides. `packed` has these layers; the ids are checked ones."""
+        if len(layers) > 1 and not self.is_uniform:
+            singles = ((layers[n : n + 1], packed.layers(range(n, n + 1))) for n in range(len(layers)))
+            return [self.tables(layer, page_ids, its_packed, to_pages)[0] for layer, its_packed in singles]
+        pages = Grid(self._bases[layers.start : layers.stop], page_ids * self._strides_bytes[layers.start])
+        return [CopyTable(pages, packed, self._runs[layers.start], to_pages)]
 
     def _check_still_there(self) -> None:
         if [tensor.data_ptr() for tensor in self._tensors] != self._pointers:

@@ -35,7 +35,9 @@ class Pipeline:
         self.timed_out = False
         self._lookahead = lookahead
         self._timeout_s = timeout_s
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._awaited: list[int | None] = []  # waking a thread too soon takes a core from the copies
         self._stages: list[list[Step]] = []
         self._layers: list[int] = []
         self._unfinished: list[int] = []  # steps, for each stage that was started
@@ -50,21 +52,23 @@ class Pipeline:
         by_layer = itertools.groupby(sorted(steps, key=lambda step: step.layer), lambda step: step.layer)
         self._stages = [list(stage) for _, stage in by_layer]
         self._layers = [stage[0].layer for stage in self._stages]
-        with self._changed:
+        with self._lock:
             over = self._advance()
         if over:
             self._end()
 
     def cut(self, count: int) -> None:
         """No more than `count` leading blocks are intact."""
-        with self._changed:
+        with self._lock:
             self.intact = min(self.intact, count)
 
     def wait(self, layer: int | None) -> int:
         """Waits for a layer, or with None for the end."""
-        with self._changed:
+        with self._lock:
+            self._awaited.append(layer)
             while not self._has(layer) and (left_s := self._left_s()) > 0:
                 self._changed.wait(left_s)
+            self._awaited.remove(layer)
             if self._has(layer):
                 return self.intact
         self._abandon(timed_out=True)
@@ -87,13 +91,13 @@ class Pipeline:
         return self._progress_at + self._timeout_s - time.monotonic()
 
     def _abandon(self, timed_out: bool) -> None:
-        with self._changed:
+        with self._lock:
             if self._ended:
                 return
             self.intact = 0  # before the gate closes, or a step that it turns away could pass for done
             self.timed_out |= timed_out
         self.gate.close()
-        with self._changed:
+        with self._lock:
             self._ended = True
             self._changed.notify_all()
 
@@ -116,13 +120,14 @@ class Pipeline:
         except Exception:
             _log.exception("a load failed at layer %d, and counts as a miss", step.layer)
             self.cut(0)
-        with self._changed:
+        with self._lock:
             self._progress_at = time.monotonic()
             self._unfinished[stage] -= 1
             if self._unfinished[stage] or stage != self._oldest:
                 return
             over = self._advance()
-            self._changed.notify_all()
+            if any(map(self._has, self._awaited)):
+                self._changed.notify_all()
         if over:
             self._end()
 
@@ -131,6 +136,6 @@ class Pipeline:
         try:
             self._on_end.pop()()
         finally:
-            with self._changed:
+            with self._lock:
                 self._ended = True
                 self._changed.notify_all()

@@ -3,9 +3,8 @@
 import logging
 import threading
 
-from ucm.arrays import Int64s, Mask
 from ucm.errors import InvalidArgumentError
-from ucm.storage_backends.nvme.read import HostReadBuffer, Run
+from ucm.storage_backends.nvme.read import Cells, HostReadBuffer, Run
 from ucm.transfer import gds
 from ucm.transfer.device import CPU, Device, Gpu
 
@@ -26,13 +25,13 @@ class Route:
         self.device = device
         self._per_thread = threading.local()
 
-    def read(self, run: Run, layers: range) -> tuple[Int64s, Mask, bool]:
-        """As `Run.read`, and whether the pages are in host memory. They last until this thread's next read."""
+    def read(self, run: Run, layers: range) -> Cells:
+        """The cells last until this thread's next read."""
         if not hasattr(self._per_thread, "host"):
             self._per_thread.host = HostReadBuffer()
-        pages, intact = run.read(layers, self._per_thread.host)
+        cells = run.read(layers, self._per_thread.host)
         self.device.pin(self._per_thread.host.mapping)
-        return pages, intact, True
+        return cells
 
 
 class GpuRoute(Route):
@@ -58,17 +57,17 @@ class GpuRoute(Route):
             return f"through kvikio, perhaps without DMA, because {reason}"
         return "by GPUDirect Storage"
 
-    def read(self, run: Run, layers: range) -> tuple[Int64s, Mask, bool]:
-        if not self._why_no_gds and run.region.direct:
-            try:
-                return *run.read(layers, self._gds_buffer()), False
-            except gds.GdsError as error:
-                result = super().read(run, layers)
-                if result[1].all():  # the file is sound, so the fault is the driver's
-                    self._why_no_gds = f"kvikio failed: {error}"
-                    _log.warning("%s now loads %s", self.gpu.name, self.describe())
-                return result
-        return super().read(run, layers)
+    def read(self, run: Run, layers: range) -> Cells:
+        if self._why_no_gds or not run.region.direct:
+            return super().read(run, layers)
+        try:
+            return run.read(layers, self._gds_buffer())
+        except gds.GdsError as error:
+            cells = super().read(run, layers)
+            if cells.verify().all():  # the file is sound, so the fault is the driver's
+                self._why_no_gds = f"kvikio failed: {error}"
+                _log.warning("%s now loads %s", self.gpu.name, self.describe())
+            return cells
 
     def close(self) -> None:
         for buffer in self._buffers:

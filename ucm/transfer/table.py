@@ -1,14 +1,13 @@
 """A transfer, as data."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from ucm.arrays import Int64s
+from ucm.arrays import Grid, Int64s
 
 
-@dataclass(frozen=True)
-class Runs:
+class Runs(NamedTuple):
     """Where a page's bytes lie, in stored order: one run of `run_bytes` at each offset from its address."""
 
     offsets: Int64s
@@ -19,14 +18,13 @@ class Runs:
         return cls(np.zeros(1, np.int64), page_bytes)
 
 
-@dataclass(frozen=True)
-class CopyTable:
-    """Copies each page, strided as `runs` says, to or from the packed bytes at the same position.
+class CopyTable(NamedTuple):
+    """Copies each page, strided as `runs` says, to or from the packed bytes of the same layer and block.
 
     Executors trust the addresses. Whoever builds a table checks them, and keeps their memory alive.
     """
 
-    pages: Int64s
-    packed: Int64s
+    pages: Grid
+    packed: Grid
     runs: Runs
     to_pages: bool

@@ -38,11 +38,15 @@ def model(job: Job) -> Iterator[Figure]:
         seconds |= medians(_HIT_ROUNDS_PER_ROUND * job.rounds, {"resident": bench.resident_s, **hits})
     ms = {name: value * 1e3 for name, value in seconds.items()}
     on_disk = f"First token, {job.context_tokens:,} tokens on disk"
-    yield Figure("A prompt that misses, with its save", ms["miss"], "ms", "no cache", ms["cold"], at_most=1.05)
+    yield Figure(
+        "A prompt that misses, with its save", ms["miss"], "ms", "no cache", ms["cold"], at_most=1.05
+    )
     yield Figure("First token, no cache", ms["cold"], "ms", "from disk", ms["disk"], at_least=15)
     yield Figure(on_disk, ms["disk"], "ms", "resident KV", ms["resident"], at_most=1.35)
     yield Figure(f"{on_disk}, pipeline off", ms["unpipelined"], "ms", "pipeline on", ms["disk"])
-    yield Figure(on_disk.replace("on disk", "in host memory"), ms["host"], "ms", "resident KV", ms["resident"])
+    yield Figure(
+        on_disk.replace("on disk", "in host memory"), ms["host"], "ms", "resident KV", ms["resident"]
+    )
 
 
 class _Bench:

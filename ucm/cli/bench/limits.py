@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ucm.arrays import round_up
+from ucm.arrays import Bytes, round_up
 from ucm.sizes import MIB
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.folder import allows_direct_io
@@ -27,6 +27,11 @@ def _in_threads(tasks: list[Callable[[], object]]) -> float:
     return time.perf_counter() - started_at
 
 
+def _fill_randomly(array: Bytes) -> None:
+    """Zeros would flatter the limit: some drives, and virtual ones, store them in no time."""
+    array.reshape(-1, MIB)[:] = np.random.default_rng(0).integers(0, 256, MIB, np.uint8)
+
+
 class Memcpy:
     """One long run for each core, in huge pages."""
 
@@ -35,7 +40,7 @@ class Memcpy:
     def __init__(self, size_bytes: int) -> None:
         self._mappings = [Mapping(size_bytes), Mapping(size_bytes)]
         for mapping in self._mappings:
-            mapping.populate()
+            _fill_randomly(mapping.array)
 
     def __call__(self) -> float:
         parts = (np.array_split(mapping.array, len(os.sched_getaffinity(0))) for mapping in self._mappings)
@@ -70,7 +75,7 @@ class RawFiles:
         self._scale = size_bytes / (self._file_bytes * len(folders))
         most_bytes = max(threads * request_bytes for threads, request_bytes in _IO_SHAPES)
         self._buffer = Mapping(most_bytes * len(folders)).array
-        self._buffer[:] = np.random.default_rng(0).integers(0, 256, len(self._buffer), np.uint8)
+        _fill_randomly(self._buffer)
 
     def writes(self) -> list[Callable[[], float]]:
         return [functools.partial(self._write, *shape) for shape in _IO_SHAPES]
@@ -99,7 +104,9 @@ class RawFiles:
                 call(descriptors[drive], [buffer], offset)
 
         forget_cached(self._paths)
-        descriptors = [os.open(path, os.O_RDWR | os.O_DIRECT * allows_direct_io(path)) for path in self._paths]
+        descriptors = [
+            os.open(path, os.O_RDWR | os.O_DIRECT * allows_direct_io(path)) for path in self._paths
+        ]
         try:
             seconds = _in_threads([functools.partial(share, n) for n in range(threads * len(descriptors))])
             if call is os.pwritev:

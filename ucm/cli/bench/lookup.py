@@ -18,9 +18,10 @@ def lookup(job: Job) -> Iterator[Figure]:
     spec = ucm.KVSpec("bench", layers=1, kv_heads=1, head_dim=1, dtype="float16")
     tokens = np.random.default_rng(0).integers(128_000, size=_TOKENS).tolist()
     blocks, step = _TOKENS // spec.block_tokens, 4 * spec.block_tokens
+    packed = np.array(tokens, np.uint32).tobytes()
 
     def bare_chain() -> None:
-        packed, key, keys = np.array(tokens, np.uint32).tobytes(), bytes(32), []
+        key, keys = bytes(32), []
         for start in range(0, len(packed), step):
             keys.append(key := sha256(key + packed[start : start + step]).digest())
 
