@@ -18,7 +18,7 @@ class Extents:
         fitting = (self._ends - self._starts) // piece_bytes
         before = np.cumsum(fitting) - fitting
         taken = np.clip(count - before, 0, fitting)
-        offsets = np.repeat(self._starts - before * piece_bytes, taken) + np.arange(taken.sum()) * piece_bytes
+        offsets: Int64s = np.repeat(self._starts - before * piece_bytes, taken) + np.arange(taken.sum()) * piece_bytes
         starts = self._starts + taken * piece_bytes
         left = starts < self._ends
         self._starts, self._ends = starts[left], self._ends[left]

@@ -17,10 +17,7 @@ HUGE_PAGE_BYTES = 2 * MIB
 _POPULATE_BYTES = 64 * MIB  # for one thread at a time
 
 # Where each version of cgroups is mounted, and its file with the memory limit.
-_CGROUP_LIMITS = {
-    "": ("sys/fs/cgroup", "memory.max"),
-    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes"),
-}
+_CGROUP_LIMITS = {"": ("sys/fs/cgroup", "memory.max"), "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes")}
 
 
 class Mapping:

@@ -3,14 +3,7 @@
 The names below and those of `ucm.connectors.hf` are the public interface. All other modules are private.
 """
 
-from ucm.errors import (
-    DiskError,
-    FolderError,
-    InvalidArgumentError,
-    StoreClosedError,
-    UCMError,
-    UnsupportedModelError,
-)
+from ucm.errors import DiskError, FolderError, InvalidArgumentError, StoreClosedError, UCMError, UnsupportedModelError
 from ucm.keys import Media
 from ucm.metrics import Stats, TierStats
 from ucm.spec import KVSpec, LayerGroup

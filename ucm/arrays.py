@@ -1,7 +1,7 @@
 """Names for the numpy arrays that cross module borders, and the few operations that all modules share."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +39,7 @@ class Grid(NamedTuple):
 
 def grown(column: _Column, length: int) -> _Column:
     """A copy of the column with zeros appended up to `length`."""
-    larger = np.zeros_like(column, shape=(length, *column.shape[1:]))
+    larger = cast(_Column, np.zeros((length, *column.shape[1:]), column.dtype))
     larger[: len(column)] = column
     return larger
 

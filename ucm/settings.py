@@ -18,11 +18,9 @@ MAX_DRIVES = 64
 MAX_TIMEOUT_S = 86_400
 
 
-def _paths(name: str, value: object) -> tuple[Path, ...]:
+def _paths(name: str, value: Any) -> tuple[Path, ...]:
     listed = value if isinstance(value, list | tuple) else [value]
-    if not all(
-        isinstance(path, str | os.PathLike) and str(path) and "\0" not in str(path) for path in listed
-    ):
+    if not all(isinstance(path, str | os.PathLike) and str(path) and "\0" not in str(path) for path in listed):
         raise InvalidArgumentError(f"{name} must be a folder or a list of folders, not {value!r}")
     paths = tuple(Path(os.path.expanduser(path)).resolve() for path in listed)
     if len(paths) > MAX_DRIVES:
@@ -43,7 +41,7 @@ def _seconds(name: str, value: Any) -> float:
     try:
         if not isinstance(value, bool) and 0 < float(value) <= MAX_TIMEOUT_S:
             return float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     raise InvalidArgumentError(f"{name} must be seconds, above 0 and up to {MAX_TIMEOUT_S}, not {value!r}")
 
@@ -71,8 +69,7 @@ class Settings:
         default="lru", metadata=_about(partial(_word, choices=tuple(POLICIES)), "What a full tier evicts.")
     )
     lookahead_layers: int = field(
-        default=8,
-        metadata=_about(partial(_count, low=0, high=256), "Layers in flight beyond a load's oldest one."),
+        default=8, metadata=_about(partial(_count, low=0, high=256), "Layers in flight beyond a load's oldest one.")
     )
     load_timeout_s: float = field(
         default=10.0, metadata=_about(_seconds, "A load that stalls this long becomes a miss.")

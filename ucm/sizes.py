@@ -1,8 +1,10 @@
 """Byte counts as people write them."""
 
+import math
 import numbers
 import re
 from fractions import Fraction
+from typing import Any
 
 from ucm.errors import InvalidArgumentError
 
@@ -12,9 +14,7 @@ GIB = 1 << 30
 MAX_SIZE_BYTES = 1 << 60
 
 _PREFIXES = "kmgtp"
-_SIZE = re.compile(
-    r"(\d{1,20}(?:_\d{3}){0,6}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgtp])(i?))?(?:b|bytes?)?", re.I
-)
+_SIZE = re.compile(r"(\d{1,20}(?:_\d{3}){0,6}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgtp])(i?))?(?:b|bytes?)?", re.I)
 
 
 def parse_size(name: str, value: object) -> int:
@@ -25,14 +25,18 @@ def parse_size(name: str, value: object) -> int:
         size = Fraction(number.replace("_", ""))
         if prefix:
             size = Fraction(int(size * (1024 if binary else 1000) ** (_PREFIXES.index(prefix.lower()) + 1)))
-    elif isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value).is_integer():
-        size = Fraction(int(float(value)))
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool) and _is_finite(value):
+        size = Fraction(int(value)) if isinstance(value, numbers.Integral) else Fraction(float(value))
     if size is None or size.denominator != 1 or not 0 <= size <= MAX_SIZE_BYTES:
         raise InvalidArgumentError(
             f"{name} must be a whole number of bytes or a size such as '8GiB' or '1.5 TB', "
-            f"from 0 to 1024 PiB, not {value!r}"
+            f"from 0 to 1024 PiB, not {value!r:.60}"
         )
     return int(size)
+
+
+def _is_finite(number: Any) -> bool:
+    return bool(abs(number) < math.inf)  # math.isfinite overflows on a huge int
 
 
 def format_size(size_bytes: int) -> str:

@@ -20,8 +20,7 @@ class Workers:
     def __init__(self, name: str, threads: int) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads = [
-            threading.Thread(target=self._serve, name=f"ucm-{name}-{number}", daemon=True)
-            for number in range(threads)
+            threading.Thread(target=self._serve, name=f"ucm-{name}-{number}", daemon=True) for number in range(threads)
         ]
         for thread in self._threads:
             thread.start()

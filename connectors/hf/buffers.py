@@ -38,9 +38,7 @@ class Allocator:
             else:
                 memory = torch.empty(sum(sizes), dtype=torch.uint8, device=layout.device)
             return [
-                piece[: rows * tokens * layer.token_bytes]
-                .view(layer.dtype)
-                .view(rows, layer.kv_heads, tokens, -1)
+                piece[: rows * tokens * layer.token_bytes].view(layer.dtype).view(rows, layer.kv_heads, tokens, -1)
                 for piece, layer in zip(memory.split_with_sizes(sizes), layout.layers, strict=True)
             ]
 

@@ -13,9 +13,7 @@ from ucm.errors import InvalidArgumentError
 class PrefixCache(BufferCache):
     """Rows are padded on the left to end together. The model starts at the first column that some row lacks."""
 
-    def __init__(
-        self, context: Context, buffers: list[torch.Tensor], sequences: list[StoredSequence]
-    ) -> None:
+    def __init__(self, context: Context, buffers: list[torch.Tensor], sequences: list[StoredSequence]) -> None:
         self._sequences = sequences
         self._width = max(len(sequence.prompt) for sequence in sequences)
         self._paddings = [self._width - len(sequence.prompt) for sequence in sequences]
@@ -63,10 +61,10 @@ class UCMCache(PrefixCache):
         self._announced_end = -1
         self._generated: list[torch.Tensor] = []  # [rows, tokens] for each pass
         self._prompt_ids = torch.tensor([[0] * pad + sequence.prompt for sequence, pad in self._rows()])
-        cache, argument = weakref.ref(self), context.model.cache_argument
+        cache = weakref.ref(self)
 
         def before_forward(_: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
-            if (live := cache()) is not None and named.get(argument) is live:
+            if (live := cache()) is not None and any(value is live for value in named.values()):
                 live._announce(positional[0] if positional else named.get("input_ids"), named)
 
         hook = context.model.module.register_forward_pre_hook(before_forward, with_kwargs=True)
@@ -112,16 +110,14 @@ class UCMCache(PrefixCache):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise InvalidArgumentError("a UCMCache cannot be reset or have its rows changed; make a new one")
 
     reset = reorder_cache = batch_repeat_interleave = batch_select_indices = _refuse
 
     def _announce(self, input_ids: torch.Tensor | None, named: dict[str, Any]) -> None:
         if input_ids is None or named.get("inputs_embeds") is not None or _has_media(named):
-            raise InvalidArgumentError(
-                "a UCMCache needs token ids alone: its keys cover no embeddings or media"
-            )
+            raise InvalidArgumentError("a UCMCache needs token ids alone: its keys cover no embeddings or media")
         if len(input_ids) != len(self._sequences):
             raise InvalidArgumentError(
                 f"the cache has {len(self._sequences)} rows and the model got {len(input_ids)}. Beam search is "
@@ -131,9 +127,7 @@ class UCMCache(PrefixCache):
         end = start + input_ids.shape[1]
         if any(layer.length != start for layer in self._buffer_layers):
             raise InvalidArgumentError("an earlier pass with this cache failed half way; make a new one")
-        positions = (
-            torch.arange(end) - torch.tensor(self._paddings)[:, None]
-        )  # [rows, end]; padding is negative
+        positions = torch.arange(end) - torch.tensor(self._paddings)[:, None]  # [rows, end]; padding is negative
         real, in_prompt = positions >= 0, max(0, min(end, self._width) - start)
         mask, given = named.get("attention_mask"), named.get("position_ids")
         if not torch.equal(real, torch.ones_like(real) if mask is None else mask.cpu().bool()):

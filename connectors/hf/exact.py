@@ -14,9 +14,7 @@ from ucm.connectors.hf.sequence import Context, StoredSequence
 class ExactDecoder:
     """Prompts are read one by one, so each gets its whole hit and no padding is computed. Steps are batched."""
 
-    def __init__(
-        self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int
-    ) -> None:
+    def __init__(self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int) -> None:
         self._context = context
         self._sampler = sampler
         self._prompts = [list(itertools.chain.from_iterable(parts)) for parts in prompts]

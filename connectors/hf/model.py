@@ -94,9 +94,7 @@ class Model:
         if not tokens:
             raise InvalidArgumentError("the prompt is empty")
         if max(tokens) >= vocabulary:
-            raise InvalidArgumentError(
-                f"token id {max(tokens)} is not in the model's vocabulary of {vocabulary}"
-            )
+            raise InvalidArgumentError(f"token id {max(tokens)} is not in the model's vocabulary of {vocabulary}")
         limit = getattr(self._config, "max_position_embeddings", None) or sys.maxsize
         if len(tokens) + new_tokens - 1 > limit:
             problem = f"{len(tokens)} prompt and {new_tokens} new tokens exceed the model's {limit} positions"
@@ -116,16 +114,14 @@ class Model:
         arguments = {name: value for name, value in optional.items() if name in self._arguments}
         with torch.inference_mode():
             inputs = torch.tensor(token_ids, device=self.module.device)
-            output = self.module(
-                input_ids=inputs, use_cache=True, **{self.cache_argument: cache}, **arguments
-            )
+            output = self.module(input_ids=inputs, use_cache=True, **{self.cache_argument: cache}, **arguments)
         logits: torch.Tensor = output.logits[:, -1]
         return logits
 
     def _check_deterministic(self) -> None:
         if self.module.training:
             rates = [module.p for module in self.module.modules() if isinstance(module, torch.nn.Dropout)]
-            if any(rates) or getattr(self._config, "attention_dropout", 0):
+            if any(rates) or getattr(self._config, "attention_dropout", None):
                 raise UnsupportedModelError("the model is in training mode, with dropout; call model.eval()")
 
     def _probe(self) -> list[LayerShape]:
@@ -149,9 +145,7 @@ class Model:
             dtype = torch.promote_types(keys.dtype, values.dtype)
             shapes.append(LayerShape(keys.shape[1], keys.shape[3], values.shape[3], dtype))
         if not shapes or len(shapes) < len(cache.layers):
-            raise UnsupportedModelError(
-                f"{name} does not keep one key and value for each token in every layer"
-            )
+            raise UnsupportedModelError(f"{name} does not keep one key and value for each token in every layer")
         return shapes
 
     def _spec_for(self, layers: list[LayerShape]) -> KVSpec:
@@ -168,6 +162,4 @@ class Model:
         name = str(self.module.config.name_or_path or self.module.config.model_type)[-_MAX_NAME_CHARACTERS:]
         first = layers[0]
         sizes = len(layers), first.kv_heads, first.key_dim
-        return KVSpec(
-            name, *sizes, first.dtype, self._block_tokens, groups=groups, weights=weights.digest(self.module)
-        )
+        return KVSpec(name, *sizes, first.dtype, self._block_tokens, groups=groups, weights=weights.digest(self.module))

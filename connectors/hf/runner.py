@@ -50,12 +50,7 @@ class Runner:
         return self._model.layout().spec
 
     def generate(
-        self,
-        prompt: Any,
-        max_new_tokens: int = 64,
-        *,
-        on_token: Callable[[int], object] | None = None,
-        **options: Any,
+        self, prompt: Any, max_new_tokens: int = 64, *, on_token: Callable[[int], object] | None = None, **options: Any
     ) -> Result:
         """`options` are `temperature`, `top_k`, `top_p`, `seed`, and the `salt` that keeps tenants apart."""
         results, tokens = self._start([prompt], max_new_tokens, **options)
@@ -65,9 +60,7 @@ class Runner:
                     on_token(token)
         return results[0]
 
-    def generate_batch(
-        self, prompts: Sequence[Any], max_new_tokens: int = 64, **options: Any
-    ) -> list[Result]:
+    def generate_batch(self, prompts: Sequence[Any], max_new_tokens: int = 64, **options: Any) -> list[Result]:
         if not len(prompts):
             return []
         results, tokens = self._start(prompts, max_new_tokens, **options)
@@ -85,16 +78,12 @@ class Runner:
 
         return only_tokens()
 
-    def cache(
-        self, input_ids: Any, attention_mask: Any = None, *, salt: str | bytes | None = None
-    ) -> UCMCache:
+    def cache(self, input_ids: Any, attention_mask: Any = None, *, salt: str | bytes | None = None) -> UCMCache:
         """A cache for your own `model.generate` with these same inputs. A batch is padded on the left."""
         rows = _parts(input_ids)
         masks = [[1] * len(row) for row in rows] if attention_mask is None else _mask_rows(attention_mask)
         if {len(row) for row in rows + masks} != {len(rows[0])} or len(masks) != len(rows):
-            raise InvalidArgumentError(
-                "input_ids and attention_mask must be one rectangle, of the same shape"
-            )
+            raise InvalidArgumentError("input_ids and attention_mask must be one rectangle, of the same shape")
         if any(mask != sorted(mask) for mask in masks) or not any(mask[0] for mask in masks if mask):
             raise InvalidArgumentError("pad on the left, and only to the longest row (padding_side='left')")
         prompts = [row[mask.count(0) :] for row, mask in zip(rows, masks, strict=True)]
@@ -121,27 +110,19 @@ class Runner:
             self._model.check_tokens([token for part in prompt for token in part], max_new_tokens)
         decoder = self._decoder(self._context(salt), parts, sampler, max_new_tokens)
         results = [Result() for _ in parts]
-        return results, generation.generate(
-            decoder, results, max_new_tokens, self._model.end_tokens, started_at
-        )
+        return results, generation.generate(decoder, results, max_new_tokens, self._model.end_tokens, started_at)
 
-    def _decoder(
-        self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int
-    ) -> Decoder:
+    def _decoder(self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int) -> Decoder:
         return ExactDecoder(context, prompts, sampler, max_new_tokens)
 
     def _context(self, salt: str | bytes | None) -> Context:
-        return Context(
-            self._model, self._model.layout(), self._store, self._allocator, label_bytes("salt", salt)
-        )
+        return Context(self._model, self._model.layout(), self._store, self._allocator, label_bytes("salt", salt))
 
 
 def _parts(prompt: Any) -> Prompt:
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     is_nested = isinstance(prompt, list | tuple) and len(prompt) > 0 and np.ndim(prompt[0]) > 0
-    return [
-        np.frombuffer(pack_tokens(part), np.uint32).tolist() for part in (prompt if is_nested else [prompt])
-    ]
+    return [np.frombuffer(pack_tokens(part), np.uint32).tolist() for part in (prompt if is_nested else [prompt])]
 
 
 def _mask_rows(attention_mask: Any) -> list[list[int]]:

@@ -15,14 +15,12 @@ _GREEDY_BELOW = 1e-6  # dividing by less would overflow
 class Sampler:
     """Greedy, unless a temperature above 0, `top_k` or `top_p` asks for sampling."""
 
-    def __init__(
-        self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
-    ) -> None:
+    def __init__(self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None) -> None:
         if temperature is None:
             temperature = 0.0 if top_k is None and top_p is None else 1.0
-        if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
+        if not _is_number(temperature) or not 0 <= temperature < math.inf:
             raise InvalidArgumentError(f"temperature must be a number from 0 up, not {temperature!r}")
-        if top_p is not None and (not isinstance(top_p, numbers.Real) or not 0 < top_p <= 1):
+        if top_p is not None and (not _is_number(top_p) or not 0 < top_p <= 1):
             raise InvalidArgumentError(f"top_p must be above 0 and at most 1, not {top_p!r}")
         self._greedy = temperature < _GREEDY_BELOW
         self._warpers = LogitsProcessorList([TemperatureLogitsWarper(max(float(temperature), _GREEDY_BELOW))])
@@ -41,3 +39,7 @@ class Sampler:
             self._generator = torch.Generator(logits.device).manual_seed(self._seed)
         scores = self._warpers(None, logits.float())  # type: ignore[arg-type]  # these three ignore the history
         return torch.multinomial(scores.softmax(dim=-1), 1, generator=self._generator)[:, 0].tolist()
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real)

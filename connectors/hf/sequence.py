@@ -72,15 +72,13 @@ class StoredSequence:
 
     def begin_prompt_save(self, buffers: list[torch.Tensor]) -> None:
         if len(self._keys) > self._stored_blocks:
-            self._save = self._attach(buffers).begin_save(
-                self._keys, range(len(self._keys)), after=self._load
-            )
+            self._save = self._attach(buffers).begin_save(self._keys, range(len(self._keys)), after=self._load)
 
     def save_layer(self, layer: int) -> None:
         if self._save:
             self._save.save_layer(layer)
             if layer == self._spec.layers - 1:
-                self._save, self._committed = None, self._save.commit()
+                self._committed, self._save = self._save.commit(), None
 
     def save_all(self, buffers: list[torch.Tensor], tokens: list[int]) -> None:
         """Saves what is still missing of `tokens`: generated blocks, and any that were recomputed."""
@@ -105,5 +103,7 @@ class StoredSequence:
     def _attach(self, buffers: list[torch.Tensor]) -> KV:
         size = self._spec.block_tokens
         tokens = buffers[0].shape[2] // size * size
-        pages = [buffer[0, :, :tokens].unflatten(1, (-1, size)).transpose(0, 1) for buffer in buffers]
+        pages = [
+            buffer[0, :, :tokens].view(buffer.shape[1], -1, size, buffer.shape[3]).transpose(0, 1) for buffer in buffers
+        ]
         return self._context.store.attach(self._spec, pages)

@@ -27,13 +27,16 @@ _IRRELEVANT_CONFIG = {
 
 def digest(model: Any) -> str:
     """A hash of every weight and buffer, the configuration, and the state of adapters and autocast."""
-    modules, tensors = list(model.modules()), dict(model.named_parameters()) | dict(model.named_buffers())
+    # Under all its names, since models tie and untie tensors as they run.
+    tensors = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
     if len(devices := {tensor.device for tensor in tensors.values()}) != 1 or devices.pop().type == "meta":
         raise UnsupportedModelError("the model's weights must all be on one device, with none offloaded")
     with ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
-        hashes = list(pool.map(_hash_tensor, tensors.values()))
+        distinct = list(dict.fromkeys(tensors.values()))
+        hash_of = dict(zip(distinct, pool.map(_hash_tensor, distinct), strict=True))
+    hashes = [hash_of[tensor] for tensor in tensors.values()]
     config = {name: value for name, value in model.config.to_dict().items() if name not in _IRRELEVANT_CONFIG}
-    described = [config, _switches(model, modules), list(tensors)]
+    described = [config, _switches(model, list(model.modules())), list(tensors)]
     return digest_of(json.dumps(described, sort_keys=True, default=str).encode(), *hashes).hex()
 
 
@@ -63,19 +66,14 @@ def _switches(model: Any, modules: list[Any]) -> list[object]:
 
 
 def _last_bytes(tensors: list[torch.Tensor]) -> bytes:
-    on_cpu = [
-        (t.data_ptr() + t.nbytes, min(t.nbytes, _SAMPLE_BYTES)) for t in tensors if _is_in_host_memory(t)
-    ]
+    on_cpu = [(t.data_ptr() + t.nbytes, min(t.nbytes, _SAMPLE_BYTES)) for t in tensors if _is_in_host_memory(t)]
     elsewhere = [_as_bytes(t.data.view(-1)[-_SAMPLE_BYTES:]) for t in tensors if not _is_in_host_memory(t)]
     sampled = b"".join(ctypes.string_at(end - length, length) for end, length in on_cpu)
     return sampled + (torch.cat(elsewhere).cpu().numpy().tobytes() if elsewhere else b"")
 
 
 def _is_in_host_memory(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and type(tensor) in (
-        torch.Tensor,
-        torch.nn.Parameter,
-    )  # subclasses may have no bytes
+    return tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter)  # subclasses may have no bytes
 
 
 def _hash_tensor(tensor: torch.Tensor) -> bytes:

@@ -76,9 +76,7 @@ def explained(path: Path | str) -> Iterator[None]:
     try:
         yield
     except BlockingIOError:
-        raise FolderError(
-            f"{path} is in use: another process, or another open store, holds its lock"
-        ) from None
+        raise FolderError(f"{path} is in use: another process, or another open store, holds its lock") from None
     except (FileExistsError, NotADirectoryError) as error:
         raise FolderError(f"cannot use {path} as a store: it is not a folder") from error
     except OSError as error:

@@ -16,9 +16,7 @@ MAX_SEGMENT_BLOCKS = 4096
 
 _CRC = struct.Struct("<I")
 _STAMP = struct.Struct("<8sI16s")  # magic, version, store id; with its CRC, the same in every version
-_LAYOUT = struct.Struct(
-    "<QQ32sIIII"
-)  # generation, offset, namespace, layers, page bytes, blocks, label bytes
+_LAYOUT = struct.Struct("<QQ32sIIII")  # generation, offset, namespace, layers, page bytes, blocks, label bytes
 _LAYOUT_AT = _STAMP.size + _CRC.size
 _LABEL_AT = _LAYOUT_AT + _LAYOUT.size
 _ENTRY = np.dtype([("key", "<u8", 4), ("parent", "<u8", 4), ("crc", "<u4")])
@@ -27,9 +25,7 @@ ENTRY_BYTES = _ENTRY.itemsize
 MAX_HEADER_BYTES = round_up(2 * SECTOR_BYTES + MAX_SEGMENT_BLOCKS * ENTRY_BYTES, SECTOR_BYTES)
 
 _TRAILER_BYTES = 16
-_KEY_MULTIPLIERS = np.array(
-    [0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64
-)
+_KEY_MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)
 _LAYER_MULTIPLIER = np.uint64(0xA0761D6478BD642F)
 
 

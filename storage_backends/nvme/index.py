@@ -86,12 +86,16 @@ class _Helper:
         if lmdb is None or lmdb.origin is None:
             raise OSError("the lmdb package is not installed")
         # -I -S starts in 20 ms, and runs none of the environment's start-up hooks.
-        command = [sys.executable, "-I", "-S", index_process.__file__, path, Path(lmdb.origin).parents[1]]
+        command = [sys.executable, "-I", "-S", index_process.__file__, str(path), str(Path(lmdb.origin).parents[1])]
         ours, theirs = socket.socketpair()
         with ours, theirs:
             # In a session of its own, Ctrl-C leaves it to the store that is closing. It ends with the socket.
             self._process = subprocess.Popen(
-                command, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL, start_new_session=True
+                command,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
             )
             ours.settimeout(_REPLY_TIMEOUT_S)
             self.stream = ours.makefile("rwb")

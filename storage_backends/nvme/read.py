@@ -71,9 +71,7 @@ class Cells(NamedTuple):
 class Run:
     """Blocks of one segment that lie close enough together for one read to cover a layer of them."""
 
-    def __init__(
-        self, region: Region, segment: Segment, slots: Int64s, tags: Tags, positions: Int64s
-    ) -> None:
+    def __init__(self, region: Region, segment: Segment, slots: Int64s, tags: Tags, positions: Int64s) -> None:
         """`slots` ascend. `positions` has each block's place in the caller's list."""
         self.region = region
         self.segment = segment
@@ -102,9 +100,7 @@ class Run:
                 raise
             _log.debug("cannot read %s: %s", self.region.path, error)
             filled = range(0)
-        by_layer = self._offsets.by_layer[layers.start : layers.stop] + (
-            filled.start + self._first_cell - start
-        )
+        by_layer = self._offsets.by_layer[layers.start : layers.stop] + (filled.start + self._first_cell - start)
         cells = Grid(by_layer, self._offsets.by_block)
         # Beyond a cut, the buffer still holds what an earlier read left.
         intact = cells.by_block <= filled.stop - int(by_layer[-1]) - self._cell_bytes

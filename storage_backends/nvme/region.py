@@ -10,7 +10,6 @@ from pathlib import Path
 
 from ucm import _native
 from ucm.arrays import Bytes
-from ucm.storage_backends.nvme.format import SECTOR_BYTES
 
 _NAME = re.compile(r"region-([0-9a-f]{16})-([0-9a-f]{8})\.ucm")
 

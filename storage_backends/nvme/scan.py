@@ -7,14 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ucm.storage_backends.nvme.format import (
-    MAGIC,
-    MAX_HEADER_BYTES,
-    SECTOR_BYTES,
-    Header,
-    cell_bytes,
-    decode_header,
-)
+from ucm.storage_backends.nvme.format import MAGIC, MAX_HEADER_BYTES, SECTOR_BYTES, Header, cell_bytes, decode_header
 from ucm.storage_backends.nvme.region import Region
 
 _USUAL_HEADER_BYTES = 5 * SECTOR_BYTES  # enough for 256 blocks

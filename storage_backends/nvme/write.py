@@ -35,9 +35,7 @@ def write_piece(region: Region, segment: Segment, piece: range, blocks: Int64s, 
     cells_at = piece_at - before_bytes
     buffer = _buffer(piece_at + len(piece) + size).array
     sources = blocks[slots] + layers * family.page_bytes
-    _native.seal_cells(
-        buffer[cells_at:], sources, np.add(*cell_tags(tags[slots], layers)), family.page_bytes, size
-    )
+    _native.seal_cells(buffer[cells_at:], sources, np.add(*cell_tags(tags[slots], layers)), family.page_bytes, size)
     buffer[cells_at + len(sources) * size : piece_at + len(piece)] = 0
     region.write(buffer[piece_at : piece_at + len(piece)], segment.cells_offset + piece.start)
 

@@ -15,19 +15,7 @@ from ucm.cli import models
 from ucm.cli.options import json_flag, model_flags, scratch_folder
 from ucm.cli.output import print_json, print_table, printable, progress
 
-_TOPICS = (
-    "exceptions",
-    "assert",
-    "pass",
-    "while",
-    "for",
-    "break",
-    "continue",
-    "del",
-    "global",
-    "try",
-    "with",
-)
+_TOPICS = ("exceptions", "assert", "pass", "while", "for", "break", "continue", "del", "global", "try", "with")
 _QUESTIONS = (
     "What does the assert statement do?",
     "What does the break statement do in a loop?",
@@ -57,9 +45,7 @@ class Quiz:
         tokenizer = models.load_tokenizer(self.model)
         topics = pydoc_data.topics.topics
         text = "\n".join(topics[name] for name in _TOPICS)
-        kept = tokenizer.encode(
-            text, add_special_tokens=False, truncation=True, max_length=self.context_tokens
-        )
+        kept = tokenizer.encode(text, add_special_tokens=False, truncation=True, max_length=self.context_tokens)
         prompts = [
             models.prompt_tokens(tokenizer, f"{tokenizer.decode(kept)}\n\nQuestion: {question}", as_chat=True)
             for question in _QUESTIONS

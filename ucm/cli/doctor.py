@@ -75,9 +75,7 @@ def _host(settings: Settings) -> Iterator[Finding]:
     if _native.has_crc_instruction():
         yield Finding("checksums", "ok", "CRC-32C by the processor's instruction")
     else:
-        yield Finding(
-            "checksums", "slow", "CRC-32C by table, because the processor has no instruction for it"
-        )
+        yield Finding("checksums", "slow", "CRC-32C by table, because the processor has no instruction for it")
 
 
 def _folder(path: Path, settings: Settings) -> Finding:
@@ -111,7 +109,5 @@ def _gpu(settings: Settings) -> Iterator[Finding]:
         yield Finding("GPU", "error", str(error))
         return
     yield Finding("GPU", "ok", f"{route.gpu.name}: a gather/scatter kernel on its own streams")
-    yield Finding(
-        "GPUDirect Storage", "ok" if route.is_direct() else "slow", f"disk loads go {route.describe()}"
-    )
+    yield Finding("GPUDirect Storage", "ok" if route.is_direct() else "slow", f"disk loads go {route.describe()}")
     route.close()

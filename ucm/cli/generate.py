@@ -70,9 +70,7 @@ def generate(
 
         from ucm.connectors.hf import Runner
 
-        result = Runner(loaded, store).generate(
-            tokens, on_token=None if as_json else _printer(tokenizer), **options
-        )
+        result = Runner(loaded, store).generate(tokens, on_token=None if as_json else _printer(tokenizer), **options)
     if as_json:
         answer = tokenizer.decode(result.tokens, skip_special_tokens=True)
         print_json({"text": answer, "prompt_tokens": len(tokens)} | asdict(result))

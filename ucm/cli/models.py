@@ -49,9 +49,7 @@ def _loading(name: str) -> Iterator[Any]:
     try:
         import transformers
     except ImportError as error:
-        raise ModelUnavailableError(
-            "this command needs transformers: install UCM with its hf extra"
-        ) from error
+        raise ModelUnavailableError("this command needs transformers: install UCM with its hf extra") from error
     if not sys.stderr.isatty():
         transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:

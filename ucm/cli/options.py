@@ -74,6 +74,4 @@ def with_default_store(settings: Settings) -> Settings:
     if settings.disk_path and not settings.disk_size:
         # A guess could be smaller than what the folder holds, and would evict the rest.
         raise click.UsageError("--disk-path needs --disk-size")
-    return replace(
-        settings, disk_path=store_folders(settings), disk_size=settings.disk_size or _DEFAULT_DISK_BYTES
-    )
+    return replace(settings, disk_path=store_folders(settings), disk_size=settings.disk_size or _DEFAULT_DISK_BYTES)

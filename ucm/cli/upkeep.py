@@ -35,9 +35,7 @@ def stat(settings: Settings, as_json: bool) -> None:
             for path, found in surveys.items()
         }
         models = {model: {"blocks": blocks[model], "kv_bytes": sizes[model]} for model in sorted(blocks)}
-        print_json(
-            {"blocks": blocks.total(), "kv_bytes": sizes.total(), "models": models, "folders": folders}
-        )
+        print_json({"blocks": blocks.total(), "kv_bytes": sizes.total(), "models": models, "folders": folders})
         return
     print_table(
         ["Folder", "Format", "Regions", "On disk"],
@@ -45,9 +43,7 @@ def stat(settings: Settings, as_json: bool) -> None:
     )
     click.echo()
     rows = [[model, f"{blocks[model]:,}", format_size(sizes[model])] for model in sorted(blocks)]
-    print_table(
-        ["Model", "Blocks", "KV"], [*rows, ["All", f"{blocks.total():,}", format_size(sizes.total())]]
-    )
+    print_table(["Model", "Blocks", "KV"], [*rows, ["All", f"{blocks.total():,}", format_size(sizes.total())]])
 
 
 @click.command()
@@ -65,9 +61,7 @@ def check(settings: Settings, as_json: bool) -> None:
         stats = store.stats()
     damaged = stats.counters["damaged_blocks"]  # with those that opening found
     if as_json:
-        print_json(
-            {"blocks": stats.blocks, "damaged_blocks": damaged, "unreachable_bytes": stats.unreachable_bytes}
-        )
+        print_json({"blocks": stats.blocks, "damaged_blocks": damaged, "unreachable_bytes": stats.unreachable_bytes})
     else:
         click.echo(f"Intact blocks: {stats.blocks:,}. Damaged and dropped: {damaged:,}.")
         if stats.unreachable_bytes:

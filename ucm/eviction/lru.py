@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ucm.arrays import Rows, add_at, grown
+from ucm.arrays import Mask, Rows, add_at, grown
 
 _ABSENT = 0  # the stamp of a row that is not in the tier
 
@@ -76,17 +76,16 @@ class LeafFirstLRU:
             heapq.heappush(self._heap, entry)
         return np.array(victims, np.int32)
 
-    def _leaves(self, rows: Rows | slice) -> np.ndarray:
-        return np.logical_and(self._stamps[rows] != _ABSENT, self._children[rows] == 0)
+    def _leaves(self, rows: Rows | slice) -> Mask:
+        leaves: Mask = (self._stamps[rows] != _ABSENT) & (self._children[rows] == 0)
+        return leaves
 
     def _refill(self) -> bool:
         """Moves the horizon past the next oldest leaves. False if there are none."""
         rows = np.flatnonzero(self._leaves(slice(None)) & (self._stamps > self._horizon))
         if not len(rows):
             return False
-        rows = rows[np.argsort(self._stamps[rows])][
-            : max(_MIN_CANDIDATES, len(self._stamps) // _CANDIDATE_SHARE)
-        ]
+        rows = rows[np.argsort(self._stamps[rows])][: max(_MIN_CANDIDATES, len(self._stamps) // _CANDIDATE_SHARE)]
         self._heap = list(zip(self._stamps[rows].tolist(), rows.tolist(), strict=True))
         self._horizon = self._heap[-1][0]
         return True

@@ -55,10 +55,9 @@ static inline void copy_page(const CopyTable *table, Place page, Place after, bo
         uint8_t *to = run_address(table, to_pages, page, run);
         const uint8_t *from = run_address(table, !to_pages, page, run);
         bool last = run + 1 == table->runs;
-        if (stream)
-            stream_run(to, from, table->run_bytes, run_address(table, !to_pages, last ? after : page, last ? 0 : run + 1));
-        else
-            memcpy(to, from, table->run_bytes);
+        const uint8_t *next = run_address(table, !to_pages, last ? after : page, last ? 0 : run + 1);
+        if (stream) stream_run(to, from, table->run_bytes, next);
+        else memcpy(to, from, table->run_bytes);
     }
 }
 

@@ -31,12 +31,7 @@ _FLUSH_TIMEOUTS_PER_SAVE_TIMEOUT = 12
 
 class Disk:
     def __init__(
-        self,
-        settings: Settings,
-        host: MemoryTier,
-        index: BlockIndex,
-        lock: threading.Condition,
-        counters: Counters,
+        self, settings: Settings, host: MemoryTier, index: BlockIndex, lock: threading.Condition, counters: Counters
     ) -> None:
         self._index = index
         self._lock = lock

@@ -55,8 +55,7 @@ class DiskIO:
         tags = block_tags(keys[: segment.count], region.generation)
         submit = self.workers.submit
         return SegmentWrite(
-            placed,
-            [submit(write_piece, region, segment, piece, addresses, tags) for piece in pieces(segment)],
+            placed, [submit(write_piece, region, segment, piece, addresses, tags) for piece in pieces(segment)]
         )
 
     def await_cells(self, write: SegmentWrite) -> None:
@@ -158,6 +157,9 @@ class DiskIO:
         except OSError as error:
             if isinstance(error, FileNotFoundError):
                 _log.warning("%s was deleted, and its blocks are lost", ledger.region.path)
+                with self._lock:
+                    self._counters.add("damaged_blocks", len(ledger.live_rows()))
+                    self.tier.drop(ledger.live_rows())
                 self.retire(ledger, keep_file=False)
             elif ledger.drive.active is ledger.region:
                 ledger.drive.seal()

@@ -11,14 +11,7 @@ from ucm.arrays import NO_ROW, Int64s, Mask, Rows, grown
 from ucm.eviction import Policy
 from ucm.metrics import Counters
 from ucm.storage_backends.nvme.drive import Drive
-from ucm.storage_backends.nvme.format import (
-    SECTOR_BYTES,
-    Header,
-    Segment,
-    block_tags,
-    cell_bytes,
-    stored_block_bytes,
-)
+from ucm.storage_backends.nvme.format import SECTOR_BYTES, Header, Segment, block_tags, cell_bytes, stored_block_bytes
 from ucm.storage_backends.nvme.read import MAX_GAP_BYTES, MAX_SPAN_BYTES, Run
 from ucm.storage_backends.nvme.region import Region
 from ucm.store.index import DISK, BlockIndex
@@ -40,7 +33,7 @@ class Ledger:
 
     def live_rows(self) -> Rows:
         rows = np.array(self.members, np.int32)
-        return rows[rows != NO_ROW]
+        return rows.compress(rows != NO_ROW)
 
 
 class Placed(NamedTuple):
@@ -51,9 +44,7 @@ class Placed(NamedTuple):
     first_member: int
 
     def rows(self) -> Rows:
-        return np.array(
-            self.ledger.members[self.first_member : self.first_member + self.segment.count], np.int32
-        )
+        return np.array(self.ledger.members[self.first_member : self.first_member + self.segment.count], np.int32)
 
 
 class DiskTier:
@@ -142,7 +133,8 @@ class DiskTier:
 
     def still_in(self, rows: Rows, region: Region) -> Mask:
         ledger = self.ledgers.get(region)
-        return np.equal(self._places["ledger"][rows], ledger.number if ledger else -1)
+        here: Mask = self._places["ledger"][rows] == (ledger.number if ledger else -1)
+        return here
 
     def drop_damaged(self, run: Run, rows: Rows) -> None:
         """Drops blocks that failed a read, unless they have been written elsewhere since."""

@@ -86,7 +86,7 @@ class BlockIndex:
         self._free_unused(np.concatenate([gone, parents]))
 
     def is_in(self, rows: Rows, tiers: int) -> Mask:
-        return np.not_equal(self.tiers[rows] & tiers, 0)
+        return (self.tiers[rows] & tiers).astype(np.bool_)
 
     def block_bytes(self, rows: Rows) -> Int64s:
         return self.family_bytes[self.family_ids[rows]]
@@ -95,9 +95,8 @@ class BlockIndex:
         rows = np.flatnonzero(self.tiers).astype(np.int32)
         if model is None:
             return rows
-        return rows[
-            np.array([family.model == model for family in self.families], bool)[self.family_ids[rows]]
-        ]
+        is_wanted = np.array([family.model == model for family in self.families], np.bool_)
+        return rows.compress(is_wanted[self.family_ids[rows]])
 
     def unreachable_rows(self) -> Rows:
         """Stored blocks with an ancestor that is not stored."""
@@ -107,7 +106,7 @@ class BlockIndex:
         while len(climbing := rows[ancestors[rows] != NO_ROW]):  # each round doubles the distance covered
             broken[climbing] |= broken[ancestors[climbing]]
             ancestors[climbing] = ancestors[ancestors[climbing]]
-        return rows[broken[rows]]
+        return rows.compress(broken[rows])
 
     def _id_of(self, family: Family) -> int:
         if family not in self._family_ids:
@@ -146,23 +145,12 @@ class BlockIndex:
 
     def _grow(self, row_count: int) -> None:
         old_count = len(self.keys)
-        for name in (
-            "keys",
-            "parents",
-            "tiers",
-            "pins",
-            "write_states",
-            "family_ids",
-            "_children",
-            "_free_rows",
-        ):
+        for name in ("keys", "parents", "tiers", "pins", "write_states", "family_ids", "_children", "_free_rows"):
             setattr(self, name, grown(getattr(self, name), row_count))
         self._push_free(np.arange(old_count, row_count, dtype=np.int32))
         if len(self._slots) < 2 * row_count:
             rows = np.sort(self._slots[self._slots != NO_ROW])
             self._slots = np.zeros(1 << (2 * row_count - 1).bit_length(), np.int32)
-            _native.intern_keys(
-                self._slots, self.keys, self._seed, self.keys[rows], rows, np.empty_like(rows)
-            )
+            _native.intern_keys(self._slots, self.keys, self._seed, self.keys[rows], rows, np.empty_like(rows))
         for grow in self.on_grow:
             grow(row_count)

@@ -66,11 +66,7 @@ class Load:
 
     def _usable(self, count: int) -> int:
         # A shorter prefix needs an earlier window than the one that was asked for.
-        return (
-            count
-            if count == self._wanted or all(first <= count - window for first, window in self._windows)
-            else 0
-        )
+        return count if count == self._wanted or all(first <= count - window for first, window in self._windows) else 0
 
     def _end(self, loaders: list[PartLoader]) -> None:
         counters, intact = self._runtime.tiers.counters, self._pipeline.intact

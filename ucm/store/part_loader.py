@@ -40,9 +40,7 @@ class PartLoader:
         part, runtime, own = self._part, self._runtime, self._part.own_layers(layers)
         for source in self._lease.sources if part.pages else []:
             for tile in part.tiles(source, own):
-                yield Step(
-                    part.layers[tile.layers.start], runtime.copiers, functools.partial(self._copy, tile)
-                )
+                yield Step(part.layers[tile.layers.start], runtime.copiers, functools.partial(self._copy, tile))
         for run in self._lease.runs:
             read = functools.partial(self._read, run, part.page_ids[run.positions])
             for some in run.reads(own):
@@ -94,6 +92,4 @@ class PartLoader:
     def _into(self, tier: int, tile: Tile) -> Tile:
         """The blocks that have room in a faster tier, with their places there as the packed side."""
         targets = self._targets[tier][tile.positions]
-        return tile._replace(packed=self._part.family.pages_at(targets).layers(tile.layers)).blocks(
-            targets != 0
-        )
+        return tile._replace(packed=self._part.family.pages_at(targets).layers(tile.layers)).blocks(targets != 0)

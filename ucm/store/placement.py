@@ -27,9 +27,7 @@ class Placement:
         self._pool = tiers.memory.get(GPU) if reachable & GPU and self.tier.bit == HOST else None
         self._next = 0  # blocks before this one are stored or reserved
         with tiers.lock:
-            self._pinned = tiers.index.pin_keys(
-                part.keys if parent is None else np.vstack([parent, part.keys])
-            )
+            self._pinned = tiers.index.pin_keys(part.keys if parent is None else np.vstack([parent, part.keys]))
             self._rows: Rows = self._pinned[len(self._pinned) - len(part.keys) :]
             tiers.touch(self._rows)
             if tiers.disk:  # the disk may have evicted, or failed to write, blocks that the host still has
@@ -52,9 +50,7 @@ class Placement:
         """Reserves room for missing blocks before `stop`, in order. Returns how many blocks it got past."""
         with self._tiers.lock:
             index, start, stop = self._tiers.index, self._next, min(stop - self.part.first, len(self._rows))
-            missing = start + np.flatnonzero(
-                ~index.is_in(self._rows[start : max(start, stop)], self._stored_in)
-            )
+            missing = start + np.flatnonzero(~index.is_in(self._rows[start : max(start, stop)], self._stored_in))
             slots = self.tier.reserve(self.part.family, missing, self._rows[missing])
             self._next = int(missing[len(slots)]) if len(slots) < len(missing) else max(start, stop)
             if len(slots):

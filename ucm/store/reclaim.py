@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import threading
 
 import numpy as np
@@ -12,7 +13,7 @@ from ucm.sizes import MIB
 from ucm.storage_backends.family import Family
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.drive import Drive
-from ucm.storage_backends.nvme.format import MAX_SEGMENT_BLOCKS, Segment
+from ucm.storage_backends.nvme.format import MAX_SEGMENT_BLOCKS, SECTOR_BYTES, Segment
 from ucm.store.disk_io import DiskIO
 from ucm.store.disk_tier import Ledger
 from ucm.store.index import BlockIndex
@@ -22,8 +23,8 @@ from ucm.store.index import BlockIndex
 # hot blocks in every region gives up at most a quarter of its space to keep the rewriting bounded.
 _REWRITE_PER_DEAD_SHARE = 3
 _MAX_LIVE_SHARE = 0.8
-_MAX_DEAD_SHARE = 0.5  # beyond this, readers or pins are in the way, and evicting more would not help
 
+_ROOM_SHARE = 0.9  # of the free space, for survivors; the rest is for their headers
 _MOVE_BYTES = 16 * MIB
 
 
@@ -44,15 +45,18 @@ class Reclaimer:
 
     def make_room(self, drive: Drive, family: Family) -> bool:
         """Sees that the active region can take a block. False if all that the drive holds must stay."""
-        for _ in range(len(drive.regions) + 2):
-            if self.has_room(drive, family):
-                return True
-            if not drive.room_for(family):
-                drive.seal()
-            if self.has_free_region(drive, family):
-                drive.start_region(drive.region_bytes_for(family), Segment(family, 0, 1).end)
-            elif not self._reclaim_one(drive):
-                break
+        # Regions from a larger budget, or of huge blocks, can hold more survivors than there is room for.
+        # If moving gains nothing, the second turn evicts until whole regions are empty.
+        for room_share in (_ROOM_SHARE, 0):
+            for _ in range(len(drive.regions) + 2):
+                if self.has_room(drive, family):
+                    return True
+                if not drive.room_for(family):
+                    drive.seal()
+                if self.has_free_region(drive, family):
+                    drive.start_region(drive.region_bytes_for(family), Segment(family, 0, 1).end)
+                elif not self._reclaim_one(drive, room_share * max(0, drive.free_bytes)):
+                    break
         return self.has_room(drive, family)
 
     def has_room(self, drive: Drive, family: Family) -> bool:
@@ -65,14 +69,16 @@ class Reclaimer:
             drive.seal()
             before_bytes = drive.free_bytes
             with contextlib.suppress(OSError):
-                self._reclaim_one(drive, beyond_budget=True)
+                self._reclaim_one(drive, math.inf)
             drive.seal()
             if drive.free_bytes <= before_bytes and not self._tier.evict(drive.region_bytes):
                 break
 
-    def _reclaim_one(self, drive: Drive, beyond_budget: bool = False) -> bool:
+    def _reclaim_one(self, drive: Drive, room_bytes: float) -> bool:
+        """Empties a region with at most `room_bytes` of survivors. With no limit, they may exceed the budget."""
+        beyond_budget = room_bytes == math.inf
         with self._lock:
-            while not (ledger := self._choose(drive)):
+            while not (ledger := self._choose(drive, room_bytes)):
                 if not any(ledger.users for ledger in self._ledgers(drive)):
                     return False
                 if not self._lock.wait(self._timeout_s):
@@ -100,7 +106,7 @@ class Reclaimer:
     def _ledgers(self, drive: Drive) -> list[Ledger]:
         return [ledger for ledger in self._tier.ledgers.values() if ledger.drive is drive]
 
-    def _choose(self, drive: Drive) -> Ledger | None:
+    def _choose(self, drive: Drive, room_bytes: float) -> Ledger | None:
         """Evicts until a region is worth emptying."""
         ledgers = self._ledgers(drive)
         idle = [ledger for ledger in ledgers if not ledger.users and ledger.region is not drive.active]
@@ -110,11 +116,12 @@ class Reclaimer:
             # The free region and the one that is being emptied do not count as dead.
             live_bytes = sum(ledger.live_bytes for ledger in ledgers)
             dead_share = (capacity_bytes - live_bytes - 3 * drive.region_bytes) / capacity_bytes
-            best = min(idle, key=_live_share)
-            if _live_share(best) <= min(_MAX_LIVE_SHARE, _REWRITE_PER_DEAD_SHARE * max(0, dead_share)):
+            best = min((each for each in idle if each.live_bytes <= room_bytes), key=_live_share, default=None)
+            live_share = _live_share(best) if best else math.inf
+            if live_share <= min(_MAX_LIVE_SHARE, _REWRITE_PER_DEAD_SHARE * max(0, dead_share)):
                 return best
-            if dead_share > _MAX_DEAD_SHARE or not self._tier.evict(drive.region_bytes // 4):
-                return best if _live_share(best) <= _MAX_LIVE_SHARE else None
+            if not self._tier.evict(drive.region_bytes // 4):
+                return best if live_share <= _MAX_LIVE_SHARE else None
         return None
 
     def _move(self, source: Ledger, family: Family, rows: Rows, beyond_budget: bool) -> bool:
@@ -144,4 +151,6 @@ class Reclaimer:
 
 
 def _live_share(ledger: Ledger) -> float:
-    return ledger.live_bytes / max(1, ledger.region.size_bytes)
+    """Survivors need a new header and padding too, or moving a tiny region would look like a gain."""
+    moved_bytes = ledger.live_bytes and ledger.live_bytes + 2 * SECTOR_BYTES
+    return moved_bytes / max(1, ledger.region.size_bytes)

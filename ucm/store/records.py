@@ -94,6 +94,4 @@ class Records:
 
 def _opaque_spec(spec: KVSpec, page_bytes: int) -> KVSpec:
     group = LayerGroup([0], page_shape=[page_bytes])
-    return KVSpec(
-        spec.model, 1, 1, 1, "uint8", 1, groups=[group], variant=f"records of {spec._namespace.hex()}"
-    )
+    return KVSpec(spec.model, 1, 1, 1, "uint8", 1, groups=[group], variant=f"records of {spec._namespace.hex()}")

@@ -44,9 +44,7 @@ class Part:
 
     def own_layers(self, layers: range) -> range:
         """The same layers, counted within the group."""
-        return range(
-            bisect.bisect_left(self.layers, layers.start), bisect.bisect_left(self.layers, layers.stop)
-        )
+        return range(bisect.bisect_left(self.layers, layers.start), bisect.bisect_left(self.layers, layers.stop))
 
     def copy(self, stream: Stream, tile: Tile, to_pages: bool) -> None:
         if self.pages and len(tile.page_ids):

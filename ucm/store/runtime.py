@@ -94,9 +94,7 @@ class Runtime:
             return was_usable
 
     def shut_down(self) -> None:
-        stopped = [
-            pool.stop(self.settings.load_timeout_s) for pool in (self.savers, self.readers, self.copiers)
-        ]
+        stopped = [pool.stop(self.settings.load_timeout_s) for pool in (self.savers, self.readers, self.copiers)]
         stopped.append(self.tiers.disk.close() if self.tiers.disk else True)
         if not all(stopped):
             return  # a stuck thread may wake up and use the memory, which its task keeps alive

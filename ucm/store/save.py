@@ -119,9 +119,7 @@ class Save:
     def __enter__(self) -> "Save":
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if not self._committed:
             self.cancel()
 
@@ -152,9 +150,7 @@ class Save:
         for placement in self._placements:
             for reserved in placement.reserved:
                 for tile in placement.part.tiles(reserved, placement.part.own_layers(layers)):
-                    self._copies.append(
-                        self._runtime.copiers.submit(self._copy, placement.part, tile, fences)
-                    )
+                    self._copies.append(self._runtime.copiers.submit(self._copy, placement.part, tile, fences))
 
     def _copy(self, part: Part, tile: Tile, fences: Sequence[object]) -> None:
         stream = self._device.stream()

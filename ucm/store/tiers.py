@@ -145,8 +145,10 @@ class Tiers:
             rows = self.index.stored_rows(model) if keys is None else np.unique(self.index.find(keys))
             rows = rows[self.index.tiers[rows] != 0]
             self.index.pin(rows)
-            for tier in [*self.memory.values(), *([self.disk.tier] if self.disk else [])]:
+            for tier in self.memory.values():
                 tier.drop(rows)
+            if self.disk:
+                self.disk.tier.drop(rows)
             self.unpin(rows)
             self._deletions += 1
             deleted = len(rows)
@@ -199,9 +201,7 @@ def check_budgets(settings: Settings) -> None:
     if settings.disk_size and not settings.disk_path:
         raise InvalidArgumentError("disk_size is set, but disk_path names no folder")
     if 0 < settings.disk_size < MIN_BUDGET_BYTES * len(settings.disk_path):
-        raise InvalidArgumentError(
-            f"disk_size must be at least {format_size(MIN_BUDGET_BYTES)} for each folder"
-        )
+        raise InvalidArgumentError(f"disk_size must be at least {format_size(MIN_BUDGET_BYTES)} for each folder")
     if settings.disk_path and not settings.disk_size:
         _log.warning("disk_path is set but disk_size is not, so the disk tier is off")
     name = "staging_size" if settings.disk_size and not settings.host_size else "host_size"

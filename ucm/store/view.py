@@ -75,9 +75,7 @@ class KVView:
         array, tiers = key_array(keys), self._runtime.tiers
         with tiers.lock:
             count = self._count_stored(array)
-            rows = tiers.index.pin_keys(
-                np.concatenate([part.keys for part in self._needed_parts(array[:count])])
-            )
+            rows = tiers.index.pin_keys(np.concatenate([part.keys for part in self._needed_parts(array[:count])]))
         return Pin(self._runtime, rows, count)
 
     def delete(self, keys: Sequence[bytes]) -> None:
@@ -185,9 +183,7 @@ class KV(KVView):
         first = len(keys) - len(ids)
         if first < 0 or (first and not (may_be_short and group.window_blocks)):
             raise InvalidArgumentError(f"there are {len(keys)} keys but {len(ids)} page ids")
-        return Part(
-            family, group.layers, group.window_blocks, pages, first, family.stored_keys(keys[first:]), ids
-        )
+        return Part(family, group.layers, group.window_blocks, pages, first, family.stored_keys(keys[first:]), ids)
 
 
 def _length(value: Any) -> int | None:

@@ -60,9 +60,7 @@ class WriteBehind:
         self._index = index
         self._lock = lock
         self._counters = counters
-        self._queued: deque[tuple[Slots, Rows]] = (
-            deque()
-        )  # with their parents, pinned so that they stay on disk
+        self._queued: deque[tuple[Slots, Rows]] = deque()  # with their parents, pinned so that they stay on disk
         self._in_flight: deque[tuple[SegmentWrite, Slots, Rows]] = deque()
         self._queued_total = 0
         self._taken_total = 0

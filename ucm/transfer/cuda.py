@@ -69,12 +69,8 @@ class CudaDevice:
         self._per_thread = threading.local()
         self._lock = threading.Lock()
         self._pinned: dict[Mapping, list[int]] = {}
-        if not cupy.cuda.runtime.deviceGetAttribute(
-            _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEMORY, self._device.index
-        ):
-            raise InvalidArgumentError(
-                f"cannot use {name}: its kernels cannot address registered host memory"
-            )
+        if not cupy.cuda.runtime.deviceGetAttribute(_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEMORY, self._device.index):
+            raise InvalidArgumentError(f"cannot use {name}: its kernels cannot address registered host memory")
 
     def fence(self) -> torch.cuda.Event:
         event: torch.cuda.Event = torch.cuda.current_stream(self._device).record_event()
@@ -103,9 +99,7 @@ class CudaDevice:
                     if "AlreadyRegistered" not in str(error):  # by another GPU, and portable
                         self._unpin(mapping)
                         size = format_size(mapping.size_bytes)
-                        raise InvalidArgumentError(
-                            f"CUDA cannot pin {size} of host memory: {error}"
-                        ) from error
+                        raise InvalidArgumentError(f"CUDA cannot pin {size} of host memory: {error}") from error
 
     def allocate(self, size_bytes: int) -> GpuMemory:
         cuda = self._cupy.cuda
@@ -113,9 +107,7 @@ class CudaDevice:
             try:
                 memory = cuda.Memory(size_bytes + SECTOR_BYTES)  # not cupy's pool, which would keep it
             except (cuda.runtime.CUDARuntimeError, MemoryError) as error:
-                raise InvalidArgumentError(
-                    f"{self.name} has no room for {format_size(size_bytes)}"
-                ) from error
+                raise InvalidArgumentError(f"{self.name} has no room for {format_size(size_bytes)}") from error
             address = round_up(memory.ptr, SECTOR_BYTES)
             pointer = cuda.MemoryPointer(memory, address - memory.ptr)
             return GpuMemory(address, self._cupy.ndarray((size_bytes,), "uint8", pointer))

@@ -56,9 +56,7 @@ class GroupPages:
 
     def _check_still_there(self) -> None:
         if [tensor.data_ptr() for tensor in self._tensors] != self._pointers:
-            raise InvalidArgumentError(
-                "the pages' memory was moved or freed since attach(); attach them again"
-            )
+            raise InvalidArgumentError("the pages' memory was moved or freed since attach(); attach them again")
 
 
 def check_pages(spec: KVSpec, pages: Any) -> tuple[list[GroupPages], str]:
@@ -67,9 +65,7 @@ def check_pages(spec: KVSpec, pages: Any) -> tuple[list[GroupPages], str]:
 
     if isinstance(pages, str | bytes) or not hasattr(pages, "__len__") or len(pages) != spec.layers:
         given = len(pages) if hasattr(pages, "__len__") else type(pages).__name__
-        raise InvalidArgumentError(
-            f"pages must hold one tensor for each of {spec.layers} layers, not {given}"
-        )
+        raise InvalidArgumentError(f"pages must hold one tensor for each of {spec.layers} layers, not {given}")
     tensors = list(pages.values() if isinstance(pages, dict) else pages)
     for group in spec._page_groups:
         for layer in group.layers:
@@ -78,9 +74,7 @@ def check_pages(spec: KVSpec, pages: Any) -> tuple[list[GroupPages], str]:
             _check_tensor(f"pages[{layer}]", tensors[layer], group, spec.layout)
     devices = sorted({str(tensor.device) for tensor in tensors})
     if len(devices) > 1 or devices[0].partition(":")[0] not in ("cpu", "cuda"):
-        raise InvalidArgumentError(
-            f"pages must be on the CPU or on one CUDA device, not {', '.join(devices)}"
-        )
+        raise InvalidArgumentError(f"pages must be on the CPU or on one CUDA device, not {', '.join(devices)}")
     groups = [GroupPages(group, [tensors[layer] for layer in group.layers]) for group in spec._page_groups]
     return groups, devices[0]
 
@@ -104,9 +98,7 @@ def _check_tensor(name: str, tensor: "torch.Tensor", group: PageGroup, layout: s
 
 def _runs(shape: tuple[int, ...], strides: tuple[int, ...], item_bytes: int) -> Runs:
     """The longest runs that a page's strides allow. Stored order is index order, whatever the strides."""
-    axes = [
-        (length, stride * item_bytes) for length, stride in zip(shape, strides, strict=True) if length > 1
-    ]
+    axes = [(length, stride * item_bytes) for length, stride in zip(shape, strides, strict=True) if length > 1]
     run_bytes = item_bytes
     while axes and axes[-1][1] == run_bytes:
         run_bytes *= axes.pop()[0]

@@ -42,9 +42,7 @@ def bench(settings: Settings, parts: tuple[str, ...], size: str, as_json: bool, 
     figures: list[Figure] = []
     skipped: dict[str, str] = {}
     with contextlib.ExitStack() as scratch:
-        folders = [
-            scratch.enter_context(scratch_folder(path)) / "store" for path in settings.disk_path or [None]
-        ]
+        folders = [scratch.enter_context(scratch_folder(path)) / "store" for path in settings.disk_path or [None]]
         job = Job(settings, folders, total_bytes, **choices)
         for part, (measure, count) in _measures().items():
             if part in (parts or _PARTS):

@@ -27,8 +27,9 @@ class Job:
 
     def open(self, *, gpu_size: int = 0, host_size: int = 0, disk_size: int = 0) -> ucm.Store:
         """A store with just these tiers, and the user's other settings."""
-        tiers = {"gpu_size": gpu_size, "host_size": host_size, "disk_size": disk_size}
-        return ucm.open(**vars(self.settings) | tiers | {"disk_path": self.folders if disk_size else []})
+        tiers: dict[str, Any] = {"gpu_size": gpu_size, "host_size": host_size, "disk_size": disk_size}
+        tiers["disk_path"] = self.folders if disk_size else []
+        return ucm.open(**vars(self.settings) | tiers)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -29,7 +29,10 @@ def model(job: Job) -> Iterator[Figure]:
             "host": bench.runner(host),
         }
         bench.resident_s()  # also warms the kernels up
-        misses = {"cold": bench.cold_s, "miss": functools.partial(bench.miss_s, runners["disk"], disk)}
+        misses: dict[str, Callable[[], float]] = {
+            "cold": bench.cold_s,
+            "miss": functools.partial(bench.miss_s, runners["disk"], disk),
+        }
         seconds = medians(job.rounds, misses)
         for name in ("disk", "host"):
             runners[name].generate(bench.context, 1)
@@ -38,15 +41,11 @@ def model(job: Job) -> Iterator[Figure]:
         seconds |= medians(_HIT_ROUNDS_PER_ROUND * job.rounds, {"resident": bench.resident_s, **hits})
     ms = {name: value * 1e3 for name, value in seconds.items()}
     on_disk = f"First token, {job.context_tokens:,} tokens on disk"
-    yield Figure(
-        "A prompt that misses, with its save", ms["miss"], "ms", "no cache", ms["cold"], at_most=1.05
-    )
+    yield Figure("A prompt that misses, with its save", ms["miss"], "ms", "no cache", ms["cold"], at_most=1.05)
     yield Figure("First token, no cache", ms["cold"], "ms", "from disk", ms["disk"], at_least=15)
     yield Figure(on_disk, ms["disk"], "ms", "resident KV", ms["resident"], at_most=1.35)
     yield Figure(f"{on_disk}, pipeline off", ms["unpipelined"], "ms", "pipeline on", ms["disk"])
-    yield Figure(
-        on_disk.replace("on disk", "in host memory"), ms["host"], "ms", "resident KV", ms["resident"]
-    )
+    yield Figure(on_disk.replace("on disk", "in host memory"), ms["host"], "ms", "resident KV", ms["resident"])
 
 
 class _Bench:

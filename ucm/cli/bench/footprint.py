@@ -25,9 +25,7 @@ def memory(job: Job) -> Iterator[Figure]:
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as process:
         overhead_mib = process.submit(_overhead_bytes, job).result() / MIB
         limit_mib = OVERHEAD_LIMIT_BYTES * len(job.folders) / MIB
-        yield Figure(
-            "Peak memory beyond the budget", overhead_mib, "MiB", "stated limit", limit_mib, at_most=1
-        )
+        yield Figure("Peak memory beyond the budget", overhead_mib, "MiB", "stated limit", limit_mib, at_most=1)
         block_bytes = process.submit(_bytes_per_block, job).result()
         name = f"Index memory for each of {_BLOCKS:,} blocks"
         yield Figure(name, block_bytes, "B", "stated limit", _INDEX_LIMIT_BYTES, at_most=1)

@@ -104,9 +104,7 @@ class RawFiles:
                 call(descriptors[drive], [buffer], offset)
 
         forget_cached(self._paths)
-        descriptors = [
-            os.open(path, os.O_RDWR | os.O_DIRECT * allows_direct_io(path)) for path in self._paths
-        ]
+        descriptors = [os.open(path, os.O_RDWR | os.O_DIRECT * allows_direct_io(path)) for path in self._paths]
         try:
             seconds = _in_threads([functools.partial(share, n) for n in range(threads * len(descriptors))])
             if call is os.pwritev:

@@ -61,9 +61,7 @@ def _memory_tier(job: Job, tier: str, limit: limits.Memcpy | limits.GpuCopy) -> 
             yield Figure(f"Load one block from {where}", work.one_block_load_s() * 1e3, "ms")
 
 
-def _rate(
-    job: Job, name: str, ours: Callable[[], float], limit_name: str, raw: list[Callable[[], float]]
-) -> Figure:
+def _rate(job: Job, name: str, ours: Callable[[], float], limit_name: str, raw: list[Callable[[], float]]) -> Figure:
     our_s, *raw_s = medians(job.rounds, dict(enumerate([ours, *raw]))).values()
     gigabytes = job.total_bytes / 1e9
     return Figure(name, gigabytes / our_s, "GB/s", limit_name, gigabytes / min(raw_s), _TARGET)

@@ -35,9 +35,7 @@ class Workload:
     def save(self) -> None:
         for call in self._calls:
             keys, parent = self._keys[call], self._keys[call.start - 1] if call.start else None
-            expect(
-                self._kv.save(keys, self._ids[call], parent=parent).wait() == len(keys), "a save fell short"
-            )
+            expect(self._kv.save(keys, self._ids[call], parent=parent).wait() == len(keys), "a save fell short")
 
     def load(self) -> None:
         for call in self._calls:
