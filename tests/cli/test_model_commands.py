@@ -1,0 +1,59 @@
+import huggingface_hub
+import pytest
+
+from tests.support.cli import run_ucm, ucm_json
+from tests.support.faults import ROOT, run_python
+from tests.support.models import tiny_model
+
+
+@pytest.fixture(autouse=True)
+def own_cache_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)  # it would move with the other
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+def test_a_second_generate_reuses_the_first_however_the_file_was_saved(tmp_path):
+    text = "The vault's code is 7319.\n" + "Nothing else in this note matters much.\n" * 8
+    (context := tmp_path / "note.txt").write_text(text)
+    arguments = ["generate", "--context", context, "--max-new-tokens", 12]
+    first = ucm_json(*arguments, "What is the code?")
+    context.write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    second = run_ucm(*arguments, "-", stdin="What is the code?")
+    assert first["reused_tokens"] == 0 and second.stdout == first["text"] + "\n"
+    reused, _, total = second.stderr.rpartition("[")[2].split()[:3]
+    assert int(total) - 16 <= int(reused) < int(total) == first["prompt_tokens"]
+    assert ucm_json("stat")["blocks"] >= int(reused) // 16
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--context", "missing.txt"], "cannot read missing.txt"),
+        (["--model", "/no/such/model"], "cannot load the model"),
+        (["--host-size", "lots"], "host_size must be"),
+        (["--disk-path", "somewhere"], "needs --disk-size"),
+    ],
+)
+def test_generate_names_what_is_wrong(arguments, cause):
+    assert cause in run_ucm("generate", "Hello", *arguments, status=2).stderr
+
+
+def test_the_demo_hits_and_cleans_up(tmp_path):
+    report = ucm_json("demo", "--context-tokens", 128)
+    reused = {source: [each["reused_tokens"] for each in answers] for source, answers in report["answers"].items()}
+    assert report["answers_equal"] and reused["cold"] == [0] * 3 and min(reused["host"] + reused["disk"]) >= 128
+    assert not list((tmp_path / "ucm").iterdir())
+
+
+def test_bench_measures_every_part_and_cleans_up(tmp_path):
+    tiny_model().save_pretrained(model := tmp_path / "model")
+    sizes = ["--size", "16MiB", "--rounds", 1, "--context-tokens", 64]
+    report = ucm_json("bench", *sizes, "--model", model, "--disk-path", drive := tmp_path / "drive")
+    assert len(report["figures"]) == 20 and all(figure["value"] > 0 for figure in report["figures"])
+    assert all(figure["meets_target"] for figure in report["figures"] if figure["unit"] in ("B", "MiB"))
+    assert not report["skipped"] and not list(drive.iterdir())
+
+
+@pytest.mark.parametrize(("example", "says"), [("engine.py", "loaded 4 of 4"), ("chat.py", "reused 0 of")])
+def test_the_examples_run(example, says):
+    assert says in run_python("import runpy; runpy.run_path(sys.argv[1])", ROOT / "examples" / example)
