@@ -12,7 +12,7 @@ from ucm.cli.bench.workload import BLOCK_SIZES_BYTES, Workload, random_memory
 from ucm.sizes import GIB
 
 _TARGET = 0.7
-_MEMORY_ROUNDS_PER_ROUND = 3  # they are short, and so noisier
+_SHORT_TRIALS_PER_ROUND = 3  # all but disk saves are short, and so noisier
 
 
 def host(job: Job) -> Iterator[Figure]:
@@ -29,12 +29,13 @@ def disk(job: Job) -> Iterator[Figure]:
     for block_bytes in BLOCK_SIZES_BYTES:
         work = Workload(memory, block_bytes)
         save = functools.partial(_save_afresh, job, work, open_store)
-        yield _rate(job, f"Save to disk, synced, {work.label}", save, "raw direct writes", raw.writes())
+        yield _rate(job, job.rounds, f"Save to disk, synced, {work.label}", save, "raw direct writes", raw.writes())
         with open_store() as store:
             work.attach(store)
             work.check_load()
             load = functools.partial(_load_cold, job, work)
-            yield _rate(job, f"Load from disk, {work.label}", load, "raw direct reads", raw.reads())
+            rounds = _SHORT_TRIALS_PER_ROUND * job.rounds
+            yield _rate(job, rounds, f"Load from disk, {work.label}", load, "raw direct reads", raw.reads())
             yield Figure(f"Load one block from disk, {work.label}", work.one_block_load_s() * 1e3, "ms")
     raw.delete()
     _empty(job)
@@ -51,7 +52,7 @@ def _memory_tier(job: Job, tier: str, limit: limits.Memcpy | limits.GpuCopy) -> 
                 "save": functools.partial(_save_cleared, store, work),
                 "load": functools.partial(seconds_of, work.load),
             }
-            seconds = medians(_MEMORY_ROUNDS_PER_ROUND * job.rounds, trials)
+            seconds = medians(_SHORT_TRIALS_PER_ROUND * job.rounds, trials)
             rates = {name: job.total_bytes / value / 1e9 for name, value in seconds.items()}
             work.check_load()
             where = f"{'GPU' if tier == 'gpu' else tier} memory, {work.label}"
@@ -61,8 +62,10 @@ def _memory_tier(job: Job, tier: str, limit: limits.Memcpy | limits.GpuCopy) -> 
             yield Figure(f"Load one block from {where}", work.one_block_load_s() * 1e3, "ms")
 
 
-def _rate(job: Job, name: str, ours: Callable[[], float], limit_name: str, raw: list[Callable[[], float]]) -> Figure:
-    our_s, *raw_s = medians(job.rounds, dict(enumerate([ours, *raw]))).values()
+def _rate(
+    job: Job, rounds: int, name: str, ours: Callable[[], float], limit_name: str, raw: list[Callable[[], float]]
+) -> Figure:
+    our_s, *raw_s = medians(rounds, dict(enumerate([ours, *raw]))).values()
     gigabytes = job.total_bytes / 1e9
     return Figure(name, gigabytes / our_s, "GB/s", limit_name, gigabytes / min(raw_s), _TARGET)
 
