@@ -18,6 +18,7 @@ test: $(VENV)/.ucm $(VENV)/.test
 lint: $(VENV)/.ucm $(VENV)/.test
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/python tools/generate_proto.py --check
 	rm -rf $(TYPED) && mkdir -p $(TYPED)
 	cp -rs "$(CURDIR)"/ucm/. "$(CURDIR)"/connectors "$(CURDIR)"/storage_backends $(TYPED)
 	cd $(TYPED)/.. && "$(CURDIR)"/$(VENV)/bin/mypy --config-file "$(CURDIR)"/pyproject.toml -p ucm

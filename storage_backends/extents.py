@@ -25,6 +25,9 @@ class Extents:
         self.free_bytes -= len(offsets) * piece_bytes
         return offsets
 
+    def leftover_bytes(self, piece_bytes: int) -> int:
+        return int(((self._ends - self._starts) % piece_bytes).sum())
+
     def give_back(self, offsets: Int64s, piece_bytes: Int64s | int) -> None:
         if not len(offsets):
             return

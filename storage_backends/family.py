@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +24,26 @@ class Family:
         return self.layers * self.page_bytes
 
     @cached_property
+    def described(self) -> dict[str, Any]:
+        return dict(json.loads(self.label))
+
+    @property
     def model(self) -> str:
-        return str(json.loads(self.label)["model"])
+        return str(self.described["model"])
+
+    @property
+    def tenant(self) -> str:
+        return str(self.described.get("tenant", ""))
+
+    @property
+    def block_tokens(self) -> int:
+        """0 for all but a model's first family, so that no token counts twice."""
+        return int(self.described.get("block_tokens", 0))
+
+    @property
+    def is_chained(self) -> bool:
+        """A window's blocks are of use without those before them."""
+        return not self.described.get("unchained")
 
     def pages_at(self, blocks: Int64s, base: int = 0) -> Grid:
         """The pages of blocks in memory, where a block's layers lie one after another."""
@@ -33,3 +52,8 @@ class Family:
     def stored_keys(self, keys: Keys) -> Keys:
         """Keys as the index holds them. Groups then differ, and a key used with the wrong spec misses."""
         return keys ^ np.frombuffer(self.namespace, np.uint64)
+
+
+def family_label(model: str, block_tokens: int, unchained: bool, tenant: str = "") -> bytes:
+    fields = {"model": model, "block_tokens": block_tokens, "unchained": unchained, "tenant": tenant}
+    return json.dumps({name: value for name, value in fields.items() if value}, separators=(",", ":")).encode()

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 
 import hypothesis
@@ -6,6 +7,8 @@ import pytest
 import torch
 
 import ucm
+from tests.support.daemon import Daemon
+from tests.support.faults import FaultyDrive
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -13,7 +16,6 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 hypothesis.settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_runtest_setup(item):
@@ -45,16 +47,48 @@ def open_store(folder):
         yield opened
 
 
-@pytest.fixture(params=["host", "disk", "host+disk"])
-def store(request, open_store):
-    return open_store(**{f"{tier}_size": "32MiB" for tier in request.param.split("+")})
+@pytest.fixture(scope="session")
+def lasting_daemons(tmp_path_factory):
+    home = tmp_path_factory.mktemp("daemons")
+    with contextlib.ExitStack() as running:
+        yield functools.cache(
+            lambda tiers, listen: running.enter_context(Daemon(home / tiers, listen=listen, **sizes_of(tiers)))
+        )
+
+
+@pytest.fixture(params=["host", "disk", "host+disk", "daemon host", "daemon disk", "daemon host+disk over TCP"])
+def store(request, open_store, lasting_daemons):
+    """Every kind of store keeps the same contract."""
+    if not request.param.startswith("daemon"):
+        yield open_store(**sizes_of(request.param))
+        return
+    over_tcp = request.param.endswith("TCP")
+    daemon = lasting_daemons(request.param.split()[1], "127.0.0.1:0" if over_tcp else None)
+    with ucm.connect(daemon.address, transport="stream" if over_tcp else "auto") as connected:
+        connected.clear()
+        yield connected
+
+
+def sizes_of(tiers):
+    return {f"{tier}_size": "32MiB" for tier in tiers.split("+")}
+
+
+@pytest.fixture
+def start_daemon(tmp_path_factory):
+    home = tmp_path_factory.mktemp("d")  # short enough for a socket
+    with contextlib.ExitStack() as running:
+        yield lambda name="one", **settings: running.enter_context(Daemon(home / name, **settings))
+
+
+@pytest.fixture
+def connect(start_daemon):
+    with contextlib.ExitStack() as stores:
+        yield lambda daemon, **settings: stores.enter_context(ucm.connect(daemon.address, **settings))
 
 
 @pytest.fixture
 def drive(monkeypatch, open_store):
     """It depends on `open_store` so that it heals before the stores close."""
-    from tests.support.faults import FaultyDrive
-
     faulty = FaultyDrive(monkeypatch)
     yield faulty
     faulty.heal()

@@ -3,7 +3,16 @@
 The names below and those of `ucm.connectors.hf` are the public interface. All other modules are private.
 """
 
-from ucm.errors import DiskError, FolderError, InvalidArgumentError, StoreClosedError, UCMError, UnsupportedModelError
+from ucm.daemon.connect import connect
+from ucm.errors import (
+    DaemonError,
+    DiskError,
+    FolderError,
+    InvalidArgumentError,
+    StoreClosedError,
+    UCMError,
+    UnsupportedModelError,
+)
 from ucm.keys import Media
 from ucm.metrics import Stats, TierStats
 from ucm.spec import KVSpec, LayerGroup
@@ -15,6 +24,7 @@ from ucm.store.view import KV, KVView, Pin
 
 __all__ = [
     "KV",
+    "DaemonError",
     "DiskError",
     "FolderError",
     "InvalidArgumentError",
@@ -32,5 +42,6 @@ __all__ = [
     "TierStats",
     "UCMError",
     "UnsupportedModelError",
+    "connect",
     "open",
 ]

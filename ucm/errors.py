@@ -18,7 +18,11 @@ class FolderError(UCMError):
 
 
 class DiskError(UCMError, OSError):
-    """A flush, delete or clear did not reach the disk."""
+    """A flush, delete or clear did not reach the disk, or a remote tier."""
+
+
+class DaemonError(UCMError, ConnectionError):
+    """The daemon cannot start, cannot be reached, or refuses this client."""
 
 
 class StoreClosedError(UCMError, RuntimeError):

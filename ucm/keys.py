@@ -76,7 +76,11 @@ def _checked(media: Media, token_count: int) -> tuple[int, bytes]:
 
 def key_array(keys: Sequence[bytes], name: str = "keys") -> Keys:
     try:
-        if set(map(len, keys)) <= {KEY_BYTES} and len(joined := b"".join(keys)) == len(keys) * KEY_BYTES:
+        if (
+            isinstance(keys, Sequence)
+            and set(map(len, keys)) <= {KEY_BYTES}
+            and len(joined := b"".join(keys)) == len(keys) * KEY_BYTES
+        ):
             return np.frombuffer(joined, np.uint64).reshape(-1, 4)
     except TypeError:
         pass

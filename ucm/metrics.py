@@ -3,12 +3,12 @@
 import threading
 from dataclasses import dataclass
 
+from ucm.storage_backends.family import Family
+
 COUNTERS = (
     "lookup_blocks",
     "lookup_hit_blocks",
-    "loaded_blocks_gpu",
-    "loaded_blocks_host",
-    "loaded_blocks_disk",
+    *(f"loaded_{unit}_{tier}" for unit in ("blocks", "tokens", "bytes") for tier in ("gpu", "host", "disk", "remote")),
     "promoted_blocks",
     "failed_loads",
     "load_timeouts",
@@ -22,6 +22,11 @@ COUNTERS = (
     "disk_blocks_moved",
     "disk_blocks_refused",
     "disk_write_errors",
+    "evicted_blocks_quota",
+    "remote_bytes_written",
+    "remote_blocks_dropped",
+    "remote_errors",
+    "daemon_errors",
 )
 
 
@@ -33,6 +38,11 @@ class Counters:
     def add(self, name: str, amount: int = 1) -> None:
         with self._lock:
             self._values[name] += amount
+
+    def count_load(self, tier: str, family: Family, blocks: int) -> None:
+        with self._lock:
+            for unit, each in (("blocks", 1), ("tokens", family.block_tokens), ("bytes", family.block_bytes)):
+                self._values[f"loaded_{unit}_{tier}"] += blocks * each
 
     def snapshot(self) -> dict[str, int]:
         with self._lock:
@@ -58,3 +68,5 @@ class Stats:
     index_bytes: int
     io_paths: dict[str, str]  # for each folder and GPU: the path in use, and why not a faster one
     counters: dict[str, int]
+    queued: dict[str, int]  # transfers in flight, and what waits to be written
+    fragmented_bytes: dict[str, int]  # for each tier: taken, but by no stored block

@@ -1,7 +1,6 @@
 """The store's settings. Each has one name, as keyword, TOML key, UCM_ variable and flag."""
 
 import os
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -12,10 +11,12 @@ from ucm import checks
 from ucm.errors import InvalidArgumentError
 from ucm.eviction import POLICIES
 from ucm.sizes import MIB, parse_size
-from ucm.text_files import read_text
+from ucm.text_files import read_toml
 
 MAX_DRIVES = 64
 MAX_TIMEOUT_S = 86_400
+
+_SEPARATORS = {"disk_path": os.pathsep, "remote": None}  # of lists in variables; None is white space
 
 
 def _paths(name: str, value: Any) -> tuple[Path, ...]:
@@ -37,17 +38,27 @@ def _count(name: str, value: object, low: int, high: int) -> int:
     return checks.whole_number(name, value, low, high)
 
 
-def _seconds(name: str, value: Any) -> float:
+def _seconds(name: str, value: Any, most: int = MAX_TIMEOUT_S) -> float:
     try:
-        if not isinstance(value, bool) and 0 < float(value) <= MAX_TIMEOUT_S:
+        if not isinstance(value, bool) and 0 < float(value) <= most:
             return float(value)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise InvalidArgumentError(f"{name} must be seconds, above 0 and up to {MAX_TIMEOUT_S}, not {value!r}")
+    raise InvalidArgumentError(f"{name} must be seconds, above 0 and up to {most}, not {value!r}")
 
 
 def _word(name: str, value: object, choices: tuple[str, ...]) -> str:
     return checks.one_of(name, value.strip().lower() if isinstance(value, str) else value, choices)
+
+
+def _urls(name: str, value: Any) -> tuple[str, ...]:
+    return tuple(checks.text(name, url).strip() for url in (value if isinstance(value, list | tuple) else [value]))
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise InvalidArgumentError(f"{name} must be text")  # the value may be a secret
+    return str(value).strip()
 
 
 def _about(parse: Callable[[str, Any], object], meaning: str) -> dict[str, object]:
@@ -81,17 +92,48 @@ class Settings:
         default="auto",
         metadata=_about(partial(_word, choices=("auto", "on", "off")), "GPUDirect Storage: auto, on or off."),
     )
+    remote: tuple[str, ...] = field(
+        default=(), repr=False, metadata=_about(_urls, "URL of a tier that hosts share: valkey://, s3:// or file://.")
+    )
+    remote_ttl_s: float = field(
+        default=7 * 86_400.0,
+        metadata=_about(partial(_seconds, most=10**9), "How long Valkey or a shared folder keeps a block."),
+    )
+    network_timeout_s: float = field(
+        default=1.5, metadata=_about(_seconds, "A daemon or remote that is silent this long is skipped.")
+    )
+    listen: str = field(default="", metadata=_about(_text, "The daemon's address: unix:///PATH or HOST:PORT."))
+    bulk_port: int = field(
+        default=0, metadata=_about(partial(_count, low=0, high=65535), "The daemon's port for KV bytes over TCP.")
+    )
+    metrics_listen: str = field(default="", metadata=_about(_text, "HOST:PORT for the daemon's Prometheus metrics."))
+    log_format: str = field(
+        default="text", metadata=_about(partial(_word, choices=("text", "json")), "The daemon's log: text or json.")
+    )
+    tenants_file: str = field(default="", metadata=_about(_text, "TOML file of the daemon's tenants and tokens."))
+    token: str = field(
+        default="", repr=False, metadata=_about(_text, "A client's token. Prefer UCM_TOKEN to the flag.")
+    )
+    tls_cert_file: str = field(default="", metadata=_about(_text, "This side's certificate, in PEM."))
+    tls_key_file: str = field(default="", metadata=_about(_text, "That certificate's private key, in PEM."))
+    tls_ca_file: str = field(default="", metadata=_about(_text, "Who must have signed the other side's certificate."))
+    transport: str = field(
+        default="auto",
+        metadata=_about(
+            partial(_word, choices=("auto", "stream")), "A client's path: auto, or stream to share no memory."
+        ),
+    )
 
 
 def read_settings(keywords: Mapping[str, object], config: str | os.PathLike[str] | None = None) -> Settings:
     """Keywords win over UCM_ variables, and those over the TOML file. A keyword of None is not given."""
     values: dict[str, Any] = {}
     if config := config or os.environ.get("UCM_CONFIG"):
-        values |= _from_file(Path(config))
+        values |= read_toml(Path(config), _parsed)
     for setting in fields(Settings):
         variable = f"UCM_{setting.name.upper()}"
         if keywords.get(setting.name) is None and (text := os.environ.get(variable)):
-            value = text.split(os.pathsep) if setting.name == "disk_path" else text
+            value = text.split(_SEPARATORS[setting.name]) if setting.name in _SEPARATORS else text
             values[setting.name] = setting.metadata["parse"](variable, value)
     return Settings(**values | _parsed(keywords))
 
@@ -101,13 +143,3 @@ def _parsed(given: Mapping[str, object]) -> dict[str, Any]:
     for name in given:
         checks.one_of("setting", name, parsers)
     return {name: parsers[name](name, value) for name, value in given.items() if value is not None}
-
-
-def _from_file(path: Path) -> dict[str, Any]:
-    text = read_text(path, limit_bytes=MIB)
-    try:
-        return _parsed(tomllib.loads(text))
-    except RecursionError as error:
-        raise InvalidArgumentError(f"{path}: values are nested too deeply") from error
-    except ValueError as error:
-        raise InvalidArgumentError(f"{path}: {error}") from error

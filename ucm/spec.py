@@ -118,7 +118,7 @@ class KVSpec:
         normal: dict[str, object] = {
             "dtype": dtype_name(self.dtype),
             "layers": checks.whole_number("layers", self.layers, 1, MAX_LAYERS),
-            "groups": tuple(_frozen(group) for group in self.groups),
+            "groups": tuple(_frozen(group) for group in _listed("groups", self.groups or ())),
         }
         for name in ("kv_heads", "head_dim", "block_tokens", "tp_size", "pp_size"):
             normal[name] = checks.whole_number(name, getattr(self, name), 1, MAX_DIMENSION)
@@ -227,5 +227,11 @@ class KVSpec:
 def _frozen(group: LayerGroup) -> LayerGroup:
     if not isinstance(group, LayerGroup) or not isinstance(group.layers, Sequence) or not group.layers:
         raise InvalidArgumentError(f"each group must be a LayerGroup with a list of layers, not {group!r}")
-    shape = None if group.page_shape is None else tuple(group.page_shape)
+    shape = None if group.page_shape is None else _listed("page_shape", group.page_shape)
     return replace(group, layers=tuple(group.layers), page_shape=shape)
+
+
+def _listed(name: str, items: Any) -> tuple[Any, ...]:
+    if not isinstance(items, Iterable):
+        raise InvalidArgumentError(f"{name} must be a list, not {items!r}")
+    return tuple(items)

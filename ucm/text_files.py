@@ -1,10 +1,15 @@
 """Reads text files as editors on any system save them."""
 
 import codecs
+import tomllib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ucm.errors import InvalidArgumentError
-from ucm.sizes import format_size
+from ucm.sizes import MIB, format_size
+
+_Result = TypeVar("_Result")
 
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _ENCODING_BY_MARK = {
@@ -33,3 +38,14 @@ def read_text(path: Path, limit_bytes: int) -> str:
     if "\0" in text:
         raise InvalidArgumentError(f"{path} holds NUL characters; save it as UTF-8 text")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path, interpret: Callable[[dict[str, Any]], _Result]) -> _Result:
+    """Errors, those of `interpret` too, name the file."""
+    text = read_text(path, limit_bytes=MIB)
+    try:
+        return interpret(tomllib.loads(text))
+    except RecursionError as error:
+        raise InvalidArgumentError(f"{path}: values are nested too deeply") from error
+    except ValueError as error:
+        raise InvalidArgumentError(f"{path}: {error}") from error

@@ -115,6 +115,12 @@ class UCMCache(PrefixCache):
 
     reset = reorder_cache = batch_repeat_interleave = batch_select_indices = _refuse
 
+    def _forgo_hit(self) -> None:
+        for sequence in self._sequences:
+            sequence.forgo_load()
+        for layer in self._buffer_layers:
+            layer.crop(-layer.length)
+
     def _announce(self, input_ids: torch.Tensor | None, named: dict[str, Any]) -> None:
         if input_ids is None or named.get("inputs_embeds") is not None or _has_media(named):
             raise InvalidArgumentError("a UCMCache needs token ids alone: its keys cover no embeddings or media")
@@ -123,6 +129,8 @@ class UCMCache(PrefixCache):
                 f"the cache has {len(self._sequences)} rows and the model got {len(input_ids)}. Beam search is "
                 "not supported; for several samples, repeat the prompt in the batch"
             )
+        if self._announced_end < 0 and input_ids.shape[1] >= self._width:
+            self._forgo_hit()  # assisted decoding feeds the whole prompt, whatever the cache holds
         start = self.get_seq_length()
         end = start + input_ids.shape[1]
         if any(layer.length != start for layer in self._buffer_layers):
@@ -134,7 +142,9 @@ class UCMCache(PrefixCache):
             raise InvalidArgumentError("attention_mask differs from the one that the cache was made with")
         given = torch.arange(start, end) if given is None else given.cpu()
         if ((given != positions[:, start:]) & real[:, start:]).any():
-            raise InvalidArgumentError("position_ids must count each row's real tokens from 0")
+            raise InvalidArgumentError(
+                "position_ids must go on from the cached tokens; use_cache=False is not supported"
+            )
         fed = slice(start, start + in_prompt)
         if ((input_ids[:, :in_prompt].cpu() != self._prompt_ids[:, fed]) & real[:, fed]).any():
             raise InvalidArgumentError("input_ids differ from those that the cache was made with")

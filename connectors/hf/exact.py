@@ -24,10 +24,11 @@ class ExactDecoder:
         spare_tokens = min(max_new_tokens, SPARE_TOKENS) + context.layout.spec.block_tokens
         buffers = context.allocator.allocate(context.layout, len(prompts), self._width + spare_tokens)
         clear_padding(buffers, self._paddings)
-        self._batch = BufferCache(context.layout, buffers, self._width)
+        self._batch = self._running = BufferCache(context.layout, buffers, self._width)
         self._sequences: list[StoredSequence] = []
         self._prefilled = 0
         self._steps = 0
+        self._generated: list[int] = []  # of the first row
 
     def prefill(self, row: int) -> int:
         model, prompt = self._context.model, self._prompts[row]
@@ -42,12 +43,20 @@ class ExactDecoder:
 
     def step(self, last_tokens: list[int]) -> list[list[int]]:
         mask = positions = None
+        model, fed = self._context.model, [[token] for token in last_tokens]
+        self._generated.append(last_tokens[0])
+        if self._width + self._steps == model.reusable_tokens and model.restarts_past_limit:
+            # Such a row runs alone. New buffers, since the old ones are still to be saved.
+            fed = [self._prompts[0] + self._generated]
+            self._running = BufferCache(
+                self._context.layout, self._context.allocator.allocate(self._context.layout, 1, len(fed[0])), 0
+            )
         if any(self._paddings):
             device = self._context.layout.device
             columns = torch.arange(self._width + self._steps + 1, device=device)
             counted = columns - torch.tensor(self._paddings, device=device)[:, None]
             mask, positions = (counted >= 0).long(), counted[:, -1:]
-        logits = self._context.model.forward([[token] for token in last_tokens], self._batch, mask, positions)
+        logits = model.forward(fed, self._running, mask, positions)
         self._steps += 1
         return [[token] for token in self._sampler(logits)]
 

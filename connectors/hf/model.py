@@ -60,6 +60,7 @@ class Model:
         self._block_tokens = block_tokens
         self._lock = threading.Lock()
         self._known: dict[tuple[Any, ...], KVLayout] = {}
+        self._ignores_padding = False
         self.layout()
 
     @property
@@ -79,12 +80,24 @@ class Model:
                 limits.append(settings["original_max_position_embeddings"])
         return min(limits)
 
+    @property
+    def restarts_past_limit(self) -> bool:
+        """Phi-3 and its kin compute everything again when a sequence grows past `reusable_tokens`."""
+        is_longrope = "longrope" in str(getattr(self._config, "rope_parameters", None))
+        return is_longrope and "prepare_inputs_for_generation" in vars(type(self.module))
+
+    def can_pad(self, tokens: int) -> bool:
+        """Whether rows of up to this length are computed in a padded batch as they are alone."""
+        return self._ignores_padding and tokens <= self.reusable_tokens
+
     def layout(self) -> KVLayout:
         """For the model as it is now. After a change of weights or adapter, it has other keys."""
         with self._lock:
             self._check_deterministic()
             if (layout := self._known.get(weights.signature(self.module))) is None:
                 layers = self._probe()  # it may reset buffers, so it comes before the hashes
+                self._check_causal()
+                self._ignores_padding = self._probe_padding()
                 layout = KVLayout(self._spec_for(layers), layers, self.module.device)
                 self._known = {weights.signature(self.module): layout}
             return layout
@@ -110,6 +123,9 @@ class Model:
         position_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """The logits after each row's last token, [rows, vocabulary]."""
+        if position_ids is None:  # as generate() does: some models count differently by themselves
+            start = cache.get_seq_length()
+            position_ids = torch.arange(start, start + len(token_ids[0]), device=self.module.device)[None]
         optional = {"attention_mask": attention_mask, "position_ids": position_ids, "logits_to_keep": 1}
         arguments = {name: value for name, value in optional.items() if name in self._arguments}
         with torch.inference_mode():
@@ -148,6 +164,23 @@ class Model:
             raise UnsupportedModelError(f"{name} does not keep one key and value for each token in every layer")
         return shapes
 
+    def _check_causal(self) -> None:
+        if not _are_close(self._last_values([1, 2])[:, 0], self._last_values([1, 3])[:, 0]):
+            raise UnsupportedModelError(
+                f"{type(self.module).__name__} lets tokens see later ones, so no prefix is shared"
+            )
+
+    def _probe_padding(self) -> bool:
+        mask = torch.tensor([[0, 0, 0, 1, 1]], device=self.module.device)
+        padded = self._last_values([3, 3, 3, 1, 2], mask, (mask.cumsum(1) - 1).clamp(min=0))
+        return "position_ids" in self._arguments and _are_close(padded[:, 3:], self._last_values([1, 2]))
+
+    def _last_values(self, tokens: list[int], *mask_and_positions: torch.Tensor) -> torch.Tensor:
+        """Of the last layer, [kv_heads, tokens, value_dim]."""
+        self.forward([tokens], cache := DynamicCache(), *mask_and_positions)
+        values: torch.Tensor = cache.layers[-1].values[0]  # type: ignore[union-attr,index]
+        return values
+
     def _spec_for(self, layers: list[LayerShape]) -> KVSpec:
         groups = [
             LayerGroup(
@@ -163,3 +196,9 @@ class Model:
         first = layers[0]
         sizes = len(layers), first.kv_heads, first.key_dim
         return KVSpec(name, *sizes, first.dtype, self._block_tokens, groups=groups, weights=weights.digest(self.module))
+
+
+def _are_close(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Up to rounding, which differs with the shape of a batch."""
+    tolerance = max(1e-3, 16 * torch.finfo(one.dtype).eps)
+    return bool((one.float() - other.float()).norm() <= tolerance * other.float().norm())

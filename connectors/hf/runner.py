@@ -1,5 +1,6 @@
 """Runs a transformers model on top of a store."""
 
+import collections
 import contextlib
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -17,7 +18,7 @@ from ucm.connectors.hf.generation import Decoder, Prompt, Result
 from ucm.connectors.hf.model import Model
 from ucm.connectors.hf.sampling import Sampler
 from ucm.connectors.hf.sequence import Context
-from ucm.errors import InvalidArgumentError
+from ucm.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.keys import label_bytes, pack_tokens
 from ucm.spec import KVSpec
 from ucm.store.store import Store
@@ -61,11 +62,16 @@ class Runner:
         return results[0]
 
     def generate_batch(self, prompts: Sequence[Any], max_new_tokens: int = 64, **options: Any) -> list[Result]:
-        if not len(prompts):
-            return []
-        results, tokens = self._start(prompts, max_new_tokens, **options)
-        for _ in tokens:
-            pass
+        if not isinstance(prompts, Sequence) and not hasattr(prompts, "shape"):
+            raise InvalidArgumentError(f"prompts must be a list, not {type(prompts).__name__}")
+        longest = max((sum(map(len, _parts(prompt))) for prompt in prompts), default=0)
+        max_new_tokens = checks.whole_number("max_new_tokens", max_new_tokens, 0, _MAX_NEW_TOKENS)
+        together = len(prompts) and self._model.can_pad(longest + max_new_tokens)
+        results = []
+        for batch in [prompts] if together else [[prompt] for prompt in prompts]:
+            some, tokens = self._start(batch, max_new_tokens, **options)
+            collections.deque(tokens, maxlen=0)
+            results += some
         return results
 
     def stream(self, prompt: Any, max_new_tokens: int = 64, **options: Any) -> Generator[int, None, None]:
@@ -87,6 +93,8 @@ class Runner:
         if any(mask != sorted(mask) for mask in masks) or not any(mask[0] for mask in masks if mask):
             raise InvalidArgumentError("pad on the left, and only to the longest row (padding_side='left')")
         prompts = [row[mask.count(0) :] for row, mask in zip(rows, masks, strict=True)]
+        if len(set(map(len, prompts))) > 1 and not self._model.can_pad(0):
+            raise UnsupportedModelError("padding changes this model's KV; give it rows of equal length")
         for prompt in prompts:
             self._model.check_tokens(prompt, 1)
         return UCMCache(self._context(salt), prompts)
@@ -101,7 +109,10 @@ class Runner:
         top_p: float | None = None,
         seed: int | None = None,
         salt: str | bytes | None = None,
+        **unknown: Any,
     ) -> tuple[list[Result], Generator[tuple[int, int], None, None]]:
+        for name in unknown:
+            checks.one_of("option", name, ("temperature", "top_k", "top_p", "seed", "salt"))
         started_at = time.perf_counter()
         max_new_tokens = checks.whole_number("max_new_tokens", max_new_tokens, 0, _MAX_NEW_TOKENS)
         sampler = Sampler(temperature, top_k, top_p, seed)
@@ -126,4 +137,7 @@ def _parts(prompt: Any) -> Prompt:
 
 
 def _mask_rows(attention_mask: Any) -> list[list[int]]:
-    return _parts(torch.as_tensor(attention_mask).bool().long())
+    try:
+        return _parts(torch.as_tensor(attention_mask).bool().long())
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"attention_mask must be a rectangle of zeros and ones: {error}") from error

@@ -53,6 +53,11 @@ class StoredSequence:
             self._load = self._attach(buffers).load(self._keys[:blocks], range(blocks))
             self._loading = self._load, blocks, buffers
 
+    def forgo_load(self) -> None:
+        if self._load:
+            self._load.cancel()
+        self._load, self._loading, self.reused_tokens = None, None, 0
+
     def await_layer(self, layer: int) -> None:
         """Returns when this layer's reused tokens are right, whatever became of the load.
 

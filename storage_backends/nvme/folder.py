@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ucm import _native
+from ucm import _native, forking
 from ucm.errors import FolderError
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import FORMAT_VERSION, SECTOR_BYTES, Identity, decode_identity
@@ -37,6 +37,7 @@ class Folder:
             os.close(self._descriptor)
             raise
         self.store_id = identity.store_id
+        forking.keep_from_children(self._descriptor)
 
     def write_identity(self) -> None:
         identity = Identity(FORMAT_VERSION, self.store_id)
@@ -52,7 +53,8 @@ class Folder:
         os.fsync(self._descriptor)
 
     def release(self) -> None:
-        fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # closing is not enough while a forked child lives
+        forking.forget(self._descriptor)
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a child that is just being started may share it
         os.close(self._descriptor)
 
 

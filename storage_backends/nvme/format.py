@@ -21,6 +21,7 @@ _LAYOUT_AT = _STAMP.size + _CRC.size
 _LABEL_AT = _LAYOUT_AT + _LAYOUT.size
 _ENTRY = np.dtype([("key", "<u8", 4), ("parent", "<u8", 4), ("crc", "<u4")])
 
+CRC_BYTES = _CRC.size
 ENTRY_BYTES = _ENTRY.itemsize
 MAX_HEADER_BYTES = round_up(2 * SECTOR_BYTES + MAX_SEGMENT_BLOCKS * ENTRY_BYTES, SECTOR_BYTES)
 
@@ -101,7 +102,7 @@ def encode_header(header: Header, store_id: bytes, generation: int) -> bytes:
     segment, family = header.segment, header.segment.family
     sizes = family.layers, family.page_bytes, segment.count, len(family.label)
     layout = _LAYOUT.pack(generation, segment.offset, family.namespace, *sizes)
-    fixed = _sealed(_STAMP.pack(MAGIC, FORMAT_VERSION, store_id)) + _sealed(layout + family.label)
+    fixed = with_crc(_STAMP.pack(MAGIC, FORMAT_VERSION, store_id)) + with_crc(layout + family.label)
     entries = np.zeros(segment.count, _ENTRY)
     entries["key"], entries["parent"] = header.keys, header.parents
     entries["crc"] = _entry_crcs(entries, fixed)
@@ -110,7 +111,7 @@ def encode_header(header: Header, store_id: bytes, generation: int) -> bytes:
 
 
 def decode_identity(data: bytes) -> Identity | None:
-    if not data.startswith(MAGIC) or not _is_sealed(data, 0, _STAMP.size):
+    if not data.startswith(MAGIC) or not is_sealed(data, 0, _STAMP.size):
         return None
     _, version, store_id = _STAMP.unpack_from(data)
     return Identity(version, store_id)
@@ -122,7 +123,7 @@ def decode_header(data: bytes, store_id: bytes, generation: int, offset: int) ->
         return None
     *place, namespace, layers, page_bytes, count, label_bytes = _LAYOUT.unpack_from(data, _LAYOUT_AT)
     label_end = _LABEL_AT + label_bytes
-    if place != [generation, offset] or not _is_sealed(data, _LAYOUT_AT, label_end):
+    if place != [generation, offset] or not is_sealed(data, _LAYOUT_AT, label_end):
         return None
     segment = Segment(Family(namespace, layers, page_bytes, data[_LABEL_AT:label_end]), offset, count)
     if not 0 < count <= MAX_SEGMENT_BLOCKS or len(data) < segment.header_bytes:
@@ -143,9 +144,9 @@ def _entry_crcs(entries: np.ndarray, fixed: bytes) -> np.ndarray:
     return crcs ^ np.frombuffer(fixed[-_CRC.size :], np.uint32)
 
 
-def _sealed(data: bytes) -> bytes:
+def with_crc(data: bytes) -> bytes:
     return data + _CRC.pack(_native.crc32c(data))
 
 
-def _is_sealed(data: bytes, start: int, end: int) -> bool:
-    return data[start : end + _CRC.size] == _sealed(data[start:end])
+def is_sealed(data: bytes, start: int, end: int) -> bool:
+    return data[start : end + _CRC.size] == with_crc(data[start:end])

@@ -8,7 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from ucm import forking
 from ucm.storage_backends.nvme import index_process
+from ucm.storage_backends.nvme.format import CRC_BYTES, is_sealed, with_crc
 from ucm.storage_backends.nvme.index_process import PREFIX_BYTES, receive, send
 
 _log = logging.getLogger(__name__)
@@ -37,11 +39,13 @@ class SegmentIndex:
         """One region's headers, by offset."""
         parts = self._ask(b"read", prefix)
         offsets = (int.from_bytes(key[PREFIX_BYTES:], "big") for key in parts[::2])
-        return dict(zip(offsets, parts[1::2], strict=True))
+        pairs = zip(offsets, parts[1::2], strict=True)
+        # Zeros are a valid entry, so a header's own checksums would miss a zeroed page of the file.
+        return {offset: value[:-CRC_BYTES] for offset, value in pairs if is_sealed(value, 0, len(value) - CRC_BYTES)}
 
     def put(self, prefix: bytes, offset: int, header: bytes) -> None:
         """An empty header deletes the record."""
-        self._changes[prefix + offset.to_bytes(8, "big")] = header
+        self._changes[prefix + offset.to_bytes(8, "big")] = header and with_crc(header)
 
     def forget(self, prefix: bytes) -> None:
         self._changes = {key: value for key, value in self._changes.items() if not key.startswith(prefix)}
@@ -99,8 +103,11 @@ class _Helper:
             )
             ours.settimeout(_REPLY_TIMEOUT_S)
             self.stream = ours.makefile("rwb")
+            self._descriptor = ours.fileno()
+            forking.keep_from_children(self._descriptor)
 
     def stop(self) -> None:
+        forking.forget(self._descriptor)
         self._process.kill()  # it is idle or broken: every write was acknowledged
         with contextlib.suppress(OSError):
             self.stream.close()

@@ -45,9 +45,12 @@ class HostReadBuffer:
     def __init__(self) -> None:
         self.mapping = Mapping(BUFFER_BYTES)
 
+    def fit(self, size_bytes: int) -> None:
+        if size_bytes > self.mapping.size_bytes:
+            self.mapping = Mapping(round_up(size_bytes, BUFFER_BYTES))
+
     def read(self, region: Region, offset: int, length: int) -> range:
-        if length > self.mapping.size_bytes:
-            self.mapping = Mapping(round_up(length, BUFFER_BYTES))
+        self.fit(length)
         read_bytes = region.read_into(self.mapping.array[:length], offset)
         return range(self.mapping.address, self.mapping.address + read_bytes)
 
@@ -75,6 +78,8 @@ class Run:
         """`slots` ascend. `positions` has each block's place in the caller's list."""
         self.region = region
         self.segment = segment
+        self.slots = slots
+        self.tags = tags
         self.positions = positions
         self._cell_bytes = cell_bytes(segment.family)
         self._layer_bytes = segment.layer_bytes
@@ -82,7 +87,7 @@ class Run:
         self._span_bytes = int(slots[-1] - slots[0] + 1) * self._cell_bytes
         layers = np.arange(segment.family.layers)
         self._offsets = Grid(layers * self._layer_bytes, (slots - slots[0]) * self._cell_bytes)
-        self._tags = cell_tags(tags, layers)
+        self._cell_tags = cell_tags(tags, layers)
 
     def reads(self, layers: range) -> Iterator[range]:
         """The layers of each read. One read takes several where little lies between them."""
@@ -104,4 +109,4 @@ class Run:
         cells = Grid(by_layer, self._offsets.by_block)
         # Beyond a cut, the buffer still holds what an earlier read left.
         intact = cells.by_block <= filled.stop - int(by_layer[-1]) - self._cell_bytes
-        return Cells(cells, Check(self._tags.layers(layers), self._cell_bytes, intact), buffer)
+        return Cells(cells, Check(self._cell_tags.layers(layers), self._cell_bytes, intact), buffer)

@@ -99,12 +99,16 @@ def is_region_name(name: str) -> bool:
     return _NAME.fullmatch(name) is not None
 
 
+def region_at(path: Path, direct: bool) -> Region | None:
+    match = _NAME.fullmatch(path.name)
+    return match and Region(path.parent, int(match[1], 16), int(match[2], 16), direct)
+
+
 def regions_in(folder: Path, direct: bool = False) -> list[Region]:
     """The folder's regions, oldest first."""
     regions = []
     for name in sorted(os.listdir(folder)):
-        if match := _NAME.fullmatch(name):
-            region = Region(folder, int(match[1], 16), int(match[2], 16), direct)
+        if region := region_at(folder / name, direct):
             with contextlib.suppress(FileNotFoundError):  # a running store may just have reclaimed it
                 region.size_bytes = region.path.stat().st_size
                 regions.append(region)

@@ -6,8 +6,9 @@ import threading
 import numpy as np
 
 from ucm import _native
-from ucm.arrays import Int64s, Tags, round_up
+from ucm.arrays import Bytes, Grid, Int64s, Tags, round_up
 from ucm.sizes import MIB
+from ucm.storage_backends.family import Family
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import SECTOR_BYTES, Segment, cell_bytes, cell_tags
 from ucm.storage_backends.nvme.region import Region
@@ -38,6 +39,12 @@ def write_piece(region: Region, segment: Segment, piece: range, blocks: Int64s, 
     _native.seal_cells(buffer[cells_at:], sources, np.add(*cell_tags(tags[slots], layers)), family.page_bytes, size)
     buffer[cells_at + len(sources) * size : piece_at + len(piece)] = 0
     region.write(buffer[piece_at : piece_at + len(piece)], segment.cells_offset + piece.start)
+
+
+def sealed(buffer: Bytes, pages: Grid, tags: Grid, family: Family) -> Bytes:
+    """The pages as cells, at the start of the buffer."""
+    size = cell_bytes(family)
+    return buffer[: size * _native.seal_cells(buffer, pages.flat(), tags.flat(), family.page_bytes, size)]
 
 
 def _buffer(size_bytes: int) -> Mapping:

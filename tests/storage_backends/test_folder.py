@@ -41,13 +41,19 @@ def test_a_newer_format_is_refused_and_left_untouched(open_store, folder, told_b
 
 
 def test_a_folder_is_held_until_its_process_dies(open_store, folder):
-    script = "import ucm; store = ucm.open(disk_path=sys.argv[1], disk_size='8MiB'); print(flush=True); input()"
+    script = """
+        import os, ucm
+        store = ucm.open(disk_path=sys.argv[1], disk_size="8MiB")
+        if not os.fork():  # a worker that outlives its parent
+            print(flush=True)
+        sys.stdin.read()
+    """
     with subprocess.Popen(python_command(script, folder), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()
         with pytest.raises(ucm.FolderError, match="in use"):
             open_store(disk_size="8MiB")
-        child.kill()
-    open_store(disk_size="8MiB")
+        child.kill(), child.wait()
+        open_store(disk_size="8MiB")
     with pytest.raises(ucm.FolderError, match="in use"):
         open_store(disk_size="8MiB")
 

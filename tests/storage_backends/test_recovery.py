@@ -1,7 +1,9 @@
 """Restarts, kills and damage, on real files."""
 
+import errno
 import os
 import random
+import re
 import shutil
 import subprocess
 
@@ -9,7 +11,7 @@ import pytest
 
 import ucm
 from tests.support.engine import SPEC, Engine, spec_with
-from tests.support.faults import damage_page, flip_bit, python_command, regions, run_python
+from tests.support.faults import damage_page, failing_with, flip_bit, python_command, regions, run_python
 
 KEYS = SPEC.keys(range(16 * 60))
 SIZE = "8MiB"  # its regions hold 14 blocks each
@@ -148,11 +150,16 @@ def flip_many_bits(path):
         flip_bit(path, offset)
 
 
+def zero_an_entry(content):
+    return re.sub(rb'("block_tokens":16}....).{68}', lambda match: match[1] + bytes(68), content, flags=re.DOTALL)
+
+
 HARM = {
     "deleted": lambda path: path.unlink(),
     "emptied": lambda path: os.truncate(path, 0),
     "cut": lambda path: os.truncate(path, path.stat().st_size // 2),
     "noise": lambda path: path.write_bytes(random.Random(0).randbytes(path.stat().st_size)),
+    "an entry zeroed": lambda path: path.write_bytes(zero_an_entry(path.read_bytes())),
     "flipped": flip_many_bits,
 }
 
@@ -176,6 +183,17 @@ def test_no_index_brings_back_what_was_erased(open_store, folder, erase, index):
     (folder / "ucm-index.mdb").write_bytes(old_index if index == "from before" else b"")
     store = open_store(disk_size="64MiB")
     assert store.stats().blocks == Engine(store, other_spec).load(others) == (0 if erase == "all" else 4)
+
+
+def test_no_index_brings_back_a_block_that_was_dropped_before_it_was_deleted(filled, open_store, drive):
+    old_index = (filled / "ucm-index.mdb").read_bytes()
+    with open_store(disk_size=SIZE) as store:
+        drive.before_read = failing_with(errno.EIO)
+        assert Engine(store).load(KEYS[:1]) == 0
+        drive.heal(), store.flush()
+        store.attach(SPEC).delete(KEYS[:1])
+    (filled / "ucm-index.mdb").write_bytes(old_index)
+    assert Engine(open_store(disk_size=SIZE)).lost(KEYS) == [0]
 
 
 def test_check_finds_and_drops_damage(filled, open_store):

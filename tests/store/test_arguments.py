@@ -46,6 +46,7 @@ def test_a_wrong_number_of_layers(open_store):
         ([0, 2**70], "whole numbers"),
         ([0], "2 keys but 1 page ids"),
         (None, "whole numbers"),
+        ({1: 0}, "whole numbers"),
     ],
 )
 def test_wrong_page_ids(open_store, call, page_ids, cause):
@@ -64,7 +65,7 @@ def test_repeats_and_foreign_keys(open_store):
         engine.kv.load(engine.keys(2), [3, 3])
     with pytest.raises(ucm.InvalidArgumentError, match="appears twice"):
         engine.kv.save(engine.keys(1) * 2, [0, 1])
-    for keys in ([b"short"], [1, 2], engine.keys(1)[0], None):
+    for keys in ([b"short"], [1, 2], engine.keys(1)[0], set(engine.keys(2)), None):
         with pytest.raises(ucm.InvalidArgumentError, match=r"spec\.keys"):
             engine.kv.lookup(keys)
     with pytest.raises(ucm.InvalidArgumentError, match="layer"):

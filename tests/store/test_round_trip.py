@@ -82,9 +82,10 @@ def test_a_large_call_spans_many_steps_and_segments(open_store):
 
 def test_a_shared_prefix_is_stored_once(store):
     engine = Engine(store)
+    saved_before = store.stats().counters["saved_blocks"]
     one, other = (SPEC.keys([*range(64), *[last] * 32]) for last in (1, 2))
     assert engine.save(one) == engine.save(other) == engine.save(one) == 6
-    assert store.stats().blocks == store.stats().counters["saved_blocks"] == 8
+    assert store.stats().blocks == store.stats().counters["saved_blocks"] - saved_before == 8
 
 
 def test_a_second_save_does_not_replace_the_bytes(store):
@@ -137,6 +138,9 @@ def test_a_window_group_needs_only_its_last_blocks(store):
     engine.scramble()
     assert engine.kv.load(keys, [range(10, 16), [0, 1]]).wait() == 6
     assert engine.holds(keys, range(10, 16), [0, 2]) and engine.holds(keys[4:], [0, 1], [1, 3])
+    assert engine.kv.load(keys, range(20, 26)).wait() == 6 and engine.holds(keys[4:], [24, 25], [1, 3])
+    with pytest.raises(ucm.InvalidArgumentError, match="window of 2 blocks"):
+        engine.kv.load(keys, [range(6), []])
 
 
 @pytest.mark.parametrize("length", [0, 1, 16384, 100_001])

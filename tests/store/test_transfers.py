@@ -147,3 +147,21 @@ def test_running_out_of_descriptors_costs_no_block(open_store, drive):
     assert engine.load(keys) == 0
     drive.heal()
     assert engine.load(keys) == 4
+
+
+def test_saves_that_wait_for_room_do_not_hold_up_the_commit_that_frees_it(open_store):
+    engine = Engine(open_store(disk_size="16MiB", staging_size=SPEC.block_bytes, save_timeout_s=3))
+    holding = computed_save(engine, engine.keys(1))
+    waiting = [engine.kv.save(engine.keys(1, salt), [9]) for salt in range(8)]
+    assert [save.wait() for save in [holding.commit(), *waiting]] == [1] * 9
+
+
+def test_a_flush_says_that_pins_fill_the_disk_and_works_once_they_go(open_store):
+    engine = Engine(store := open_store(host_size="4MiB", disk_size="1MiB"), pages=100)
+    engine.save(engine.keys(100, "pinned")), store.flush()
+    with engine.kv.pin(engine.keys(100, "pinned")):
+        assert engine.save(keys := engine.keys(8)) == 8
+        with pytest.raises(ucm.DiskError, match="pinned blocks fill"):
+            store.flush()
+    engine.save(keys), store.close()
+    assert Engine(open_store(disk_size="1MiB")).load(keys) == 8

@@ -10,6 +10,7 @@ from ucm.cli.demo import demo
 from ucm.cli.doctor import doctor
 from ucm.cli.generate import generate
 from ucm.cli.output import printable
+from ucm.cli.serve import serve
 from ucm.cli.upkeep import check, clear, stat
 from ucm.errors import UCMError
 
@@ -17,7 +18,7 @@ _EXIT_ERROR = 2  # as for a wrong flag; 1 is a finding, such as damage
 
 
 @click.group(
-    commands=[demo, generate, stat, check, clear, doctor, bench],
+    commands=[demo, generate, serve, stat, check, clear, doctor, bench],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="ucm-kv", prog_name="ucm")

@@ -14,6 +14,7 @@ import click
 from ucm.settings import Settings, read_settings
 from ucm.sizes import GIB
 from ucm.storage_backends.nvme.folder import explained
+from ucm.storage_backends.nvme.survey import region_bytes
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -31,13 +32,14 @@ def setting_flags(command: Command) -> Command:
     def with_settings(config: str | None, folders: tuple[str, ...] = (), **arguments: Any) -> None:
         given = {setting.name: arguments.pop(setting.name) for setting in fields(Settings)}
         given["disk_path"] = [*folders, *given["disk_path"]] or None
+        given["remote"] = given["remote"] or None
         command(settings=read_settings(given, config), **arguments)
 
     for setting in reversed(fields(Settings)):
         flag, kind = "--" + setting.name.replace("_", "-"), setting.name.rpartition("_")[2]
-        metavar = {"size": "SIZE", "path": "FOLDER", "s": "SECONDS"}.get(kind, "VALUE")
+        metavar = {"size": "SIZE", "path": "FOLDER", "s": "SECONDS", "file": "FILE", "remote": "URL"}.get(kind, "VALUE")
         meaning = setting.metadata["meaning"]
-        click.option(flag, metavar=metavar, multiple=kind == "path", help=meaning)(with_settings)
+        click.option(flag, metavar=metavar, multiple=kind in ("path", "remote"), help=meaning)(with_settings)
     return click.option("--config", metavar="FILE", help="A TOML file of settings.")(with_settings)
 
 
@@ -69,9 +71,13 @@ def store_folders(settings: Settings) -> tuple[Path, ...]:
 
 def with_default_store(settings: Settings) -> Settings:
     """A command's process is short, so it needs a disk tier unless it was given another."""
-    if not (settings.disk_path or settings.disk_size) and (settings.host_size or settings.gpu_size):
+    if not (settings.disk_path or settings.disk_size) and (settings.host_size or settings.gpu_size or settings.remote):
         return settings
     if settings.disk_path and not settings.disk_size:
         # A guess could be smaller than what the folder holds, and would evict the rest.
         raise click.UsageError("--disk-path needs --disk-size")
-    return replace(settings, disk_path=store_folders(settings), disk_size=settings.disk_size or _DEFAULT_DISK_BYTES)
+    folders = store_folders(settings)
+    held_bytes = sum(region_bytes(path) for path in folders if path.is_dir())
+    # An earlier run may have had a larger size. The index takes a little too.
+    kept_bytes = max(_DEFAULT_DISK_BYTES, held_bytes + held_bytes // 64)
+    return replace(settings, disk_path=folders, disk_size=settings.disk_size or kept_bytes)

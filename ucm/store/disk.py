@@ -67,6 +67,9 @@ class Disk:
         used_bytes = sum(ledger.live_bytes for ledger in self.tier.ledgers.values())
         return TierStats(self.tier.blocks, used_bytes, sum(drive.budget_bytes for drive in self.tier.drives))
 
+    def dead_bytes(self) -> int:
+        return sum(max(0, each.region.used_bytes - each.live_bytes) for each in self.tier.ledgers.values())
+
     def io_paths(self) -> dict[str, str]:
         return {str(drive.folder.path): folder.describe_io(drive.direct) for drive in self.tier.drives}
 
@@ -117,12 +120,12 @@ class Disk:
         self.writer.drain()
         with self._lock:
             drop()
-            touched = {placed.ledger for placed in self.tier.outdated}
             ledgers = list(self.tier.ledgers.values())
         for ledger in ledgers:
             if not ledger.live_bytes:
                 self.io.retire(ledger, keep_file=False)
-            elif whole_model or ledger in touched:
+            elif whole_model or ledger.has_erasures:
+                ledger.has_erasures = False
                 ledger.drive.distrust_index(ledger.region)
         for drive in self.tier.drives:
             drive.delete_spares()

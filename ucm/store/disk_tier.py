@@ -29,6 +29,7 @@ class Ledger:
     region: Region
     members: "array.array[int]" = field(default_factory=lambda: array.array("i"))  # rows, slot by slot
     live_bytes: int = 0
+    has_erasures: bool = False  # since its last revision: an old index may still list those blocks
     users: int = 0  # reads and writes in flight; the file is not reused under them
 
     def live_rows(self) -> Rows:
@@ -176,6 +177,7 @@ class DiskTier:
         parents[named] = self._index.pin_keys(parent_keys[named])
         self._index.describe(live, parents, header.segment.family)
         self.fill(placed, rows, header.live)  # of two copies, left by a crash, the later one wins
+        placed.ledger.has_erasures |= not header.live.all()
         if header.damaged_blocks:
             self.outdated.add(placed)
         self._index.unpin(np.concatenate([live, parents[named]]))
@@ -184,6 +186,7 @@ class DiskTier:
         for placed, chosen in self._by_segment(rows):
             np.frombuffer(placed.ledger.members, np.int32)[self._places["member"][rows[chosen]]] = NO_ROW
             placed.ledger.live_bytes -= len(chosen) * stored_block_bytes(placed.segment.family)
+            placed.ledger.has_erasures = True
             self.outdated.add(placed)
         self._places["ledger"][rows] = 0
         self.blocks -= len(rows)

@@ -1,7 +1,7 @@
 """Every block that the store knows, as one row of a few numpy columns."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -29,7 +29,9 @@ class BlockIndex:
         self.family_ids = np.zeros(1, np.int32)
         self.families: list[Family] = []
         self.family_bytes: Int64s = np.zeros(0, np.int64)
+        self.on_change: Callable[[Rows, bool], None] | None = None  # blocks were stored, or are gone
         self.on_grow: list[Callable[[int], None]] = []  # tiers keep columns of their own
+        self._family_blocks: Int64s = np.zeros(0, np.int64)
         self._family_ids: dict[Family, int] = {}
         self._children = np.zeros(1, np.int32)
         self._free_rows: Rows = np.zeros(1, np.int32)  # a stack
@@ -67,6 +69,8 @@ class BlockIndex:
     def describe(self, rows: Rows, parents: Rows, family: Family) -> None:
         """Says what distinct blocks are, just before they enter their first tier."""
         new = self.tiers[rows] == 0
+        if not new.any():
+            return
         rows, parents = rows[new], parents[new]
         rejoined = rows[self._children[rows] > 0]
         self.family_ids[rows] = self._id_of(family)
@@ -75,11 +79,13 @@ class BlockIndex:
         self._break_cycles(rejoined)
 
     def enter(self, rows: Rows, tier: int) -> None:
+        self._count(rows[self.tiers[rows] == 0], stored=True)
         self.tiers[rows] |= tier
 
     def leave(self, rows: Rows, tier: int) -> None:
         self.tiers[rows] &= 0xFF ^ tier
         gone = rows[self.tiers[rows] == 0]
+        self._count(gone, stored=False)
         parents = self.parents[gone]
         self.parents[gone] = NO_ROW
         add_at(self._children, parents, -1)
@@ -91,12 +97,20 @@ class BlockIndex:
     def block_bytes(self, rows: Rows) -> Int64s:
         return self.family_bytes[self.family_ids[rows]]
 
-    def stored_rows(self, model: str | None = None) -> Rows:
+    def are_of(self, rows: Rows, family: Family) -> Mask:
+        """False for stored blocks of another family. Their keys differ, unless a caller made them up."""
+        same: Mask = (self.family_ids[rows] == self._family_ids.get(family, -1)) | (self.tiers[rows] == 0)
+        return same
+
+    def counts(self) -> Iterator[tuple[Family, int]]:
+        """The number of stored blocks of each family that was ever stored."""
+        return zip(self.families, self._family_blocks.tolist(), strict=True)
+
+    def stored_rows(self, is_wanted: Callable[[Family], bool] | None = None) -> Rows:
         rows = np.flatnonzero(self.tiers).astype(np.int32)
-        if model is None:
+        if is_wanted is None:
             return rows
-        is_wanted = np.array([family.model == model for family in self.families], np.bool_)
-        return rows.compress(is_wanted[self.family_ids[rows]])
+        return rows.compress(np.array([is_wanted(each) for each in self.families], np.bool_)[self.family_ids[rows]])
 
     def unreachable_rows(self) -> Rows:
         """Stored blocks with an ancestor that is not stored."""
@@ -113,7 +127,14 @@ class BlockIndex:
             self._family_ids[family] = len(self.families)
             self.families.append(family)
             self.family_bytes = np.append(self.family_bytes, family.block_bytes)
+            self._family_blocks = np.append(self._family_blocks, 0)
         return self._family_ids[family]
+
+    def _count(self, rows: Rows, stored: bool) -> None:
+        if len(rows):
+            self._family_blocks += np.bincount(self.family_ids[rows], minlength=len(self.families)) * (2 * stored - 1)
+            if self.on_change:
+                self.on_change(rows, stored)
 
     def _break_cycles(self, rejoined: Rows) -> None:
         """Callers can name parents in a circle, and a circle has no leaf, so it would never be evicted."""

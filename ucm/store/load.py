@@ -1,13 +1,14 @@
 """A load: lease the blocks, copy them layer by layer, release them."""
 
-import functools
+from collections.abc import Callable
 
 from ucm import checks
-from ucm.spec import KVSpec
 from ucm.store.index import GPU, HOST
-from ucm.store.part_loader import PartLoader
+from ucm.store.lease import Lease
+from ucm.store.part_loader import Outlet, PartLoader
 from ucm.store.request import Part
 from ucm.store.runtime import Runtime
+from ucm.store.tier_lease import Promotion, TierLease
 from ucm.transfer.pipeline import Pipeline
 from ucm.transfer.routes import Route
 
@@ -19,27 +20,40 @@ class Load:
     """
 
     def __init__(
-        self, runtime: Runtime, spec: KVSpec, route: Route, tiers: int, parts: list[Part], layers: range
+        self,
+        runtime: Runtime,
+        route: Route,
+        reachable: int,
+        parts: list[Part],
+        layers: range,
+        *,
+        promote: bool,
+        outlet: Outlet | None = None,
     ) -> None:
-        self.model = spec.model
+        self._family = parts[0].family
         self._runtime = runtime
         self._layers = layers
         self._wanted = parts[0].first + len(parts[0].keys)
         self._windows = [(part.first, part.window_blocks) for part in parts if part.first]
+        self._ends: list[Callable[[int], None]] = []
         settings = runtime.settings
-        self._pipeline = Pipeline(self._wanted, settings.lookahead_layers, settings.load_timeout_s)
-        fence = route.device.fence()
-        loaders = []
-        if runtime.admit(self):
-            promote_to = tiers & (GPU | HOST) if len(layers) == spec.layers else 0
-            for part in parts:
-                lease = runtime.tiers.lease(part.family, part.keys, tiers, promote_to)
-                self._pipeline.cut(part.first + len(lease.rows))
-                loaders.append(PartLoader(runtime, route, fence, self._pipeline, part, lease))
-        else:
+        self._pipeline = Pipeline(self._wanted, 0 if outlet else settings.lookahead_layers, settings.load_timeout_s)
+        fence, steps = route.device.fence(), []
+        if not runtime.admit(self):
             self._pipeline.cut(0)
-        steps = [step for loader in loaders for step in loader.steps(layers)]
-        self._pipeline.start(steps, functools.partial(self._end, loaders))
+        for part in parts if self._pipeline.intact else []:
+            leases = self._lease(part, reachable, route)
+            starts = (0, leases[0].count)
+            loaders = [
+                PartLoader(route, fence, self._pipeline, part, *pair, outlet)
+                for pair in zip(leases, starts, strict=False)
+            ]
+            self._pipeline.cut(part.first + sum(lease.count for lease in leases))
+            if promote:
+                self._promote(part, loaders, reachable)
+            self._ends += [loader.end for loader in loaders]
+            steps += [step for loader in loaders for step in loader.steps(layers, runtime)]
+        self._pipeline.start(steps, self._end)
 
     def wait_layer(self, layer: int) -> int:
         """Waits until this layer and those before it are in their pages, and verified."""
@@ -68,10 +82,28 @@ class Load:
         # A shorter prefix needs an earlier window than the one that was asked for.
         return count if count == self._wanted or all(first <= count - window for first, window in self._windows) else 0
 
-    def _end(self, loaders: list[PartLoader]) -> None:
+    def _lease(self, part: Part, reachable: int, route: Route) -> list[Lease]:
+        """The leading blocks from this process's own tiers, and the rest from below."""
+        tiers, lower = self._runtime.tiers, self._runtime.lower
+        own = TierLease(tiers, part.family, part.keys, reachable) if tiers.memory else Lease()
+        if not lower or own.count == len(part.keys) or not part.own_layers(self._layers):
+            return [own]
+        return [own, lower.lease(part, own.count, part.own_layers(self._layers), route.device)]
+
+    def _promote(self, part: Part, loaders: list[PartLoader], reachable: int) -> None:
+        tiers, count = self._runtime.tiers, sum(loader.lease.count for loader in loaders)
+        bypasses_host = tiers.is_staging or (bool(loaders[0].lease.runs) and not loaders[0].route.reads_into_host())
+        into = reachable & sum(tiers.memory) & ~(HOST * bypasses_host)
+        if into & GPU or (into and (len(loaders) > 1 or loaders[0].lease.runs)):
+            promotion = Promotion(tiers, part.family, part.keys[:count], into)
+            for loader in loaders:
+                loader.targets = promotion.targets
+            self._ends.append(lambda intact: promotion.end(intact - part.first, loaders[0].filled & loaders[-1].filled))
+
+    def _end(self) -> None:
         counters, intact = self._runtime.tiers.counters, self._pipeline.intact
-        for loader in loaders:
-            loader.release(intact)
+        while self._ends:
+            self._ends.pop(0)(intact)
         counters.add("failed_loads", intact < self._wanted)
         counters.add("load_timeouts", self._pipeline.timed_out)
         self._runtime.dismiss(self)

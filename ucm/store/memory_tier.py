@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ucm.arrays import Grid, Int64s, Mask, Rows, add_at, grown, round_up
+from ucm.arrays import Int64s, Mask, Rows, add_at, grown, round_up
 from ucm.eviction import Policy
 from ucm.metrics import Counters, TierStats
 from ucm.storage_backends.extents import Extents
 from ucm.storage_backends.family import Family
 from ucm.store.index import DISK, GPU, HOST, BlockIndex
+from ucm.store.lease import Packed
 
 ALIGN_BYTES = 16  # blocks start where a kernel can use its widest words
 
@@ -23,6 +24,7 @@ class Slots:
     positions: Int64s  # of each block, in the caller's list
     rows: Rows
     offsets: Int64s
+    charged_bytes: int = 0  # to the tenant's quota, while they are reserved
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -30,8 +32,8 @@ class Slots:
     def __getitem__(self, chosen: slice | Mask) -> "Slots":
         return Slots(self.tier, self.family, self.positions[chosen], self.rows[chosen], self.offsets[chosen])
 
-    def pages(self) -> Grid:
-        return self.family.pages_at(self.offsets, self.tier.address)
+    def packed(self) -> Packed:
+        return Packed(self.positions, self.offsets + self.tier.address)
 
 
 class MemoryTier:
@@ -62,6 +64,11 @@ class MemoryTier:
 
     def stats(self) -> TierStats:
         return TierStats(self._blocks, self.size_bytes - self._extents.free_bytes, self.size_bytes)
+
+    def fragmented_bytes(self) -> int:
+        """Free, but in pieces too small for the largest kind of block."""
+        slot_bytes = min(self.size_bytes, int(_slot_bytes(self._index.family_bytes).max(initial=1)))
+        return self._extents.leftover_bytes(slot_bytes)
 
     def reserve(self, family: Family, positions: Int64s, rows: Rows) -> Slots:
         """Room for as many leading blocks as eviction can make. The caller keeps the rows pinned."""

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from ucm.arrays import NO_ROW, Keys, Rows, leading
+from ucm.arrays import NO_ROW, Rows, leading
 from ucm.store.index import DISK, GPU, HOST
 from ucm.store.memory_tier import Slots
 from ucm.store.request import Part
@@ -18,7 +18,8 @@ class Placement:
     Positions in the arguments count from the start of the call.
     """
 
-    def __init__(self, tiers: Tiers, part: Part, parent: Keys | None, reachable: int) -> None:
+    def __init__(self, tiers: Tiers, part: Part, reachable: int) -> None:
+        parent = part.parent
         self.part = part
         self.tier = tiers.memory.get(HOST) or tiers.memory[GPU]
         self.reserved: list[Slots] = []
@@ -31,10 +32,10 @@ class Placement:
             self._rows: Rows = self._pinned[len(self._pinned) - len(part.keys) :]
             tiers.touch(self._rows)
             if tiers.disk:  # the disk may have evicted, or failed to write, blocks that the host still has
-                tiers.disk.writer.queue(part.family, self._rows, just_published=False)
-        # A window's blocks are of use without those before them, so they have no parents.
+                own = self._rows[tiers.index.are_of(self._rows, part.family)]
+                tiers.disk.writer.queue(part.family, own, just_published=False)
         self._parents = np.full(len(self._rows), NO_ROW, np.int32)
-        if not part.window_blocks:
+        if part.family.is_chained:
             self._parents[int(parent is None) :] = self._pinned[:-1]
 
     def is_pending(self) -> bool:
@@ -51,7 +52,7 @@ class Placement:
         with self._tiers.lock:
             index, start, stop = self._tiers.index, self._next, min(stop - self.part.first, len(self._rows))
             missing = start + np.flatnonzero(~index.is_in(self._rows[start : max(start, stop)], self._stored_in))
-            slots = self.tier.reserve(self.part.family, missing, self._rows[missing])
+            slots = self._tiers.reserve(self.tier, self.part.family, missing, self._rows[missing])
             self._next = int(missing[len(slots)]) if len(slots) < len(missing) else max(start, stop)
             if len(slots):
                 self.reserved.append(slots)
@@ -67,12 +68,16 @@ class Placement:
             if slots.tier is self.tier:
                 index.describe(slots.rows, self._parents[slots.positions], slots.family)
                 # Another save of the same prefix may have been faster.
-                new = slots.tier.publish(slots, ~index.is_in(slots.rows, self._stored_in))
+                new = self._tiers.publish(
+                    slots, ~index.is_in(slots.rows, self._stored_in) & index.are_of(slots.rows, slots.family)
+                )
                 self._tiers.counters.add("saved_blocks", len(new))
                 if writer:
                     writer.queue(slots.family, new.rows, just_published=True)
+                if self._tiers.on_saved:
+                    self._tiers.on_saved(slots.family, new.rows)
             else:
-                slots.tier.publish(slots, index.tiers[slots.rows] != 0)
+                self._tiers.publish(slots, index.tiers[slots.rows] != 0)
         self.reserved = []
         self._tiers.lock.notify_all()
 
@@ -90,7 +95,7 @@ class Placement:
     def release(self) -> None:
         with self._tiers.lock:
             for slots in self.reserved:
-                slots.tier.cancel(slots)
+                self._tiers.publish(slots, np.zeros(len(slots), np.bool_))
             self.reserved = []
             self._tiers.unpin(self._pinned)
 

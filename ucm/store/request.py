@@ -8,7 +8,6 @@ from typing import NamedTuple
 from ucm.arrays import Grid, Int64s, Keys, Mask, spans
 from ucm.sizes import KIB, MIB
 from ucm.storage_backends.family import Family
-from ucm.store.memory_tier import Slots
 from ucm.transfer.device import Stream
 from ucm.transfer.pages import GroupPages
 
@@ -41,6 +40,7 @@ class Part:
     first: int
     keys: Keys
     page_ids: Int64s
+    parent: Keys | None = None  # of a save's first block
 
     def own_layers(self, layers: range) -> range:
         """The same layers, counted within the group."""
@@ -51,14 +51,13 @@ class Part:
             for table in self.pages.tables(tile.layers, tile.page_ids, tile.packed, to_pages):
                 stream.copy(table)
 
-    def tiles(self, slots: Slots, layers: range) -> Iterator[Tile]:
-        """Cuts a copy into steps."""
+    def tiles(self, positions: Int64s, addresses: Int64s, layers: range) -> Iterator[Tile]:
+        """Cuts the copy of whole blocks in memory into steps."""
         step_pages = max(1, _STEP_BYTES // self.family.page_bytes)
-        by_layer, by_block = slots.pages()
-        page_ids, longest = self.page_ids[slots.positions], _GOOD_RUN_BYTES // self.family.page_bytes
-        for some in spans(layers, step_pages // max(1, len(slots)), longest):
+        by_layer = self.family.pages_at(addresses).by_layer
+        page_ids, longest = self.page_ids[positions], _GOOD_RUN_BYTES // self.family.page_bytes
+        for some in spans(layers, step_pages // max(1, len(positions)), longest):
             step_blocks = step_pages // len(some)
-            for start in range(0, len(slots), step_blocks):
+            for start in range(0, len(positions), step_blocks):
                 cut = slice(start, start + step_blocks)
-                packed = Grid(by_layer[some.start : some.stop], by_block[cut])
-                yield Tile(some, slots.positions[cut], page_ids[cut], packed)
+                yield Tile(some, positions[cut], page_ids[cut], Grid(by_layer[some.start : some.stop], addresses[cut]))

@@ -4,9 +4,15 @@ import os
 import threading
 from typing import Protocol
 
+import numpy as np
+
+from ucm.arrays import Keys, Mask, leading
 from ucm.errors import StoreClosedError
 from ucm.settings import Settings
-from ucm.store.tiers import Tiers, check_budgets
+from ucm.storage_backends.family import Family
+from ucm.store.cluster.cluster import Cluster, open_remotes
+from ucm.store.lower import Lower
+from ucm.store.tiers import Sharing, Tiers, check_budgets
 from ucm.transfer import routes
 from ucm.transfer.routes import GpuRoute, Route
 from ucm.workers import Workers
@@ -20,7 +26,7 @@ _SAVE_THREADS = 4
 
 
 class Transfer(Protocol):
-    model: str
+    _family: Family
 
     def cancel(self) -> None: ...
 
@@ -29,8 +35,10 @@ class Transfer(Protocol):
 
 
 class Runtime:
-    def __init__(self, settings: Settings) -> None:
-        check_budgets(settings)
+    def __init__(self, settings: Settings, daemon: Lower | None = None, sharing: Sharing | None = None) -> None:
+        if not daemon:
+            check_budgets(settings)
+        remotes = open_remotes(settings)
         self.settings = settings
         self.pool_device: str | None = None
         self._routes: dict[str, Route] = {"cpu": Route()}
@@ -43,11 +51,13 @@ class Runtime:
             gpu = routes.open_gpu(None)
             self.pool_device, self._routes[gpu.name] = gpu.name, GpuRoute(gpu, settings.gds)
             pool = gpu.allocate(settings.gpu_size)
-        self.tiers = Tiers(settings, pool)
-        drives = len(settings.disk_path) if settings.disk_size else 0
+        self.tiers = Tiers(settings, pool, sharing)
+        self.lower = daemon or (Cluster(remotes, self.tiers, settings) if remotes else None)
+        sources = (len(settings.disk_path) if settings.disk_size else 0) + bool(self.lower)
         self.copiers = Workers("copy", min(_MAX_COPY_THREADS, len(os.sched_getaffinity(0))))
-        self.readers = Workers("read", min(_MAX_READ_THREADS, _READ_THREADS_PER_DRIVE * drives))
+        self.readers = Workers("read", min(_MAX_READ_THREADS, _READ_THREADS_PER_DRIVE * sources))
         self.savers = Workers("save", _SAVE_THREADS)
+        self.publishers = Workers("publish", _SAVE_THREADS)  # they never wait for room, since they free it
 
     @property
     def is_usable(self) -> bool:
@@ -87,6 +97,33 @@ class Runtime:
         with self._lock:
             return list(self._transfers)
 
+    def contains(self, family: Family, keys: Keys, reachable: int, is_lookup: bool = False) -> Mask:
+        stored = self.tiers.contains(keys, reachable) if self.tiers.memory else np.zeros(len(keys), np.bool_)
+        if self.lower and (start := leading(stored)) < len(keys):
+            stored[start:] |= self.lower.contains(family, keys[start:], is_lookup)
+        return stored
+
+    def delete(self, family: Family, keys: Keys) -> int:
+        if self.lower:  # first, or a load could bring the blocks up again
+            self.lower.delete(family, keys)
+        return self.tiers.delete(keys)
+
+    def clear(self, model: str | None, tenant: str | None) -> int:
+        """None stands for every model, and for every tenant that this process may clear."""
+
+        def is_wanted(family: Family) -> bool:
+            return model in (None, family.model) and tenant in (None, family.tenant)
+
+        for transfer in self.transfers():
+            if is_wanted(transfer._family):
+                transfer.cancel()
+        deleted = 0
+        try:
+            deleted = self.lower.clear(model, tenant) if self.lower else 0
+        finally:
+            deleted = max(deleted, self.tiers.delete(is_wanted=is_wanted))
+        return deleted
+
     def refuse_new_work(self) -> bool:
         """True for the one caller that gets to close the store."""
         with self._lock:
@@ -94,7 +131,12 @@ class Runtime:
             return was_usable
 
     def shut_down(self) -> None:
-        stopped = [pool.stop(self.settings.load_timeout_s) for pool in (self.savers, self.readers, self.copiers)]
+        stopped = [
+            pool.stop(self.settings.load_timeout_s)
+            for pool in (self.publishers, self.savers, self.readers, self.copiers)
+        ]
+        if self.lower:
+            self.lower.close()
         stopped.append(self.tiers.disk.close() if self.tiers.disk else True)
         if not all(stopped):
             return  # a stuck thread may wake up and use the memory, which its task keeps alive

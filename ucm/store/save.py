@@ -1,23 +1,22 @@
 """A save: reserve room, copy the pages, publish the blocks."""
 
+import contextlib
+import functools
 import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from types import TracebackType
 
 from ucm import checks
-from ucm.arrays import Keys
 from ucm.errors import InvalidArgumentError
 from ucm.sizes import MIB
-from ucm.spec import KVSpec
 from ucm.store.load import Load
-from ucm.store.placement import Placement
+from ucm.store.placer import Placer, Room, TierPlacer
 from ucm.store.request import Part, Tile
 from ucm.store.runtime import Runtime
-from ucm.store.write_behind import segment_blocks
 from ucm.transfer.device import Device
 from ucm.transfer.gate import Gate
 
@@ -35,18 +34,17 @@ class Save:
     def __init__(
         self,
         runtime: Runtime,
-        spec: KVSpec,
         device: Device,
-        tiers: int,
+        reachable: int,
         parts: list[Part],
-        parents: list[Keys | None],
         count_stored: Callable[[], int],
         after: Load | None,
     ) -> None:
-        self.model = spec.model
+        self._family = parts[0].family
         self._runtime = runtime
-        self._spec = spec
         self._device = device
+        self._wanted = parts[0].first + len(parts[0].keys)
+        self._layers = range(sum(part.family.layers for part in parts))
         self._count_stored = count_stored
         self._after = after
         self._gate = Gate()
@@ -54,30 +52,33 @@ class Save:
         self._ended = threading.Event()
         self._committed = False
         self._count = 0
-        self._layers_left = set(range(spec.layers))
-        self._layer_bytes = 0
+        self._layers_left = set(self._layers)
         self._held_back: list[tuple[int, object]] = []  # layers, with the fences behind their writes
         self._copies: list[Future[None]] = []
-        self._placements: list[Placement] = []
+        self._placers: list[Placer] = []
+        self._rooms: dict[Placer, list[Room]] = {}  # reserved, and not published yet
         with self._lock:
-            if runtime.admit(self):
-                pairs = zip(parts, parents, strict=True)
-                self._placements = [Placement(runtime.tiers, part, parent, tiers) for part, parent in pairs]
-            else:
+            if not runtime.admit(self):
                 runtime.tiers.counters.add("dropped_saves")
                 self.cancel()
+                return
+            if reachable & sum(runtime.tiers.memory):
+                timeout_s = runtime.settings.save_timeout_s
+                self._placers.append(TierPlacer(runtime.tiers, parts, reachable, self._gate, timeout_s))
+            self._placers += runtime.lower.placers(parts, device) if runtime.lower else []
 
     def save_layer(self, layer: int) -> None:
         """Says that the engine has written this layer's pages, or queued that work. They may be copied."""
-        layer = checks.whole_number("layer", layer, 0, self._spec.layers - 1)
+        layer = checks.whole_number("layer", layer, 0, self._layers[-1])
         with self._lock:
             if layer not in self._layers_left:
                 raise InvalidArgumentError(f"layer {layer} was saved already")
             if self._gate.is_open:
-                if len(self._layers_left) == self._spec.layers:
-                    self._reserve_ahead()
+                if len(self._layers_left) == len(self._layers):
+                    self._reserve(None)  # the blocks that find no room now are copied after the commit
                 self._held_back.append((layer, self._device.fence()))
-                if len(self._held_back) * self._layer_bytes >= _LEAST_COPY_BYTES:
+                sizes = (len(blocks.positions) * part.family.page_bytes for part, blocks in self._all_rooms())
+                if len(self._held_back) * max(sizes, default=0) >= _LEAST_COPY_BYTES:
                     self._copy_held_back()
             self._layers_left.remove(layer)
 
@@ -89,14 +90,18 @@ class Save:
             if not self._committed:
                 self._committed = True
                 fence, started_at = self._device.fence(), time.monotonic()
-                self._runtime.savers.start(lambda: self._finish(fence, started_at))
+                rest = functools.partial(self._runtime.savers.start, lambda: self._save_the_rest(fence, started_at))
+                if self._rooms or self._after:
+                    self._runtime.publishers.start(lambda: self._publish_layers(then=rest))
+                else:
+                    rest()
         return self
 
     def wait(self, timeout_s: float | None = None) -> int:
         """How many leading blocks are now stored. With `timeout_s`, raises TimeoutError while it goes on."""
         if not self._committed:
             raise InvalidArgumentError("commit() or abort() the save before waiting for it")
-        if not self._ended.wait(timeout_s):
+        if not self._ended.wait(timeout_s and min(timeout_s, threading.TIMEOUT_MAX)):
             raise TimeoutError(f"the save is still running after {timeout_s} s")
         return self._count
 
@@ -131,14 +136,12 @@ class Save:
         if self._committed:
             self._ended.wait()
 
-    def _reserve_ahead(self) -> None:
-        """Takes what room there is without waiting. The other blocks are copied after the commit."""
-        tier = self._placements[0].tier
-        first = min(placement.next_position() for placement in self._placements)
-        for placement in self._placements:
-            placement.reserve(first + max(1, tier.size_bytes // self._spec.block_bytes))
-        reserved = (slots for placement in self._placements for slots in placement.reserved)
-        self._layer_bytes = max((len(slots) * slots.family.page_bytes for slots in reserved), default=0)
+    def _all_rooms(self) -> Iterator[Room]:
+        return itertools.chain.from_iterable(self._rooms.values())
+
+    def _reserve(self, waiting_since: float | None, placers: list[Placer] | None = None) -> None:
+        asked = ((placer, placer.reserve(waiting_since)) for placer in placers or self._placers)
+        self._rooms = {placer: rooms for placer, rooms in asked if rooms}
 
     def _copy_held_back(self) -> None:
         held_back, self._held_back = sorted(self._held_back, key=lambda held: held[0]), []
@@ -147,10 +150,9 @@ class Save:
             self._start_copies(range(layers[0], layers[-1] + 1), fences)
 
     def _start_copies(self, layers: range, fences: Sequence[object]) -> None:
-        for placement in self._placements:
-            for reserved in placement.reserved:
-                for tile in placement.part.tiles(reserved, placement.part.own_layers(layers)):
-                    self._copies.append(self._runtime.copiers.submit(self._copy, placement.part, tile, fences))
+        for part, blocks in self._all_rooms():
+            for tile in part.tiles(*blocks, part.own_layers(layers)):
+                self._copies.append(self._runtime.copiers.submit(self._copy, part, tile, fences))
 
     def _copy(self, part: Part, tile: Tile, fences: Sequence[object]) -> None:
         stream = self._device.stream()
@@ -163,36 +165,29 @@ class Save:
                 finally:
                     stream.synchronize()
 
-    def _finish(self, fence: object, started_at: float) -> None:
-        try:
+    def _publish_layers(self, then: Callable[[], None]) -> None:
+        is_sound = False
+        with _dropping_on_error():
             self._copy_held_back()
-            complete = self._gate.is_open and (self._after is None or self._after._succeeded())
-            complete = complete and self._publish() and self._save_the_rest(fence, started_at)
-            self._runtime.tiers.counters.add("dropped_saves", not complete)
-        except Exception:
-            _log.exception("a save failed, and is dropped")
-            self._runtime.tiers.counters.add("dropped_saves")
-        self._gate.close()
-        self._end(before=self._release)
+            is_sound = self._gate.is_open and (self._after is None or self._after._succeeded()) and self._publish()
+        if is_sound:
+            then()
+        else:
+            self._finish()
 
-    def _save_the_rest(self, fence: object, progress_at: float) -> bool:
-        """A segment's worth at a time, so that the disk writes one while the next is copied."""
-        timeout_s = self._runtime.settings.save_timeout_s
-        step = min(segment_blocks(placement.part.family) for placement in self._placements)
-        step = min(step, max(1, self._placements[0].tier.size_bytes // self._spec.block_bytes))
-        while pending := [placement for placement in self._placements if placement.is_pending()]:
-            stop = min(placement.next_position() for placement in pending) + step
-            with self._runtime.tiers.lock:
-                while not sum(placement.reserve(stop) for placement in pending):
-                    if not self._gate.is_open or not pending[0].wait_for_room(progress_at, timeout_s):
-                        return False
-            self._start_copies(range(self._spec.layers), [fence])
-            if not self._publish():
-                return False
-            progress_at = time.monotonic()
-        for placement in self._placements:
-            placement.wait_until_unstaged(progress_at, timeout_s, self._gate)
-        return True
+    def _save_the_rest(self, fence: object, progress_at: float) -> None:
+        with _dropping_on_error():
+            unfinished = self._placers if self._gate.is_open else []
+            while unfinished:
+                self._reserve(progress_at, unfinished)
+                self._start_copies(self._layers, [fence])
+                unfinished = list(self._rooms) if self._publish() else []
+                progress_at = time.monotonic()
+        self._finish()
+
+    def _finish(self) -> None:
+        self._gate.close()
+        self._end(is_last=True)
 
     def _publish(self) -> bool:
         copies, self._copies = self._copies, []
@@ -200,22 +195,30 @@ class Save:
         for copy in copies:
             copy.result()
         with self._gate as is_open:  # so nothing appears after cancel() returns
-            if is_open:
-                with self._runtime.tiers.lock:
-                    for placement in self._placements:
-                        placement.publish()
+            for placer in self._rooms if is_open else []:
+                placer.publish()
             return is_open
 
     def _release(self) -> None:
-        placements, self._placements = self._placements, []
-        for placement in placements:
-            placement.release()
+        placers, self._placers, self._rooms = self._placers, [], {}
+        for placer in placers:
+            placer.release()
 
-    def _end(self, before: Callable[[], None] | None = None) -> None:
+    def _end(self, is_last: bool = False) -> None:
+        """`cancel` may come here first, while the saving thread still holds the room."""
         with self._lock:
             if not self._ended.is_set():
                 self._count = self._count_stored()
-            if before:
-                before()
+            if is_last:
+                self._runtime.tiers.counters.add("dropped_saves", self._count < self._wanted)
+                self._release()
             self._runtime.dismiss(self)
             self._ended.set()
+
+
+@contextlib.contextmanager
+def _dropping_on_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        _log.exception("a save failed, and is dropped")

@@ -10,16 +10,18 @@ from ucm.errors import InvalidArgumentError
 from ucm.metrics import Stats
 from ucm.settings import Settings, read_settings
 from ucm.spec import KVSpec
+from ucm.store.lower import Lower
 from ucm.store.records import Records
 from ucm.store.runtime import Runtime
+from ucm.store.tiers import Sharing
 from ucm.store.view import KV, KVView
 
 
 class Store:
-    """An embedded store. Any number of threads may use it."""
+    """A store, embedded or reached through its daemon. Any number of threads may use it."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._runtime = Runtime(settings)
+    def __init__(self, settings: Settings, daemon: Lower | None = None, sharing: Sharing | None = None) -> None:
+        self._runtime = Runtime(settings, daemon, sharing)
         self._failure_reported = False
         atexit.register(self.close)
 
@@ -46,10 +48,7 @@ class Store:
         self._runtime.check_usable()
         if model is not None:
             checks.text("model", model)
-        for transfer in self._runtime.transfers():
-            if model in (None, transfer.model):
-                transfer.cancel()
-        return self._runtime.tiers.delete(model=model)
+        return self._runtime.clear(model, None)
 
     def check(self, on_progress: Callable[[int], None] | None = None) -> int:
         """Reads everything on disk, and drops and counts the damaged blocks. Progress comes in bytes."""
@@ -58,11 +57,14 @@ class Store:
         before = tiers.counters.snapshot()["damaged_blocks"]
         if tiers.disk:
             tiers.disk.verify(on_progress or (lambda _: None))
-        return tiers.counters.snapshot()["damaged_blocks"] - before
+        below = self._runtime.lower.check() if self._runtime.lower else 0
+        return tiers.counters.snapshot()["damaged_blocks"] - before + below
 
     def stats(self) -> Stats:
-        routes = self._runtime.gpu_routes()
-        return self._runtime.tiers.stats({name: route.describe() for name, route in routes.items()})
+        runtime = self._runtime
+        paths = {name: route.describe() for name, route in runtime.gpu_routes().items()}
+        own = runtime.tiers.stats(paths, len(runtime.transfers()))
+        return runtime.lower.stats(own) if runtime.lower else own
 
     def close(self) -> None:
         """Flushes, and frees the memory and the folders. Loads and uncommitted saves are cancelled."""
@@ -91,6 +93,8 @@ class Store:
     def _flush(self, retry: bool) -> None:
         for transfer in self._runtime.transfers():
             transfer._settle()
+        if self._runtime.lower:
+            self._runtime.lower.flush(closing=not self._runtime.is_usable)
         if disk := self._runtime.tiers.disk:
             self._failure_reported = True
             disk.flush(retry)

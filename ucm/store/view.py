@@ -1,18 +1,19 @@
 """The store as one spec sees it, with or without an engine's tensors."""
 
+import contextlib
 import functools
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ucm import checks
-from ucm.arrays import Keys, Rows, leading
+from ucm.arrays import Keys, leading
 from ucm.errors import InvalidArgumentError
 from ucm.keys import digest_of, key_array
 from ucm.spec import KVSpec
-from ucm.storage_backends.family import Family
+from ucm.storage_backends.family import Family, family_label
 from ucm.store.index import DISK, GPU, HOST
 from ucm.store.load import Load
 from ucm.store.request import Part
@@ -24,15 +25,14 @@ from ucm.transfer.pages import check_pages
 class Pin:
     """Keeps `count` leading blocks in the store until it is released. Also a context manager."""
 
-    def __init__(self, runtime: Runtime, rows: Rows, count: int) -> None:
+    def __init__(self, count: int, releases: list[Callable[[], None]]) -> None:
         self.count = count
-        self._tiers = runtime.tiers
-        self._rows = rows
+        self._releases = releases
 
     def release(self) -> None:
-        with self._tiers.lock:
-            rows, self._rows = self._rows, self._rows[:0]
-            self._tiers.unpin(rows)
+        with contextlib.suppress(IndexError):
+            while True:
+                self._releases.pop()()
 
     def __enter__(self) -> "Pin":
         return self
@@ -48,16 +48,17 @@ class KVView:
         self.spec = spec
         self._runtime = runtime
         self._reachable = GPU | HOST | DISK
-        label = json.dumps({"model": spec.model}).encode()
-        self._families = [
-            Family(digest_of(spec._namespace, b"%d" % number), len(group.layers), group.page_bytes, label)
-            for number, group in enumerate(spec._page_groups)
-        ]
+        self._families = []
+        for number, group in enumerate(spec._page_groups):
+            label = family_label(spec.model, 0 if number else spec.block_tokens, unchained=group.window_blocks > 0)
+            self._families.append(
+                Family(digest_of(spec._namespace, b"%d" % number), len(group.layers), group.page_bytes, label)
+            )
 
     def lookup(self, keys: Sequence[bytes]) -> int:
         """How many leading blocks are stored. Of a window group, only the window before that point must be."""
         self._runtime.check_usable()
-        count = self._count_stored(key_array(keys))
+        count = self._count_stored(key_array(keys), is_lookup=True)
         self._runtime.tiers.counters.add("lookup_blocks", len(keys))
         self._runtime.tiers.counters.add("lookup_hit_blocks", count)
         return count
@@ -65,34 +66,37 @@ class KVView:
     def prefetch(self, keys: Sequence[bytes]) -> Load:
         """A hint: brings the stored prefix from disk into the host tier, if there is one. Returns at once."""
         array = key_array(keys)
-        count = self._count_stored(array) if self._runtime.settings.host_size else 0
-        route, parts = self._runtime.route_to("cpu"), self._needed_parts(array[:count])
-        return Load(self._runtime, self.spec, route, HOST | DISK, parts, range(self.spec.layers))
+        has_host_tier = self._runtime.lower or self._runtime.settings.host_size
+        parts = self._needed_parts(array[: self._count_stored(array) if has_host_tier else 0])
+        route, layers = self._runtime.route_to("cpu"), range(self.spec.layers)
+        return Load(self._runtime, route, HOST | DISK, parts, layers, promote=True)
 
     def pin(self, keys: Sequence[bytes]) -> Pin:
         """Protects the stored prefix from eviction. It may still move from memory to disk."""
         self._runtime.check_usable()
-        array, tiers = key_array(keys), self._runtime.tiers
-        with tiers.lock:
-            count = self._count_stored(array)
-            rows = tiers.index.pin_keys(np.concatenate([part.keys for part in self._needed_parts(array[:count])]))
-        return Pin(self._runtime, rows, count)
+        array, tiers, lower = key_array(keys), self._runtime.tiers, self._runtime.lower
+        releases: list[Callable[[], None]] = []
+        for part in self._needed_parts(array := array[: self._count_stored(array)]):
+            with tiers.lock:
+                releases.append(functools.partial(tiers.unpin, tiers.index.pin_keys(part.keys)))
+            releases += [lower.pin(part.family, part.keys)] if lower else []
+        return Pin(self._count_stored(array), releases)  # some may have gone before the pin held
 
     def delete(self, keys: Sequence[bytes]) -> None:
         """Removes the blocks from every tier for good, pinned or not."""
         self._runtime.check_usable()
         array = key_array(keys)
-        self._runtime.tiers.delete(np.concatenate([family.stored_keys(array) for family in self._families]))
+        for family in self._families:
+            self._runtime.delete(family, family.stored_keys(array))
 
-    def _count_stored(self, keys: Keys) -> int:
+    def _count_stored(self, keys: Keys, is_lookup: bool = False) -> int:
         count, windows = len(keys), []
-        with self._runtime.tiers.lock:
-            for family, group in zip(self._families, self.spec._page_groups, strict=True):
-                stored = self._runtime.tiers.contains(family.stored_keys(keys[:count]), self._reachable)
-                if group.window_blocks:
-                    windows.append((stored, group.window_blocks))
-                else:
-                    count = leading(stored)
+        for family, group in zip(self._families, self.spec._page_groups, strict=True):
+            stored = self._runtime.contains(family, family.stored_keys(keys[:count]), self._reachable, is_lookup)
+            if group.window_blocks:
+                windows.append((stored, group.window_blocks))
+            else:
+                count = leading(stored)
         if not windows:
             return count
         ends = np.arange(count + 1)
@@ -124,25 +128,27 @@ class KV(KVView):
         self._pages, device = check_pages(spec, pages)
         if device != runtime.pool_device:
             self._reachable = HOST | DISK
-            if HOST not in runtime.tiers.memory:
+            if HOST not in runtime.tiers.memory and not runtime.lower:
                 raise InvalidArgumentError(
                     f"the store's only tier is on {runtime.pool_device}, and the pages are on {device}"
                 )
         for family in self._families:
             runtime.tiers.check_fits(family)
+            if runtime.lower:
+                runtime.lower.check_fits(family)
         self._route = runtime.route_to(device)
 
     def load(self, keys: Sequence[bytes], page_ids: Any) -> Load:
         """Starts to copy the blocks into the pages, first layer first. A missing block shortens the count."""
-        parts = self._parts(key_array(keys), page_ids, distinct=True)
-        return Load(self._runtime, self.spec, self._route, self._reachable, parts, range(self.spec.layers))
+        parts = [self._stored_window(part) for part in self._parts(key_array(keys), page_ids, distinct=True)]
+        return Load(self._runtime, self._route, self._reachable, parts, range(self.spec.layers), promote=True)
 
     def load_layer(self, layer: int, keys: Sequence[bytes], page_ids: Any) -> Load:
         """Loads one layer of any blocks, in any order. `page_ids` is one flat list. Nothing is promoted."""
         layer = checks.whole_number("layer", layer, 0, self.spec.layers - 1)
         number = next(n for n, group in enumerate(self.spec._page_groups) if layer in group.layers)
         part = self._part(number, key_array(keys), page_ids, distinct=True, may_be_short=False)
-        return Load(self._runtime, self.spec, self._route, self._reachable, [part], range(layer, layer + 1))
+        return Load(self._runtime, self._route, self._reachable, [part], range(layer, layer + 1), promote=False)
 
     def save(self, keys: Sequence[bytes], page_ids: Any, *, parent: bytes | None = None) -> Save:
         """Starts to store the blocks that are not stored yet. `parent` is the key before the first, if any."""
@@ -162,14 +168,27 @@ class KV(KVView):
         if not isinstance(after, Load | None):
             raise InvalidArgumentError(f"after must be a load, not {type(after).__name__}")
         parts = self._parts(array, page_ids, distinct=False)
-        parents = [None if parent_key is None else part.family.stored_keys(parent_key) for part in parts]
+        if parent_key is not None:
+            parts = [replace(part, parent=part.family.stored_keys(parent_key)) for part in parts]
         count_stored = functools.partial(self._count_stored, array)
-        device = self._route.device
-        return Save(self._runtime, self.spec, device, self._reachable, parts, parents, count_stored, after)
+        return Save(self._runtime, self._route.device, self._reachable, parts, count_stored, after)
+
+    def _stored_window(self, part: Part) -> Part:
+        """A hit needs only a window group's last blocks, so a load skips earlier ones that are gone."""
+        spare = len(part.keys) - part.window_blocks
+        if part.first and spare < 0:
+            raise InvalidArgumentError(
+                f"a window of {part.window_blocks} blocks cannot load into {len(part.keys)} pages"
+            )
+        if not part.window_blocks or spare <= 0:
+            return part
+        stored = self._runtime.contains(part.family, part.keys[:spare], self._reachable)
+        skipped = spare - leading(stored[::-1])
+        return replace(part, first=part.first + skipped, keys=part.keys[skipped:], page_ids=part.page_ids[skipped:])
 
     def _parts(self, keys: Keys, page_ids: Any, distinct: bool) -> list[Part]:
         groups = len(self._families)
-        first_item = page_ids[0] if hasattr(page_ids, "__getitem__") and _length(page_ids) else None
+        first_item = page_ids[0] if _is_indexed(page_ids) and _length(page_ids) else None
         if not self.spec.groups or _length(first_item) is None:
             return [self._part(n, keys, page_ids, distinct, may_be_short=False) for n in range(groups)]
         if len(page_ids) != groups:
@@ -191,3 +210,7 @@ def _length(value: Any) -> int | None:
         return len(value)
     except TypeError:
         return None
+
+
+def _is_indexed(value: Any) -> bool:
+    return isinstance(value, Sequence) or hasattr(value, "shape")

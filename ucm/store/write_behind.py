@@ -1,6 +1,7 @@
 """Writes saved blocks from host memory to the drives, behind the engine's back."""
 
 import contextlib
+import errno
 import itertools
 import logging
 import threading
@@ -13,7 +14,7 @@ from ucm.arrays import Rows
 from ucm.metrics import Counters
 from ucm.sizes import MIB
 from ucm.storage_backends.family import Family
-from ucm.storage_backends.nvme.format import MAX_SEGMENT_BLOCKS
+from ucm.storage_backends.nvme.format import MAX_SEGMENT_BLOCKS, stored_block_bytes
 from ucm.store.disk_io import DiskIO, SegmentWrite
 from ucm.store.index import DISK, HOST, BlockIndex
 from ucm.store.memory_tier import MemoryTier, Slots
@@ -25,6 +26,7 @@ _log = logging.getLogger(__name__)
 # One layer of a full segment is then 1 MiB for a model of 32 layers, a size that drives read at full speed.
 _SEGMENT_BYTES = 32 * MIB
 _SEGMENTS_IN_FLIGHT_PER_DRIVE = 2
+_MAX_REFUSED_BATCHES = 4096
 
 # The index's `write_states`, for a block that is not on disk.
 _IDLE, _QUEUED, _FAILED, _REFUSED = range(4)
@@ -62,9 +64,14 @@ class WriteBehind:
         self._counters = counters
         self._queued: deque[tuple[Slots, Rows]] = deque()  # with their parents, pinned so that they stay on disk
         self._in_flight: deque[tuple[SegmentWrite, Slots, Rows]] = deque()
+        self._refused: deque[tuple[Family, Rows]] = deque(maxlen=_MAX_REFUSED_BATCHES)  # for a flush to retry
         self._queued_total = 0
         self._taken_total = 0
         self._drives = itertools.cycle(io.tier.drives)
+
+    @property
+    def queued_blocks(self) -> int:
+        return self._queued_total - self._taken_total
 
     def queue(self, family: Family, rows: Rows, just_published: bool) -> None:
         """Queues those of the blocks that are in host memory and neither on disk nor on their way there."""
@@ -99,8 +106,9 @@ class WriteBehind:
             with self._lock:
                 failure = failure if self._queue_failed() < self._failed_blocks else None
             self._failure = None
+            self._queue_refused()
             self.drain()
-            failure = self._failure or failure
+            failure = self._failure or failure or self._why_refused()
         self._failure, self._failed_blocks = None, 0
         return failure
 
@@ -110,6 +118,37 @@ class WriteBehind:
         for family_id in np.unique(family_ids):
             self.queue(self._index.families[family_id], rows[family_ids == family_id], just_published=False)
         return self._queued_total - before
+
+    def _queue_refused(self) -> None:
+        with self._lock:
+            for family, rows in self._take_refused():
+                self.queue(family, rows, just_published=False)
+
+    def _why_refused(self) -> OSError | None:
+        """A chain that fills the drives by itself loses its tail, as by eviction. Anything else is an error."""
+        with self._lock:
+            refused, parents = self._take_refused(), self._index.parents.data
+            if not refused:
+                return None
+            (family, rows), chain_bytes = refused[0], 0
+            row = int(rows[0])
+            while row := parents[row]:
+                chain_bytes += stored_block_bytes(family)
+            for _, rows in refused:
+                self._index.write_states[rows] = _IDLE
+            live_bytes = sum(ledger.live_bytes for ledger in self._io.tier.ledgers.values())
+        share = family.block_bytes / sum(each.block_bytes for each in {family for family, _ in refused})
+        return None if chain_bytes >= share * live_bytes / 2 else OSError(errno.ENOSPC, "pinned blocks fill disk_size")
+
+    def _take_refused(self) -> list[tuple[Family, Rows]]:
+        """Those that are still only in host memory, heads first."""
+        index, refused = self._index, []
+        while self._refused:
+            family, rows = self._refused.popleft()
+            waiting = (index.write_states[rows] == _REFUSED) & (index.tiers[rows] & (HOST | DISK) == HOST)
+            if len(rows := rows[waiting & index.are_of(rows, family)]):
+                refused.append((family, rows))
+        return refused
 
     def _pump(self) -> None:
         while self._in_flight and all(piece.done() for piece in self._in_flight[0][0].pieces):
@@ -145,6 +184,7 @@ class WriteBehind:
         if not has_room:
             slots, parents = self._take(family, len(self._queued[0][0]))
             self._counters.add("disk_blocks_refused", len(slots))
+            self._refused.append((family, slots.rows))
             self._let_go(slots, parents, _REFUSED)
             return
         slots, parents = self._take(family, min(drive.room_for(family), segment_blocks(family)))

@@ -6,19 +6,23 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ucm.transfer.gate import Gate
-from ucm.workers import Workers
 
 _log = logging.getLogger(__name__)
+
+
+class Executor(Protocol):
+    def start(self, task: Callable[[], None]) -> None:
+        """Queues the task. Tasks start in the order given."""
 
 
 class Step(NamedTuple):
     """Brings some blocks of `layer`, and perhaps of the layers after it. It is done when it returns."""
 
     layer: int
-    workers: Workers
+    workers: Executor
     run: Callable[[], None]
 
 
@@ -73,6 +77,10 @@ class Pipeline:
                 return self.intact
         self._abandon(timed_out=True)
         return self.intact
+
+    def first_missing_layer(self) -> int | None:
+        with self._lock:
+            return self._layers[self._oldest] if self._oldest < len(self._layers) else None
 
     def done(self) -> bool:
         if not self._ended and self._left_s() <= 0:

@@ -25,13 +25,25 @@ class Route:
         self.device = device
         self._per_thread = threading.local()
 
+    def reads_into_host(self) -> bool:
+        return True
+
     def read(self, run: Run, layers: range) -> Cells:
         """The cells last until this thread's next read."""
-        if not hasattr(self._per_thread, "host"):
-            self._per_thread.host = HostReadBuffer()
-        cells = run.read(layers, self._per_thread.host)
-        self.device.pin(self._per_thread.host.mapping)
+        buffer = self.host_buffer(0)
+        cells = run.read(layers, buffer)
+        self.device.pin(buffer.mapping)  # the read may have made it larger
         return cells
+
+    def host_buffer(self, size_bytes: int) -> HostReadBuffer:
+        """The calling thread's own."""
+        buffer: HostReadBuffer | None = getattr(self._per_thread, "host", None)
+        if buffer is None:
+            buffer = self._per_thread.host = HostReadBuffer()
+        if size_bytes:
+            buffer.fit(size_bytes)
+            self.device.pin(buffer.mapping)
+        return buffer
 
 
 class GpuRoute(Route):
@@ -46,6 +58,9 @@ class GpuRoute(Route):
         self._why_no_gds = {"on": None, "off": "gds is 'off'"}.get(gds_setting)
         if gds_setting == "auto":
             self._why_no_gds = gds.why_no_gds()
+
+    def reads_into_host(self) -> bool:
+        return bool(self._why_no_gds)
 
     def is_direct(self) -> bool:
         return not (self._why_no_gds or gds.why_no_gds())

@@ -66,3 +66,11 @@ def test_a_cache_that_was_never_used_stores_nothing(open_store, model):
     runner.generate(tokens(40), 1)
     runner.cache(torch.tensor([tokens(40) + tokens(40)])).close()
     assert store.stats().blocks == 2
+
+
+def test_prompt_lookup_decoding_works_on_a_miss_and_on_a_hit(open_store):
+    runner = Runner(model := tiny_model(), open_store(host_size="32MiB"))
+    input_ids = torch.tensor([prompt := tokens(20) * 2])
+    for _ in range(2):
+        with runner.cache(input_ids) as cache:
+            assert generate(model, cache, input_ids, prompt_lookup_num_tokens=3) == [plain_greedy(model, prompt, 20)]

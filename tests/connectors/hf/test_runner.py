@@ -157,6 +157,27 @@ def test_rotation_that_depends_on_the_length_is_not_shared(open_store):
     assert reused == [0, 0, 0, 32]
 
 
+def test_a_model_that_starts_again_past_its_original_length(open_store):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    lengths = {"original_max_position_embeddings": 48, "max_position_embeddings": 256}
+    model = tiny_model("phi3", rope_parameters=rope, **lengths)
+    runner = Runner(model, open_store(host_size="32MiB"))
+    assert [reused_by(runner, model, tokens(40), count=20) for _ in range(2)] == [0, 32]
+    prompts = [tokens(10), tokens(60)]
+    assert [each.tokens for each in runner.generate_batch(prompts, 8)] == [plain_greedy(model, p, 8) for p in prompts]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [("bart", {"decoder_layers": 3, "decoder_attention_heads": 4, "init_std": 0.3}), ("roberta", {"is_decoder": True})],
+)
+def test_models_that_count_positions_their_own_way(open_store, architecture, changes):
+    model = tiny_model(architecture, forced_eos_token_id=None, **changes)
+    prompts = [tokens(40), tokens(9, seed=1)]
+    results = Runner(model, open_store(host_size="32MiB")).generate_batch(prompts, 12)
+    assert [result.tokens for result in results] == [plain_greedy(model, prompt, 12) for prompt in prompts]
+
+
 def test_threads_may_share_a_runner(runner, model):
     prompts = [tokens(48) + tokens(20, seed) for seed in range(8)]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
@@ -173,6 +194,7 @@ def test_threads_may_share_a_runner(runner, model):
         ([1], {"max_new_tokens": -1}, "max_new_tokens"),
         ([1], {"temperature": -1}, "temperature"),
         ([1], {"top_p": 0}, "top_p"),
+        ([1], {"temprature": 1}, "did you mean 'temperature'"),
     ],
 )
 def test_a_bad_request_is_named(runner, prompt, options, cause):
@@ -184,6 +206,7 @@ def test_a_bad_request_is_named(runner, prompt, options, cause):
     ("make", "cause"),
     [
         (lambda: tiny_model("mamba"), "MambaForCausalLM"),
+        (lambda: tiny_model("gemma3_text", head_dim=16, use_bidirectional_attention=True), "see later ones"),
         (lambda: tiny_model().model, "not a decoder-only causal"),
         (lambda: tiny_model("gpt2").train(), r"model\.eval"),
     ],

@@ -28,6 +28,7 @@ class Job:
     def open(self, *, gpu_size: int = 0, host_size: int = 0, disk_size: int = 0) -> ucm.Store:
         """A store with just these tiers, and the user's other settings."""
         tiers: dict[str, Any] = {"gpu_size": gpu_size, "host_size": host_size, "disk_size": disk_size}
+        tiers["remote"] = []
         tiers["disk_path"] = self.folders if disk_size else []
         return ucm.open(**vars(self.settings) | tiers)
 

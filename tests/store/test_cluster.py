@@ -1,0 +1,139 @@
+"""Tiers that hosts share, on real servers. Two stores stand for two hosts."""
+
+import os
+import threading
+import time
+
+import pytest
+
+import ucm
+from tests.support import servers
+from tests.support.engine import SPEC, Engine, spec_with
+from tests.support.faults import eventually
+from ucm.storage_backends.remote import open_remote
+from ucm.store.cluster.values import names_of
+
+
+@pytest.fixture(scope="module", params=["shared_folder", "valkey_single", "valkey_cluster", "seaweed"])
+def running(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in servers.S3_ENVIRONMENT.items():
+            patch.setenv(name, value)
+        url, nodes = getattr(servers, request.param)(tmp_path_factory.mktemp("remote"))
+        yield url, nodes
+        for node in nodes:
+            node.kill()
+
+
+@pytest.fixture
+def url(running):
+    with ucm.open(remote=running[0]) as store:
+        store.clear()
+    return running[0]
+
+
+@pytest.mark.parametrize("tiers", [{}, {"host_size": "256KiB"}, {"disk_size": "16MiB"}], ids=str)
+def test_what_one_host_saves_another_hits(open_store, url, tiers):
+    prefill = Engine(first := open_store(remote=url, **tiers), pages=200)
+    prefill.save(keys := prefill.keys(200))
+    first.flush()
+    decode = Engine(second := open_store(remote=url, host_size="8MiB"), pages=201)
+    assert decode.kv.lookup(prefill.keys(201)) == decode.load(prefill.keys(201)) == decode.load(keys) == 200
+    counters = second.stats().counters
+    assert counters["loaded_blocks_remote"] == counters["loaded_blocks_host"] == 200
+
+
+def test_daemons_and_embedded_stores_share_a_remote(open_store, start_daemon, connect, url):
+    saver = Engine(store := connect(start_daemon("one", host_size="8MiB", remote=url)))
+    saver.save(keys := saver.keys(20)), store.flush()
+    assert Engine(open_store(remote=url)).load(keys) == 20
+    loader = Engine(other := connect(start_daemon("two", host_size="8MiB", remote=url)))
+    assert loader.kv.lookup(keys) == loader.load(keys) == loader.load(keys) == 20
+    assert other.stats().counters["loaded_blocks_remote"] == 20
+
+
+def test_a_local_head_goes_on_in_the_remote_and_one_layer_loads_alone(open_store, url):
+    with open_store(remote=url) as store:
+        Engine(store).save(keys := SPEC.keys(range(160)))
+    engine = Engine(open_store(remote=url, host_size="8MiB"))
+    assert engine.kv.prefetch(keys[:4]).wait() == 4
+    assert engine.kv.load_layer(2, keys[::-1], range(10)).wait() == 10 and engine.holds(keys[::-1], range(10), [2])
+    assert engine.load(keys) == 10
+
+
+@pytest.mark.parametrize("harm", ["flipped", "cut", "another block's", "evicted"])
+def test_a_bad_value_is_a_miss_that_a_save_repairs(open_store, url, harm):
+    with open_store(remote=url) as store:
+        (engine := Engine(store)).save(keys := engine.keys(8))
+    family, remote = engine.kv._families[0], open_remote(url, 5, 60)
+    names = names_of(family, family.stored_keys(ucm.keys.key_array(keys)))
+    value, other = remote.get(names[5:7])
+    bad = {"flipped": value[:-99] + bytes([value[-99] ^ 1]) + value[-98:], "cut": value[:-1], "another block's": other}
+    remote.put(names[5:6], [memoryview(bad[harm])]) if harm in bad else remote.delete(names[5:6])
+    remote.close()
+    engine = Engine(store := open_store(remote=url))
+    assert engine.load(keys) == engine.kv.lookup(keys) == 5
+    engine.save(keys), store.flush()
+    assert Engine(open_store(remote=url)).load(keys) == 8
+
+
+def test_clear_and_delete_reach_the_remote(open_store, url):
+    store, other_spec = open_store(remote=url), spec_with(model="other*")
+    Engine(store).save(keys := SPEC.keys(range(64))), Engine(store, other_spec).save(other_spec.keys(range(64)))
+    assert store.clear("other*") == 4
+    store.attach(SPEC).delete(keys[3:])
+    elsewhere = open_store(remote=url)
+    assert elsewhere.attach(SPEC).lookup(keys) == 3
+    assert elsewhere.attach(other_spec).lookup(other_spec.keys(range(64))) == 0
+
+
+def test_a_server_that_dies_under_load_costs_only_hits(open_store, running, url):
+    if not running[1]:
+        pytest.skip("a folder has no server")
+    store, stop, counts = open_store(remote=url, host_size="512KiB"), threading.Event(), []
+
+    def work():
+        engine, salt = Engine(store), 0
+        while not stop.is_set():
+            counts.append(engine.save(engine.keys(12, salt := salt + 1)))
+            engine.load(engine.keys(12, salt // 2))
+        counts.append(12)
+
+    (worker := threading.Thread(target=work)).start()
+    eventually(lambda: store.stats().counters["loaded_blocks_remote"] > 0)
+    running[1][-1].kill()
+    eventually(lambda: store.stats().counters["remote_blocks_dropped"] > 100)
+    assert worker.is_alive() and "skipped" in str(store.stats().io_paths)
+    stop.set(), worker.join(), store.flush()
+    assert set(counts) == {12} and store.stats().pinned_blocks == 0
+    running[1][-1].start()
+    engine, elsewhere = Engine(store), Engine(open_store(remote=url))
+
+    def hits_elsewhere():
+        engine.save(keys := engine.keys(12, time.time())), store.flush()
+        return elsewhere.load(keys) == 12
+
+    eventually(hits_elsewhere)
+
+
+def test_a_shared_folder_is_private_and_forgets_old_blocks(open_store, tmp_path):
+    with open_store(remote=f"file://{tmp_path}/shared") as store:
+        Engine(store).save(old := SPEC.keys(range(32)))
+    (mine := tmp_path / "shared/mine.txt").touch(0o600)
+    for path in (tmp_path / "shared").rglob("*"):
+        assert path.stat().st_mode & 0o077 == 0
+        os.utime(path, (0, 0))
+    engine = Engine(open_store(remote=f"file://{tmp_path}/shared"))
+    engine.save(engine.keys(1, "new"))
+    eventually(lambda: engine.kv.lookup(old) == 0)
+    assert mine.exists()
+
+
+@pytest.mark.parametrize(
+    "url", ["http://h", "valkey://", "s3://user:hunter2@bucket", "s3://b?endpiont=x", "file://rel"]
+)
+def test_a_bad_url_is_named_without_its_password(url, folder, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    with pytest.raises(ucm.InvalidArgumentError, match="cannot use the remote") as raised:
+        ucm.open(remote=url, disk_path=folder, disk_size="8MiB")
+    assert "hunter2" not in str(raised.value) and not folder.exists()

@@ -1,0 +1,34 @@
+"""Writes ucm/daemon/v1 from proto/. With --check, fails if what is there is stale."""
+
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from grpc_tools import protoc
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# Engines pin protobuf. The rest of the generated code runs on older releases than the one that wrote it.
+_VERSION_CHECK = re.compile(r"^from .* import runtime_version .*?\n|^_runtime_version\.\w+\([^)]*\)\n", re.MULTILINE)
+
+
+def generated() -> dict[Path, str]:
+    with tempfile.TemporaryDirectory() as out:
+        sources = map(str, sorted((ROOT / "proto").rglob("*.proto")))
+        if protoc.main(["protoc", f"-I{ROOT / 'proto'}", f"--python_out={out}", f"--pyi_out={out}", *sources]):
+            sys.exit("protoc failed")
+        files = Path(out).rglob("*.py*")
+        return {ROOT / path.relative_to(out): _VERSION_CHECK.sub("", path.read_text()) for path in files}
+
+
+def main() -> None:
+    for path, text in generated().items():
+        if sys.argv[1:] != ["--check"]:
+            path.write_text(text)
+        elif not path.exists() or path.read_text() != text:
+            sys.exit(f"{path.relative_to(ROOT)} is stale: run tools/generate_proto.py")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""Saves into a daemon: straight into its arena, or through a buffer of this process's and the socket."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from ucm.arrays import Int64s
+from ucm.daemon.client.leases import release
+from ucm.daemon.client.link import FAULTS, Connection, Link
+from ucm.daemon.messages import MAX_KEYS, blocks_message, frames, int64s, require
+from ucm.daemon.v1 import fast_path_pb2 as fast
+from ucm.daemon.v1 import store_pb2 as pb
+from ucm.sizes import MIB
+from ucm.storage_backends.memory import Mapping
+from ucm.storage_backends.nvme.format import cell_bytes
+from ucm.store.lease import Packed
+from ucm.store.placer import Room
+from ucm.store.request import Part
+from ucm.transfer.device import Device
+
+BUFFER_BYTES = 32 * MIB  # a segment, which is what the daemon reserves at a time
+
+_MAX_AHEAD_BUFFERS = 4
+
+
+class Buffers:
+    """Kept for reuse, since they may be pinned. There is one for each saving thread, and a few for layered saves."""
+
+    def __init__(self) -> None:
+        self.ahead = threading.Semaphore(_MAX_AHEAD_BUFFERS)
+        self._lock = threading.Lock()
+        self._free: list[Mapping] = []
+
+    def take(self, size_bytes: int) -> Mapping:
+        with self._lock:
+            fitting = next((buffer for buffer in self._free if buffer.size_bytes >= size_bytes), None)
+            if fitting:
+                self._free.remove(fitting)
+        return fitting or Mapping(max(size_bytes, BUFFER_BYTES))
+
+    def give_back(self, buffer: Mapping) -> None:
+        with self._lock:
+            self._free.append(buffer)
+
+
+class DaemonPlacer:
+    def __init__(
+        self, link: Link, buffers: Buffers, part: Part, device: Device, on_fault: Callable[[Exception], None]
+    ) -> None:
+        self._contact = link.contact
+        self._buffers = buffers
+        self._part = part
+        self._device = device
+        self._on_fault = on_fault
+        self._connection: Connection | None = None
+        self._room: Packed | None = None
+        self._buffer: Mapping | None = None
+        self._is_ahead = False
+
+    def reserve(self, waiting_since: float | None) -> list[Room] | None:
+        if not self._contact or not self._contact.is_alive:
+            return None
+        request, family = fast.Reserve(shared=self._contact.arena is not None), self._part.family
+        if waiting_since is None and not request.shared:
+            self._is_ahead = self._buffers.ahead.acquire(blocking=False)
+            if not self._is_ahead:
+                return []
+        if waiting_since is None:
+            request.ahead_blocks = MAX_KEYS if request.shared else max(1, BUFFER_BYTES // family.block_bytes)
+        try:
+            if not self._connection:
+                self._connection = self._contact.take()
+                request.put.blocks.CopyFrom(blocks_message(family, self._part.keys[:MAX_KEYS]))
+                request.put.parent = (
+                    b"" if self._part.parent is None else family.stored_keys(self._part.parent).tobytes()
+                )
+            room = self._connection.ask(reserve=request).room
+            return None if room.full else self._rooms(int64s(room.positions), int64s(room.offsets))
+        except FAULTS as error:
+            self._fail(error)
+            return None
+
+    def publish(self) -> None:
+        assert self._connection is not None and self._room is not None
+        family, (positions, addresses) = self._part.family, self._room
+        try:
+            self._connection.wire.send(fast.Call(publish=pb.Empty()))
+            keys = family.stored_keys(self._part.keys[positions])
+            for some, cut in frames(family.layers, len(positions), cell_bytes(family)) if self._buffer else []:
+                self._connection.wire.send_cells(family, some, family.pages_at(addresses[cut]).layers(some), keys[cut])
+            self._connection.answer()
+        except FAULTS as error:
+            self._fail(error)
+        self._free_buffer()
+
+    def release(self) -> None:
+        self._free_buffer()
+        if connection := self._connection:
+            self._connection = None
+            release(connection, fast.Release())
+
+    def _rooms(self, positions: Int64s, offsets: Int64s) -> list[Room]:
+        assert self._contact is not None
+        if not len(positions):
+            return []
+        require(0 <= positions.min() <= positions.max() < len(self._part.keys), "the daemon named other blocks")
+        memory: Mapping | None = self._contact.arena
+        if memory is None:
+            offsets = np.arange(len(positions)) * self._part.family.block_bytes
+            memory = self._buffer = self._buffers.take(len(positions) * self._part.family.block_bytes)
+        self._device.pin(memory)
+        self._room = Packed(positions, memory.address + offsets)
+        return [Room(self._part, self._room)]
+
+    def _free_buffer(self) -> None:
+        if self._buffer:
+            self._buffers.give_back(self._buffer)
+        if self._is_ahead:
+            self._buffers.ahead.release()
+        self._buffer, self._is_ahead = None, False
+
+    def _fail(self, error: Exception) -> None:
+        """Only ever between copies, so the daemon may have the room back."""
+        self._on_fault(error)
+        if self._connection:
+            self._connection.close()
+        self._contact = self._connection = None

@@ -1,0 +1,1 @@
+"""Private. The tiers that hosts share, below each host's own."""

@@ -1,0 +1,155 @@
+"""The remotes as one lower tier: looked up on a local miss, and written behind each save."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ucm.arrays import Grid, Keys, Mask, Rows
+from ucm.metrics import Stats
+from ucm.settings import Settings
+from ucm.storage_backends.family import Family
+from ucm.storage_backends.nvme.format import block_tags, cell_tags
+from ucm.storage_backends.nvme.write import sealed
+from ucm.storage_backends.remote import Remote, open_remote, without_secrets
+from ucm.store.cluster.guard import Guard
+from ucm.store.cluster.lease import ClusterLease
+from ucm.store.cluster.values import batches, names_of, prefix_of, value_bytes
+from ucm.store.index import HOST
+from ucm.store.lease import Lease
+from ucm.store.memory_tier import Slots
+from ucm.store.placer import Placer
+from ucm.store.request import Part
+from ucm.store.tiers import Tiers
+from ucm.transfer.device import Device
+from ucm.workers import Workers
+
+_UPLOAD_THREADS = 4
+_FIRST_LOOKUP_BLOCKS = 16
+_MAX_LOOKUP_BLOCKS = 256  # in one request, each of which has the whole timeout
+_CLEAR_TIMEOUT_S = 3600
+
+
+def open_remotes(settings: Settings) -> dict[str, Remote]:
+    with contextlib.ExitStack() as undo:
+        remotes = {}
+        for url in dict.fromkeys(settings.remote):
+            remotes[url] = open_remote(url, settings.network_timeout_s, settings.remote_ttl_s)
+            undo.callback(remotes[url].close)
+        undo.pop_all()
+    return remotes
+
+
+class Cluster:
+    def __init__(self, remotes: dict[str, Remote], tiers: Tiers, settings: Settings) -> None:
+        self._guards = [Guard(without_secrets(url), remote, tiers.counters) for url, remote in remotes.items()]
+        self._tiers = tiers
+        self._settings = settings
+        self._uploaders = Workers("upload", _UPLOAD_THREADS)
+        self._uploads: set[threading.Event] = set()  # each holds its blocks, so the arena's size bounds them
+        tiers.on_saved = self._queue
+
+    def contains(self, family: Family, keys: Keys, is_lookup: bool) -> Mask:
+        """Asks in growing batches, and not beyond a batch with no hit at all: most misses then cost one request."""
+        stored, start = np.zeros(len(keys), np.bool_), 0
+        while start < len(keys):
+            batch = slice(start, start + min(_MAX_LOOKUP_BLOCKS, max(_FIRST_LOOKUP_BLOCKS, start)))
+            ask = functools.partial(_contains, names_of(family, keys[batch]))
+            for guard in self._guards:
+                if not stored[batch].all():
+                    stored[batch] |= guard.attempt(ask, self._settings.network_timeout_s) or False
+            if family.is_chained and not stored[batch].any():
+                break
+            start = batch.stop
+        return stored
+
+    def lease(self, part: Part, start: int, layers: range, device: Device) -> Lease:
+        counters, timeout_s = self._tiers.counters, self._settings.load_timeout_s
+        return ClusterLease(self._guards, part.family, part.keys[start:], counters, timeout_s)
+
+    def placers(self, parts: list[Part], device: Device) -> list[Placer]:
+        return []
+
+    def pin(self, family: Family, keys: Keys) -> Callable[[], None]:
+        return lambda: None  # remotes evict as they please
+
+    def check_fits(self, family: Family) -> None:
+        """A remote's own limits show as failed uploads."""
+
+    def delete(self, family: Family, keys: Keys) -> None:
+        self.flush(closing=False)
+        names = names_of(family, keys)
+        for guard in self._guards:
+            guard.insist("delete from", lambda remote: remote.delete(names), _CLEAR_TIMEOUT_S)
+
+    def clear(self, model: str | None, tenant: str | None) -> int:
+        self.flush(closing=False)
+        prefix = prefix_of(tenant or "", model)
+        return max(
+            guard.insist("clear", lambda remote: remote.clear(prefix), _CLEAR_TIMEOUT_S) for guard in self._guards
+        )
+
+    def flush(self, closing: bool) -> None:
+        with self._tiers.lock:
+            uploads = list(self._uploads)
+        for ended in uploads:
+            ended.wait()
+
+    def check(self) -> int:
+        return 0
+
+    def stats(self, own: Stats) -> Stats:
+        paths = {
+            guard.name: f"skipped, because {guard.why_down}" if guard.why_down else "in use" for guard in self._guards
+        }
+        return replace(own, io_paths=own.io_paths | paths, queued=own.queued | {"uploads": len(self._uploads)})
+
+    def close(self) -> None:
+        self._uploaders.stop(self._settings.save_timeout_s)
+        for guard in self._guards:
+            guard.close()
+
+    def _queue(self, family: Family, rows: Rows) -> None:
+        """Under the store's lock."""
+        for batch in batches(family, len(rows)):
+            slots = self._tiers.memory[HOST].hold(family, np.arange(batch.stop - batch.start), rows[batch])
+            self._uploads.add(ended := threading.Event())
+            self._uploaders.start(functools.partial(self._upload, slots, self._tiers.index.keys[rows[batch]], ended))
+
+    def _upload(self, slots: Slots, keys: Keys, ended: threading.Event) -> None:
+        family, counters = slots.family, self._tiers.counters
+        try:
+            # Swapping the grids' parts puts each block's cells together. The memory is the call's own, since a
+            # remote that timed out may go on reading it.
+            pages, tags = (
+                family.pages_at(slots.packed().addresses),
+                cell_tags(block_tags(keys, 0), np.arange(family.layers)),
+            )
+            cells = np.empty(len(keys) * value_bytes(family), np.uint8)
+            sealed(cells, Grid(pages.by_block, pages.by_layer), Grid(tags.by_block, tags.by_layer), family)
+            put = functools.partial(
+                _put, names_of(family, keys), [value.data for value in cells.reshape(len(keys), -1)]
+            )
+            for guard in self._guards:
+                if guard.attempt(put, self._settings.save_timeout_s):
+                    counters.add("remote_bytes_written", len(cells))
+                else:
+                    counters.add("remote_blocks_dropped", len(keys))
+        finally:
+            with self._tiers.lock:
+                slots.tier.release(slots)
+                self._uploads.remove(ended)
+                self._tiers.lock.notify_all()
+            ended.set()
+
+
+def _contains(names: list[str], remote: Remote) -> list[bool]:
+    return remote.contains(names)
+
+
+def _put(names: list[str], values: list[memoryview], remote: Remote) -> bool:
+    remote.put(names, values)
+    return True

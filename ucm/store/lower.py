@@ -1,0 +1,43 @@
+"""What lies below a process's own tiers: a daemon, or the cluster's tiers."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from ucm.arrays import Keys, Mask
+from ucm.metrics import Stats
+from ucm.storage_backends.family import Family
+from ucm.store.lease import Lease
+from ucm.store.placer import Placer
+from ucm.store.request import Part
+from ucm.transfer.device import Device
+
+
+class Lower(Protocol):
+    """Keys are stored keys. The first four calls treat any fault as a miss, within a deadline."""
+
+    def contains(self, family: Family, keys: Keys, is_lookup: bool) -> Mask:
+        """`is_lookup` says that the user asked, and so that it counts towards the hit rate."""
+
+    def lease(self, part: Part, start: int, layers: range, device: Device) -> Lease:
+        """For the part's blocks from `start` on, and these of its own layers."""
+
+    def placers(self, parts: list[Part], device: Device) -> list[Placer]:
+        """None at all if saves get here from the host tier."""
+
+    def pin(self, family: Family, keys: Keys) -> Callable[[], None]:
+        """Returns the function that releases the pin."""
+
+    def check_fits(self, family: Family) -> None: ...
+
+    def delete(self, family: Family, keys: Keys) -> None: ...
+
+    def clear(self, model: str | None, tenant: str | None) -> int: ...
+
+    def flush(self, closing: bool) -> None: ...
+
+    def check(self) -> int: ...
+
+    def stats(self, own: Stats) -> Stats:
+        """The process's own figures, with these added."""
+
+    def close(self) -> None: ...
