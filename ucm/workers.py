@@ -46,7 +46,7 @@ class Workers:
         deadline = time.monotonic() + timeout_s
         for _ in self._threads:
             self._tasks.put(None)
-        for thread in self._threads:
+        for thread in self._threads if timeout_s else []:  # with no timeout, a worker may stop its own pool
             thread.join(max(0, deadline - time.monotonic()))
         return not any(thread.is_alive() for thread in self._threads)
 

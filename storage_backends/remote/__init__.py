@@ -19,6 +19,8 @@ _SCHEMES = {
 class Remote(Protocol):
     """Names are made of letters, digits and "/". Any number of threads call it, and any call may raise anything."""
 
+    names_per_lookup: int  # how many `contains` answers in about one round trip
+
     def ping(self) -> None: ...
 
     def contains(self, names: Sequence[str]) -> list[bool]: ...

@@ -16,6 +16,8 @@ _OPTIONS = {"endpoint": "endpoint_url", "region": "region_name"}
 
 
 class S3Remote:
+    names_per_lookup = _REQUESTS_IN_FLIGHT
+
     def __init__(self, url: str, timeout_s: float, ttl_s: float) -> None:
         parts = urlsplit(url)
         if not parts.netloc or "@" in parts.netloc:
@@ -25,7 +27,7 @@ class S3Remote:
             connect_timeout=timeout_s,
             read_timeout=timeout_s,
             retries={"total_max_attempts": 2, "mode": "standard"},
-            max_pool_connections=_REQUESTS_IN_FLIGHT,
+            max_pool_connections=3 * _REQUESTS_IN_FLIGHT,
             request_checksum_calculation="when_required",  # cells carry their own
             response_checksum_validation="when_required",
         )
@@ -33,12 +35,14 @@ class S3Remote:
         self._bucket = parts.netloc
         self._prefix = f"{parts.path.strip('/')}/".lstrip("/")
         self._workers = Workers("s3", _REQUESTS_IN_FLIGHT)
+        self._askers = Workers("s3-lookup", _REQUESTS_IN_FLIGHT)  # a lookup must not queue behind transfers
 
     def ping(self) -> None:
         self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        return [found is not None for found in self._each(lambda name: self._call("head_object", name), names)]
+        heads = [self._askers.submit(self._call, "head_object", name) for name in names]
+        return [head.result() is not None for head in heads]
 
     def get(self, names: Sequence[str]) -> list[bytes | None]:
         return self._each(lambda name: (found := self._call("get_object", name)) and found["Body"].read(), names)
@@ -59,6 +63,7 @@ class S3Remote:
 
     def close(self) -> None:
         self._workers.stop(0)
+        self._askers.stop(0)
         self._client.close()
 
     def _call(self, operation: str, name: str, **arguments: Any) -> Any:

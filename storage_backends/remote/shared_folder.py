@@ -13,6 +13,8 @@ _SWEEPS_PER_TTL = 8
 
 
 class SharedFolder:
+    names_per_lookup = 256
+
     def __init__(self, url: str, timeout_s: float, ttl_s: float) -> None:
         self._root = Path(unquote(url.removeprefix("file://")))
         if not self._root.is_absolute():

@@ -12,6 +12,8 @@ _SCAN_NAMES = 1000
 
 
 class ValkeyRemote:
+    names_per_lookup = 4096
+
     def __init__(self, url: str, timeout_s: float, ttl_s: float) -> None:
         scheme, _, rest = url.partition("://")
         self._is_cluster = scheme.endswith("+cluster")

@@ -49,7 +49,7 @@ def test_bench_measures_every_part_and_cleans_up(tmp_path):
     tiny_model().save_pretrained(model := tmp_path / "model")
     sizes = ["--size", "16MiB", "--rounds", 1, "--context-tokens", 64]
     report = ucm_json("bench", *sizes, "--model", model, "--disk-path", drive := tmp_path / "drive")
-    assert len(report["figures"]) == 20 and all(figure["value"] > 0 for figure in report["figures"])
+    assert len(report["figures"]) == 28 and all(figure["value"] > 0 for figure in report["figures"])
     assert all(figure["meets_target"] for figure in report["figures"] if figure["unit"] in ("B", "MiB"))
     assert not report["skipped"] and not list(drive.iterdir())
 

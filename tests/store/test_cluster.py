@@ -35,7 +35,7 @@ def url(running):
 @pytest.mark.parametrize("tiers", [{}, {"host_size": "256KiB"}, {"disk_size": "16MiB"}], ids=str)
 def test_what_one_host_saves_another_hits(open_store, url, tiers):
     prefill = Engine(first := open_store(remote=url, **tiers), pages=200)
-    prefill.save(keys := prefill.keys(200))
+    assert prefill.save(keys := prefill.keys(200)) == 200
     first.flush()
     decode = Engine(second := open_store(remote=url, host_size="8MiB"), pages=201)
     assert decode.kv.lookup(prefill.keys(201)) == decode.load(prefill.keys(201)) == decode.load(keys) == 200

@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from ucm.cli import models
-from ucm.cli.options import json_flag, model_flags, setting_flags, with_default_store
+from ucm.cli.options import connect_flag, json_flag, model_flags, setting_flags, with_default_store
 from ucm.cli.output import print_json, printable
+from ucm.daemon.connect import connect_with
 from ucm.settings import Settings
 from ucm.sizes import MIB
 from ucm.store.store import Store
@@ -37,6 +38,7 @@ _MAX_TEXT_BYTES = 16 * MIB
 @click.option("--seed", type=int)
 @click.option("--salt", help="Share KV only with calls that give the same text here.")
 @click.option("--raw", is_flag=True, help="Do not wrap the text in the model's chat template.")
+@connect_flag
 @json_flag
 @setting_flags
 def generate(
@@ -47,6 +49,7 @@ def generate(
     device: str,
     dtype: str,
     raw: bool,
+    address: str | None,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -60,7 +63,7 @@ def generate(
     if any("\ud800" <= char <= "\udfff" for char in prompt):  # how Python shows bytes that it cannot decode
         raise click.UsageError("PROMPT is not UTF-8 text")
     text = "\n\n".join([*(read_text(path, _MAX_TEXT_BYTES).strip() for path in context_files), prompt])
-    with Store(with_default_store(settings)) as store:
+    with connect_with(settings, address) if address else Store(with_default_store(settings)) as store:
         tokenizer = models.load_tokenizer(model)
         tokens = models.prompt_tokens(tokenizer, text, as_chat=not raw)
         loaded = models.load_model(model, device, dtype)

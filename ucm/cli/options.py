@@ -23,6 +23,7 @@ _DEFAULT_DISK_BYTES = 4 * GIB
 Command = Callable[..., None]
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+connect_flag = click.option("--connect", "address", metavar="ADDRESS", help="Use the store of this daemon.")
 
 
 def setting_flags(command: Command) -> Command:

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import click
 
-from ucm.cli.options import json_flag, setting_flags, store_folders
+from ucm.cli.live import show_live
+from ucm.cli.options import connect_flag, json_flag, setting_flags, store_folders
 from ucm.cli.output import print_json, print_table, progress
+from ucm.daemon.connect import connect_with
 from ucm.settings import Settings
 from ucm.sizes import MAX_SIZE_BYTES, MIB, format_size
 from ucm.storage_backends.nvme.survey import existing_identity, region_bytes, survey
@@ -18,10 +20,16 @@ _folders_argument = click.argument("folders", nargs=-1, metavar="[FOLDER]...")
 
 @click.command()
 @_folders_argument
+@connect_flag
+@click.option("--watch", is_flag=True, help="Show a daemon's figures anew every second, until Ctrl-C.")
 @json_flag
 @setting_flags
-def stat(settings: Settings, as_json: bool) -> None:
+def stat(settings: Settings, address: str | None, watch: bool, as_json: bool) -> None:
     """Show what a store holds. It may be in use."""
+    if address is not None or watch or (settings.listen and not settings.disk_path):
+        with connect_with(replace(settings, gpu_size=0, transport="stream"), address) as store:
+            show_live(store, watch, as_json)
+        return
     paths = store_folders(settings)
     for path in paths:
         existing_identity(path)
@@ -48,18 +56,20 @@ def stat(settings: Settings, as_json: bool) -> None:
 
 @click.command()
 @_folders_argument
+@connect_flag
 @json_flag
 @setting_flags
-def check(settings: Settings, as_json: bool) -> None:
+def check(settings: Settings, address: str | None, as_json: bool) -> None:
     """Verify every block, drop the damaged ones, and rewrite the headers and the index.
 
     The exit status is 0 for a sound store, and 1 if blocks were damaged; the store is then sound again.
     """
-    with _open_as_it_is(settings) as store:
-        with progress("Verifying", store.stats().tiers["disk"].used_bytes) as advance:
-            store.check(advance)
+    with _open_as_it_is(settings, address) as store:
+        disk = None if address else store.stats().tiers["disk"]
+        with progress("Verifying", disk and disk.used_bytes) as advance:
+            damaged = store.check(advance)
         stats = store.stats()
-    damaged = stats.counters["damaged_blocks"]  # with those that opening found
+    damaged = damaged if address else stats.counters["damaged_blocks"]  # with those that opening found
     if as_json:
         print_json({"blocks": stats.blocks, "damaged_blocks": damaged, "unreachable_bytes": stats.unreachable_bytes})
     else:
@@ -72,19 +82,23 @@ def check(settings: Settings, as_json: bool) -> None:
 
 @click.command()
 @_folders_argument
+@connect_flag
 @click.option("--model", help="Delete only this model's blocks, by the name that `ucm stat` shows.")
+@click.option("--tenant", help="Delete only this tenant's blocks. Through a daemon, that needs an administrator.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask. Only a terminal is ever asked.")
 @json_flag
 @setting_flags
-def clear(settings: Settings, model: str | None, yes: bool, as_json: bool) -> None:
+def clear(
+    settings: Settings, address: str | None, model: str | None, tenant: str | None, yes: bool, as_json: bool
+) -> None:
     """Delete a store's blocks for good."""
-    with _open_as_it_is(settings) as store:
-        sizes = store.stats().bytes_by_model
-        size_bytes = sum(sizes.values()) if model is None else sizes.get(model, 0)
-        if size_bytes and not yes and sys.stdin.isatty():
-            click.confirm(f"Delete {format_size(size_bytes)} of KV?", abort=True, err=True)
+    with _open_as_it_is(settings, address) as store:
+        before_bytes = sum(store.stats().bytes_by_model.values())
+        if not yes and sys.stdin.isatty():
+            click.confirm("Delete the blocks for good?", abort=True, err=True)
         with progress("Deleting"):
-            deleted = store.clear(model)
+            deleted = store._runtime.clear(model, tenant)
+        size_bytes = max(0, before_bytes - sum(store.stats().bytes_by_model.values()))
     if as_json:
         print_json({"deleted_blocks": deleted, "deleted_bytes": size_bytes})
     elif model is not None and not deleted:
@@ -93,8 +107,10 @@ def clear(settings: Settings, model: str | None, yes: bool, as_json: bool) -> No
         click.echo(f"Deleted blocks: {deleted:,} ({format_size(size_bytes)}).")
 
 
-def _open_as_it_is(settings: Settings) -> Store:
+def _open_as_it_is(settings: Settings, address: str | None) -> Store:
     """With no budget, so that looking at a store evicts nothing."""
+    if address:
+        return connect_with(replace(settings, gpu_size=0, transport="stream"), address)
     paths = store_folders(settings)
     for path in paths:
         existing_identity(path)

@@ -26,6 +26,8 @@ class Placement:
         self._tiers = tiers
         self._stored_in = HOST | DISK if self.tier.bit == HOST else GPU
         self._pool = tiers.memory.get(GPU) if reachable & GPU and self.tier.bit == HOST else None
+        self._uploading: Rows = np.zeros(0, np.int32)
+        self._made_way_at = -1
         self._next = 0  # blocks before this one are stored or reserved
         with tiers.lock:
             self._pinned = tiers.index.pin_keys(part.keys if parent is None else np.vstack([parent, part.keys]))
@@ -53,6 +55,8 @@ class Placement:
             index, start, stop = self._tiers.index, self._next, min(stop - self.part.first, len(self._rows))
             missing = start + np.flatnonzero(~index.is_in(self._rows[start : max(start, stop)], self._stored_in))
             slots = self._tiers.reserve(self.tier, self.part.family, missing, self._rows[missing])
+            if len(missing) and not len(slots) and self._make_way(len(missing)):
+                slots = self._tiers.reserve(self.tier, self.part.family, missing, self._rows[missing])
             self._next = int(missing[len(slots)]) if len(slots) < len(missing) else max(start, stop)
             if len(slots):
                 self.reserved.append(slots)
@@ -76,6 +80,7 @@ class Placement:
                     writer.queue(slots.family, new.rows, just_published=True)
                 if self._tiers.on_saved:
                     self._tiers.on_saved(slots.family, new.rows)
+                    self._uploading = np.append(self._uploading, new.rows)
             else:
                 self._tiers.publish(slots, index.tiers[slots.rows] != 0)
         self.reserved = []
@@ -98,6 +103,15 @@ class Placement:
                 self._tiers.publish(slots, np.zeros(len(slots), np.bool_))
             self.reserved = []
             self._tiers.unpin(self._pinned)
+
+    def _make_way(self, count: int) -> bool:
+        """With remotes but no disk, a long chain flows through the arena: its latest blocks leave once uploaded."""
+        if self._tiers.disk or not len(self._uploading) or self._made_way_at == self._next:
+            return False
+        self._made_way_at = self._next
+        self._uploading, leaving = self._uploading[:-count], self._uploading[-count:]
+        self.tier.drop(leaving)
+        return True
 
     def _wait(self, progress_at: float, timeout_s: float) -> bool:
         if self._tiers.disk:  # a long queue in front of a working disk is no stall

@@ -2,6 +2,9 @@
 
 import contextlib
 import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -68,7 +71,7 @@ class CudaDevice:
         self._device = torch.device(name)
         self._per_thread = threading.local()
         self._lock = threading.Lock()
-        self._pinned: dict[Mapping, list[int]] = {}
+        self._pinned = weakref.WeakKeyDictionary[Mapping, Callable[[], object]]()  # to the call that unpins it
         if not cupy.cuda.runtime.deviceGetAttribute(_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEMORY, self._device.index):
             raise InvalidArgumentError(f"cannot use {name}: its kernels cannot address registered host memory")
 
@@ -89,7 +92,8 @@ class CudaDevice:
         with self._lock, self._cupy.cuda.Device(self._device.index):
             if mapping in self._pinned:
                 return
-            pieces = self._pinned[mapping] = []
+            pieces: list[int] = []
+            unpin = weakref.finalize(mapping, _unregister, runtime, pieces)  # it runs before the memory is unmapped
             for start in range(0, mapping.size_bytes, _REGISTER_PIECE_BYTES):
                 length = min(_REGISTER_PIECE_BYTES, mapping.size_bytes - start)
                 try:
@@ -97,9 +101,10 @@ class CudaDevice:
                     pieces.append(mapping.address + start)
                 except runtime.CUDARuntimeError as error:
                     if "AlreadyRegistered" not in str(error):  # by another GPU, and portable
-                        self._unpin(mapping)
+                        unpin()
                         size = format_size(mapping.size_bytes)
                         raise InvalidArgumentError(f"CUDA cannot pin {size} of host memory: {error}") from error
+            self._pinned[mapping] = unpin
 
     def allocate(self, size_bytes: int) -> GpuMemory:
         cuda = self._cupy.cuda
@@ -120,11 +125,11 @@ class CudaDevice:
 
     def close(self) -> None:
         with self._lock:
-            for mapping in list(self._pinned):
-                self._unpin(mapping)
+            while self._pinned:
+                self._pinned.popitem()[1]()
 
-    def _unpin(self, mapping: Mapping) -> None:
-        runtime = self._cupy.cuda.runtime
-        for address in self._pinned.pop(mapping):
-            with contextlib.suppress(runtime.CUDARuntimeError):  # at exit the driver may be gone already
-                runtime.hostUnregister(address)
+
+def _unregister(runtime: Any, addresses: list[int]) -> None:
+    for address in addresses:
+        with contextlib.suppress(runtime.CUDARuntimeError):  # at exit the driver may be gone already
+            runtime.hostUnregister(address)

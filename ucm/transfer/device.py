@@ -29,7 +29,7 @@ class Device(Protocol):
         """The calling worker thread's own stream."""
 
     def pin(self, mapping: Mapping) -> None:
-        """Lets streams reach this host memory, and keeps it alive until the device closes."""
+        """Lets streams reach this host memory, for as long as the caller keeps it."""
 
 
 class GpuMemory(NamedTuple):

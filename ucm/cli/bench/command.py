@@ -18,7 +18,7 @@ from ucm.settings import Settings
 from ucm.sizes import MIB, format_size, parse_size
 from ucm.storage_backends.memory import available_bytes
 
-_PARTS = ("host", "disk", "lookup", "memory", "model")
+_PARTS = ("host", "disk", "lookup", "memory", "daemon", "model")
 _SIZE_MULTIPLE_BYTES = 8 * MIB
 _COPIES_IN_MEMORY = 4  # the pages, the arena, and both sides of memcpy
 
@@ -33,7 +33,7 @@ _COPIES_IN_MEMORY = 4  # the pages, the arena, and both sides of memcpy
 @json_flag
 @setting_flags
 def bench(settings: Settings, parts: tuple[str, ...], size: str, as_json: bool, **choices: Any) -> None:
-    """Measure this machine, each figure beside its limit. PART is host, disk, lookup, memory or model.
+    """Measure this machine, each figure beside its limit. PART is host, disk, lookup, memory, daemon or model.
 
     It works in a scratch folder inside each --disk-path, or in ~/.cache/ucm, and sets the tiers' sizes itself.
     """
@@ -60,13 +60,14 @@ def bench(settings: Settings, parts: tuple[str, ...], size: str, as_json: bool, 
 
 def _measures() -> dict[str, tuple[Callable[[Job], Iterator[Figure]], int | None]]:
     """Each part, and its number of figures if they come one by one."""
-    from ucm.cli.bench import first_token, footprint, lookup, transfers
+    from ucm.cli.bench import daemon, first_token, footprint, lookup, transfers
 
     return {
         "host": (transfers.host, 6),
         "disk": (transfers.disk, 6),
         "lookup": (lookup.lookup, None),
         "memory": (footprint.memory, 2),
+        "daemon": (daemon.daemon, 8),
         "model": (first_token.model, None),
     }
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -64,6 +65,31 @@ class GpuCopy:
         self._target.copy_(self._source, non_blocking=True)
         self._synchronize()
         return time.perf_counter() - started_at
+
+
+class BareSocket:
+    """One loopback connection between two threads, from one long run of memory into another, with no checksum."""
+
+    name = "a bare socket"
+
+    def __init__(self, size_bytes: int) -> None:
+        self._source, self._target = Mapping(size_bytes), Mapping(size_bytes)
+        for mapping in (self._source, self._target):
+            _fill_randomly(mapping.array)
+
+    def __call__(self) -> float:
+        with (
+            socket.create_server(("127.0.0.1", 0)) as listener,
+            socket.create_connection(listener.getsockname()) as sender,
+            listener.accept()[0] as receiver,
+        ):
+
+            def receive() -> None:
+                rest = self._target.array.data
+                while len(rest):
+                    rest = rest[receiver.recv_into(rest, len(rest), socket.MSG_WAITALL) :]
+
+            return _in_threads([functools.partial(sender.sendall, self._source.array.data), receive])
 
 
 class RawFiles:

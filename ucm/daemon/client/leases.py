@@ -13,6 +13,7 @@ from ucm.daemon.v1 import fast_path_pb2 as fast
 from ucm.daemon.v1 import store_pb2 as pb
 from ucm.daemon.wire import cell_check
 from ucm.storage_backends.family import Family
+from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import Segment, cell_bytes
 from ucm.storage_backends.nvme.read import Cells, Run
 from ucm.storage_backends.nvme.region import region_at
@@ -21,16 +22,18 @@ from ucm.transfer.pipeline import Executor, Step
 
 
 class SharedLease(Lease):
-    def __init__(self, connection: Connection, family: Family, lent: fast.Lease, asked_at: float) -> None:
+    def __init__(
+        self, connection: Connection, arena: Mapping, family: Family, lent: fast.Lease, asked_at: float
+    ) -> None:
         """The daemon's clock for the lease started after `asked_at`, so it runs out here first."""
         super().__init__()
         self.count = lent.blocks
         self.expires_at = asked_at + lent.valid_s
         self._connection = connection
         self._damaged: list[Int64s] = []
-        assert connection.contact.arena is not None  # the contact keeps it mapped
+        self._arena: Mapping | None = arena
         if lent.positions:
-            self.in_memory = [Packed(int64s(lent.positions), int64s(lent.offsets) + connection.contact.arena.address)]
+            self.in_memory = [Packed(int64s(lent.positions), int64s(lent.offsets) + arena.address)]
         for run in lent.runs:
             region = region_at(Path(run.path), run.direct)
             assert region is not None
@@ -45,6 +48,7 @@ class SharedLease(Lease):
         self._damaged.append(positions)
 
     def end(self, intact: int) -> None:
+        self._arena = None
         damaged = np.unique(np.concatenate(self._damaged)).tobytes() if self._damaged else b""
         release(self._connection, fast.Release(intact_blocks=max(0, min(intact, self.count)), damaged=damaged))
 

@@ -68,7 +68,7 @@ class Connection:
 class Contact:
     """One spell of contact with one run of the daemon. Nothing from an earlier one is used in it."""
 
-    def __init__(self, address: Address, settings: Settings, tls: Tls | None, last: "Contact | None") -> None:
+    def __init__(self, address: Address, settings: Settings, tls: Tls | None) -> None:
         self.settings = settings
         self.is_alive = True
         self.arena: SharedMapping | None = None
@@ -80,12 +80,10 @@ class Contact:
         self._hello = self._say_hello()
         # Over TLS, only the certificate that came with a connection can name a tenant that has no token.
         self._is_local = bool(address.path) or (settings.transport == "auto" and self._can_reach_locally())
-        wants_arena = self._is_local and settings.transport == "auto"
-        known = last.arena if last and last._hello.instance == self._hello.instance else None
-        self._own, welcome = self._connect(wants_arena and not known)
+        self._own, welcome = self._connect(wants_arena=self._is_local and settings.transport == "auto")
         self.max_block_bytes = welcome.max_block_bytes
         if settings.transport == "auto":
-            self.arena = known or self._map_arena(welcome)
+            self.arena = self._map_arena(welcome)
 
     def describe(self) -> str:
         if self.arena:
@@ -117,6 +115,7 @@ class Contact:
 
     def end(self) -> None:
         self.is_alive = False
+        self.arena = None  # transfers in flight have their own references; the next daemon needs the memory
         with self._lock:
             self._own.close()
         self._shed(0)
@@ -206,7 +205,7 @@ class Link:
         self._tls = Tls(settings, is_server=False) if needs_tls and not address.path else None
         self._closed = threading.Event()
         try:
-            self._last = Contact(address, settings, self._tls, None)
+            self._last = Contact(address, settings, self._tls)
         except FAULTS as error:
             raise DaemonError(f"cannot connect to the daemon at {address}: {error}") from error
         self._heart = threading.Thread(target=self._beat, name="ucm-heartbeat", daemon=True)
@@ -227,7 +226,7 @@ class Link:
                     self._last.ask_on_own(ping=pb.Empty())
                 else:
                     self._last.end()
-                    self._last = Contact(self.address, self._settings, self._tls, self._last)
+                    self._last = Contact(self.address, self._settings, self._tls)
                     self.why_away = ""
                     _log.info("the daemon at %s is back", self.address)
             except FAULTS as error:

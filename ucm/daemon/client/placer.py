@@ -49,6 +49,7 @@ class DaemonPlacer:
         self, link: Link, buffers: Buffers, part: Part, device: Device, on_fault: Callable[[Exception], None]
     ) -> None:
         self._contact = link.contact
+        self._arena = self._contact.arena if self._contact else None
         self._buffers = buffers
         self._part = part
         self._device = device
@@ -61,7 +62,7 @@ class DaemonPlacer:
     def reserve(self, waiting_since: float | None) -> list[Room] | None:
         if not self._contact or not self._contact.is_alive:
             return None
-        request, family = fast.Reserve(shared=self._contact.arena is not None), self._part.family
+        request, family = fast.Reserve(shared=self._arena is not None), self._part.family
         if waiting_since is None and not request.shared:
             self._is_ahead = self._buffers.ahead.acquire(blocking=False)
             if not self._is_ahead:
@@ -95,17 +96,17 @@ class DaemonPlacer:
         self._free_buffer()
 
     def release(self) -> None:
+        self._arena = None
         self._free_buffer()
         if connection := self._connection:
             self._connection = None
             release(connection, fast.Release())
 
     def _rooms(self, positions: Int64s, offsets: Int64s) -> list[Room]:
-        assert self._contact is not None
         if not len(positions):
             return []
         require(0 <= positions.min() <= positions.max() < len(self._part.keys), "the daemon named other blocks")
-        memory: Mapping | None = self._contact.arena
+        memory: Mapping | None = self._arena
         if memory is None:
             offsets = np.arange(len(positions)) * self._part.family.block_bytes
             memory = self._buffer = self._buffers.take(len(positions) * self._part.family.block_bytes)

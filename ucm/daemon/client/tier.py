@@ -57,22 +57,22 @@ class DaemonTier:
             return Lease()
         if not part.pages:
             return Prefetch(len(keys), lambda: (self._try(math.inf, prefetch=blocks) or fast.Answer()).count.blocks)
-        if contact.arena:
-            device.pin(contact.arena)
+        if arena := contact.arena:
+            device.pin(arena)
         get = pb.GetRequest(blocks=blocks, first_layer=layers.start, layer_count=len(layers))
         try:
             with contextlib.ExitStack() as undo:
                 undo.callback((connection := contact.take(self._quick_s)).close)
                 asked_at = time.monotonic()
-                lent = connection.ask(load=fast.Load(get=get, shared=contact.arena is not None)).lease
+                lent = connection.ask(load=fast.Load(get=get, shared=arena is not None)).lease
                 undo.pop_all()
         except FAULTS as error:
             self._count_fault(error)
             return Lease()
         connection.patience_s = contact.settings.load_timeout_s
-        if lent.streamed or not contact.arena:
+        if lent.streamed or not arena:
             return StreamedLease(connection, part.family, part.family.stored_keys(keys), layers)
-        return SharedLease(connection, part.family, lent, asked_at)
+        return SharedLease(connection, arena, part.family, lent, asked_at)
 
     def placers(self, parts: list[Part], device: Device) -> list[Placer]:
         return [

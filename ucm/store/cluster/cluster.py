@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ucm.arrays import Grid, Keys, Mask, Rows
+from ucm.arrays import Grid, Keys, Mask, Rows, leading
 from ucm.metrics import Stats
 from ucm.settings import Settings
 from ucm.storage_backends.family import Family
@@ -28,8 +28,6 @@ from ucm.transfer.device import Device
 from ucm.workers import Workers
 
 _UPLOAD_THREADS = 4
-_FIRST_LOOKUP_BLOCKS = 16
-_MAX_LOOKUP_BLOCKS = 256  # in one request, each of which has the whole timeout
 _CLEAR_TIMEOUT_S = 3600
 
 
@@ -37,7 +35,7 @@ def open_remotes(settings: Settings) -> dict[str, Remote]:
     with contextlib.ExitStack() as undo:
         remotes = {}
         for url in dict.fromkeys(settings.remote):
-            remotes[url] = open_remote(url, settings.network_timeout_s, settings.remote_ttl_s)
+            remotes[url] = open_remote(url, settings.load_timeout_s, settings.remote_ttl_s)
             undo.callback(remotes[url].close)
         undo.pop_all()
     return remotes
@@ -53,17 +51,11 @@ class Cluster:
         tiers.on_saved = self._queue
 
     def contains(self, family: Family, keys: Keys, is_lookup: bool) -> Mask:
-        """Asks in growing batches, and not beyond a batch with no hit at all: most misses then cost one request."""
-        stored, start = np.zeros(len(keys), np.bool_), 0
-        while start < len(keys):
-            batch = slice(start, start + min(_MAX_LOOKUP_BLOCKS, max(_FIRST_LOOKUP_BLOCKS, start)))
-            ask = functools.partial(_contains, names_of(family, keys[batch]))
-            for guard in self._guards:
-                if not stored[batch].all():
-                    stored[batch] |= guard.attempt(ask, self._settings.network_timeout_s) or False
-            if family.is_chained and not stored[batch].any():
-                break
-            start = batch.stop
+        stored, names = np.zeros(len(keys), np.bool_), names_of(family, keys)
+        for guard in self._guards:
+            if (start := leading(stored)) < len(keys):
+                ask = functools.partial(_contains, names[start:], family.is_chained)
+                stored[start:] |= guard.attempt(ask, self._settings.network_timeout_s) or False
         return stored
 
     def lease(self, part: Part, start: int, layers: range, device: Device) -> Lease:
@@ -146,8 +138,16 @@ class Cluster:
             ended.set()
 
 
-def _contains(names: list[str], remote: Remote) -> list[bool]:
-    return remote.contains(names)
+def _contains(names: list[str], is_chained: bool, remote: Remote) -> list[bool]:
+    """Where each name costs a request, a chain is searched for its end. A hole then shows only in the load."""
+    if not is_chained:
+        return remote.contains(names)
+    known, limit = 0, len(names)  # those before `known` are stored, and the one at `limit` is not
+    while known < limit:
+        probes = np.unique(np.linspace(known, limit - 1, min(remote.names_per_lookup, limit - known)).astype(int))
+        found = leading(np.array(remote.contains([names[at] for at in probes]), np.bool_))
+        known, limit = probes[found - 1] + 1 if found else known, probes[found] if found < len(probes) else limit
+    return [at < known for at in range(len(names))]
 
 
 def _put(names: list[str], values: list[memoryview], remote: Remote) -> bool:

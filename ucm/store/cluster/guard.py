@@ -13,7 +13,7 @@ from ucm.workers import Workers
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 
-_THREADS = 16
+_THREADS = 48
 _PROBE_EVERY_S = 0.5
 
 

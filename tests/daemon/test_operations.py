@@ -1,0 +1,45 @@
+import json
+import re
+import subprocess
+import sys
+
+from tests.support.cli import run_ucm, ucm_json
+from tests.support.engine import SPEC, Engine
+from tests.support.faults import ROOT
+from ucm.settings import read_settings
+
+
+def test_metrics_count_what_happened_and_cover_the_dashboard(start_daemon, connect):
+    daemon = start_daemon(host_size="128KiB", disk_size="16MiB", metrics_listen="127.0.0.1:0")
+    engine = Engine(store := connect(daemon))
+    engine.save(old := engine.keys(8, "old")), engine.save(new := engine.keys(8)), store.flush()
+    assert engine.kv.lookup(engine.keys(11)) == engine.load(new) == 8
+    metrics = daemon.metrics()
+    assert metrics['ucm_hit_tokens_total{tier="host"}'] == 8 * 16
+    assert metrics['ucm_misses_total{cause="not_stored"}'] == 3
+    assert metrics['ucm_evicted_blocks_total{tier="host"}'] == len(old)
+    assert metrics['ucm_tier_used_bytes{tier="host"}'] == 8 * SPEC.block_bytes
+    assert metrics['ucm_call_seconds_count{call="load"}'] == 1
+    panels = json.loads((ROOT / "examples/deploy/grafana.json").read_text())["panels"]
+    shown = {name for panel in panels for target in panel["targets"] for name in re.findall(r"ucm_\w+", target["expr"])}
+    assert len(shown) > 10 and shown <= {name.partition("{")[0] for name in metrics}
+
+
+def test_the_commands_work_through_a_daemon(start_daemon, connect):
+    daemon = start_daemon(disk_size="16MiB")
+    Engine(connect(daemon)).save(SPEC.keys(range(64)))
+    assert ucm_json("stat", "--connect", daemon.address)["blocks"] == 4
+    assert re.search(r"test\s+64 KiB", run_ucm("stat", "--connect", daemon.address).stdout)
+    command = [sys.executable, "-m", "ucm", "stat", "--connect", daemon.address, "--watch", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
+        try:
+            assert json.loads(watcher.stdout.readline())["blocks"] == 4
+            assert ucm_json("check", "--connect", daemon.address)["damaged_blocks"] == 0
+            assert ucm_json("clear", "--connect", daemon.address)["deleted_blocks"] == 4
+            assert any(json.loads(line)["blocks"] == 0 for line in watcher.stdout)
+        finally:
+            watcher.kill()
+
+
+def test_the_example_settings_are_valid():
+    assert read_settings({}, ROOT / "examples/deploy/ucm.toml").listen == "unix:///run/ucm/ucm.sock"
