@@ -30,7 +30,7 @@ class Grid(NamedTuple):
     def layers(self, chosen: range) -> "Grid":
         return Grid(self.by_layer[chosen.start : chosen.stop], self.by_block)
 
-    def blocks(self, chosen: Mask) -> "Grid":
+    def blocks(self, chosen: Mask | Int64s | slice) -> "Grid":
         return Grid(self.by_layer, self.by_block[chosen])
 
     def flat(self) -> Int64s:

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -106,7 +107,8 @@ def seaweed(home):
     def is_ready():
         if not client.list_buckets()["Buckets"]:
             client.create_bucket(Bucket="cache")
-        client.put_object(Bucket="cache", Key="ready", Body=b"ready" * 1000)
+        with ThreadPoolExecutor(8) as pool:  # a new server holds writes up while it adds volumes
+            list(pool.map(lambda key: client.put_object(Bucket="cache", Key=str(key), Body=bytes(20_000)), range(64)))
 
     return f"s3://cache/kv?endpoint={endpoint}", [Server(home / "weed", command, is_ready)]
 

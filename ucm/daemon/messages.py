@@ -16,11 +16,12 @@ from ucm.metrics import Stats, TierStats
 from ucm.sizes import MIB
 from ucm.spec import MAX_DIMENSION, MAX_LAYERS, MAX_MODEL_NAME_BYTES, MAX_PAGE_BYTES
 from ucm.storage_backends.family import Family, family_label
+from ucm.storage_backends.nvme.read import BUFFER_BYTES
 
 MAX_KEYS = 1 << 17
 MAX_MESSAGE_BYTES = 8 * MIB
 
-_FRAME_BYTES = MIB  # it stays in a core's cache between its checksum and its socket
+_FRAME_BYTES = 2 * BUFFER_BYTES  # smaller frames cost more in Python than they gain in the cache
 
 
 class RefusalError(Exception):
@@ -69,9 +70,9 @@ def layers_of(request: pb.GetRequest) -> range:
     return range(request.first_layer, stop)
 
 
-def frames(layers: int, blocks: int, cell_bytes: int) -> Iterator[tuple[range, slice]]:
+def frames(layers: int, blocks: int, cell_bytes: int, frame_bytes: int = _FRAME_BYTES) -> Iterator[tuple[range, slice]]:
     """Cuts a grid of cells into pieces to send."""
-    cells = max(1, _FRAME_BYTES // cell_bytes)
+    cells = max(1, frame_bytes // cell_bytes)
     step_layers = min(layers, cells)
     for first in range(0, layers, step_layers):
         for start in range(0, blocks, cells // step_layers):

@@ -23,6 +23,8 @@ from ucm.transfer.table import CopyTable, Runs
 
 STORE = pb.DESCRIPTOR.services_by_name["Store"]
 
+_REPLY_BYTES = 1 << 20  # clients refuse 4 MiB by default
+
 
 class StoreRpc:
     def __init__(self, service: Service, access: Access, hello: pb.HelloReply) -> None:
@@ -129,10 +131,10 @@ class StoreRpc:
         page_bytes = batch.family.page_bytes
 
         def pack(tile: Tile) -> None:
-            for some, cut in frames(len(tile.layers), len(tile.positions), page_bytes):
+            for some, cut in frames(len(tile.layers), len(tile.positions), page_bytes, _REPLY_BYTES):
                 positions, sources = (
                     tile.positions[cut],
-                    Grid(tile.packed.layers(some).by_layer, tile.packed.by_block[cut]),
+                    tile.packed.layers(some).blocks(cut),
                 )
                 data = np.empty((len(some), len(positions), page_bytes), np.uint8)
                 pages = Grid(

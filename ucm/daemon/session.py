@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 from grpc import StatusCode
 
-from ucm.arrays import Grid
 from ucm.daemon.access import Access, Tenant
 from ucm.daemon.flows import Inflow, Outflow, start_prefetch
 from ucm.daemon.messages import Batch, RefusalError, frames, int64s, layers_of, require
 from ucm.daemon.service import Service
 from ucm.daemon.v1 import fast_path_pb2 as fast
 from ucm.daemon.v1 import store_pb2 as pb
-from ucm.daemon.wire import Wire, is_same_user
+from ucm.daemon.wire import Wire, is_same_user, wire_tags
 from ucm.storage_backends.memory import SharedMapping
 from ucm.storage_backends.nvme.format import cell_bytes
 from ucm.store.index import DISK, HOST
@@ -152,14 +151,17 @@ class Session:
         return reply
 
     def _stream(self, batch: Batch, layers: range) -> None:
+        family, tags = batch.family, wire_tags(batch.family, batch.sent_keys)
+
         def send(tile: Tile) -> None:
-            for some, cut in frames(len(tile.layers), len(tile.positions), cell_bytes(batch.family)):
+            for some, cut in frames(len(tile.layers), len(tile.positions), cell_bytes(family)):
                 numbers, positions = tile.layers[some.start : some.stop], tile.positions[cut]
                 self.wire.send(
-                    pb.GetReply(first_layer=numbers.start, layer_count=len(some), positions=positions.tolist())
+                    fast.Frame(first_layer=numbers.start, layer_count=len(some), positions=positions.tobytes())
                 )
-                pages = Grid(tile.packed.layers(some).by_layer, tile.packed.by_block[cut])
-                self.wire.send_cells(batch.family, numbers, pages, batch.sent_keys[positions])
+                self.wire.send_cells(
+                    family, tile.packed.layers(some).blocks(cut), tags.layers(numbers).blocks(positions)
+                )
 
         with contextlib.closing(Outflow(self._runtime, batch, layers, send)) as outflow:
             self._answer(fast.Lease(streamed=True, blocks=len(batch.keys)))
@@ -167,7 +169,7 @@ class Session:
             for mark in outflow.progress():
                 if mark.ready_layers > ready_layers:
                     ready_layers = mark.ready_layers
-                    self.wire.send(mark)
+                    self.wire.send(fast.Frame(ready_layers=ready_layers, intact_blocks=mark.intact_blocks))
 
     def _reserve(self, request: fast.Reserve) -> fast.Room:
         if not self._inflow:
@@ -184,10 +186,9 @@ class Session:
             raise RefusalError(StatusCode.FAILED_PRECONDITION, "no room is reserved")
         (positions, addresses), (family, _keys, sent_keys) = self._inflow.room, self._inflow.batch
         pieces = [] if self._is_inflow_shared else frames(family.layers, len(positions), cell_bytes(family))
+        pages, tags = family.pages_at(addresses), wire_tags(family, sent_keys[positions])
         sound = [
-            self.wire.receive_pages(
-                family, some, family.pages_at(addresses[cut]).layers(some), sent_keys[positions[cut]]
-            )
+            self.wire.receive_pages(family, pages.layers(some).blocks(cut), tags.layers(some).blocks(cut))
             for some, cut in pieces
         ]
         require(all(sound), "a cell was damaged on its way", StatusCode.DATA_LOSS)

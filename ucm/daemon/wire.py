@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import socket
 import ssl
@@ -51,7 +52,7 @@ class Wire:
 
     def send(self, message: Message) -> None:
         body = message.SerializeToString()
-        self._move(self.socket.send, memoryview(len(body).to_bytes(4, "little") + body))
+        self._send(memoryview(len(body).to_bytes(4, "little") + body))
 
     def receive(self, kind: type[_Message], limit_bytes: int = MAX_MESSAGE_BYTES) -> _Message:
         self.receive_into(memoryview(head := bytearray(4)))
@@ -64,22 +65,28 @@ class Wire:
             raise RefusalError(StatusCode.INVALID_ARGUMENT, f"not a {kind.__name__} message") from error
 
     def receive_into(self, buffer: memoryview) -> None:
-        self._move(lambda rest: self.socket.recv_into(rest, len(rest), self._flags), buffer)
+        self._move(lambda done: self.socket.recv_into(buffer[done:], 0, self._flags), len(buffer))
 
-    def send_cells(self, family: Family, layers: range, pages: Grid, keys: Keys) -> None:
-        check = cell_check(family, layers, keys)
-        cells = sealed(self._fit(len(layers) * len(keys) * check.cell_bytes), pages, check.tags, family)
-        self._move(self.socket.send, cells.data)
-
-    def receive_cells(self, buffer: Bytes, family: Family, layers: range, count: int) -> Grid:
+    def send_cells(self, family: Family, pages: Grid, tags: Grid) -> None:
         size = cell_bytes(family)
-        self.receive_into(buffer[: len(layers) * count * size].data)
-        return Grid(buffer.ctypes.data + np.arange(len(layers)) * (count * size), np.arange(count) * size)
+        total_bytes = len(pages.by_layer) * len(pages.by_block) * size
+        if isinstance(self.socket, ssl.SSLSocket):
+            self._send(sealed(self._fit(total_bytes), pages, tags, family).data)
+        else:
+            self._move(
+                functools.partial(_native.send_cells, self.socket.fileno(), pages, tags, family.page_bytes, size),
+                total_bytes,
+            )
 
-    def receive_pages(self, family: Family, layers: range, pages: Grid, keys: Keys) -> bool:
+    def receive_cells(self, buffer: Bytes, family: Family, layers: int, count: int) -> Grid:
+        size = cell_bytes(family)
+        self.receive_into(buffer[: layers * count * size].data)
+        return Grid(buffer.ctypes.data + np.arange(layers) * (count * size), np.arange(count) * size)
+
+    def receive_pages(self, family: Family, pages: Grid, tags: Grid) -> bool:
         """False if a cell was damaged."""
-        check = cell_check(family, layers, keys)
-        cells = self.receive_cells(self._fit(len(layers) * len(keys) * check.cell_bytes), family, layers, len(keys))
+        check, layers, count = cell_check(family, tags), len(pages.by_layer), len(pages.by_block)
+        cells = self.receive_cells(self._fit(layers * count * check.cell_bytes), family, layers, count)
         _native.copy(CopyTable(pages, cells, Runs.contiguous(family.page_bytes), to_pages=True), check)
         return bool(check.intact.all())
 
@@ -97,22 +104,28 @@ class Wire:
             self._scratch = np.empty(size_bytes, np.uint8)
         return self._scratch
 
-    def _move(self, call: Callable[[memoryview], int], buffer: memoryview) -> None:
-        silent_s = 0.0
-        while len(buffer):
+    def _send(self, data: memoryview) -> None:
+        self._move(lambda done: self.socket.send(data[done:]), len(data))
+
+    def _move(self, go_on: Callable[[int], int], total_bytes: int) -> None:
+        done, silent_s = 0, 0.0
+        while done < total_bytes:
             try:
-                if not (moved := call(buffer)):
+                if not (moved := go_on(done)):
                     raise ConnectionResetError("the other side closed the connection")
-                buffer, silent_s = buffer[moved:], 0.0
+                done, silent_s = done + moved, 0.0
             except (BlockingIOError, TimeoutError) as error:
                 silent_s += _POLL_S
                 if error.errno == errno.ETIMEDOUT or not self.keep_waiting(silent_s):  # the first is from keepalive
                     raise TimeoutError(f"no answer for {silent_s:.1f} s") from None
 
 
-def cell_check(family: Family, layers: range, sent_keys: Keys) -> Check:
-    tags = cell_tags(block_tags(sent_keys, 0), np.arange(layers.start, layers.stop))
-    return Check(tags, cell_bytes(family), np.ones(len(sent_keys), np.bool_))
+def wire_tags(family: Family, sent_keys: Keys) -> Grid:
+    return cell_tags(block_tags(sent_keys, 0), np.arange(family.layers))
+
+
+def cell_check(family: Family, tags: Grid) -> Check:
+    return Check(tags, cell_bytes(family), np.ones(len(tags.by_block), np.bool_))
 
 
 def is_same_user(connected: socket.socket) -> bool:

@@ -6,15 +6,19 @@
 #define TAG_FROM_END 16
 #define CRC_FROM_END 4
 
+void seal_trailer(uint8_t *trailer, size_t trailer_bytes, const uint8_t *page, size_t page_bytes, uint64_t tag) {
+    memset(trailer, 0, trailer_bytes);
+    memcpy(trailer + trailer_bytes - TAG_FROM_END, &tag, sizeof tag);
+    uint32_t crc = crc32c_extend(crc32c(page, page_bytes), trailer, trailer_bytes - CRC_FROM_END);
+    memcpy(trailer + trailer_bytes - CRC_FROM_END, &crc, sizeof crc);
+}
+
 void seal_cells(uint8_t *cells, const int64_t *sources, const uint64_t *tags, size_t count, size_t page_bytes,
                 size_t cell_bytes) {
     for (size_t i = 0; i < count; i++) {
         uint8_t *cell = cells + i * cell_bytes;
         memcpy(cell, (const uint8_t *)sources[i], page_bytes);
-        memset(cell + page_bytes, 0, cell_bytes - page_bytes);
-        memcpy(cell + cell_bytes - TAG_FROM_END, &tags[i], sizeof tags[i]);
-        uint32_t crc = crc32c(cell, cell_bytes - CRC_FROM_END);
-        memcpy(cell + cell_bytes - CRC_FROM_END, &crc, sizeof crc);
+        seal_trailer(cell + page_bytes, cell_bytes - page_bytes, cell, page_bytes, tags[i]);
     }
 }
 

@@ -59,9 +59,11 @@ WITH_INSTRUCTION static uint32_t add_words(uint64_t state, const uint8_t *data, 
     return state;
 }
 
-uint32_t crc32c(const uint8_t *data, size_t bytes) {
+uint32_t crc32c(const uint8_t *data, size_t bytes) { return crc32c_extend(0, data, bytes); }
+
+uint32_t crc32c_extend(uint32_t crc, const uint8_t *data, size_t bytes) {
     size_t at = has_instruction ? bytes & ~(size_t)7 : 0;
-    uint32_t state = at ? add_words(~0u, data, at) : ~0u;
+    uint32_t state = at ? add_words(~crc, data, at) : ~crc;
     for (; at < bytes; at++) state = add_byte(state, data[at]);
     return ~state;
 }

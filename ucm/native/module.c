@@ -120,6 +120,26 @@ static PyObject *py_transfer_file(PyObject *Py_UNUSED(self), PyObject *args) {
     return PyErr_SetFromErrnoWithFilename(PyExc_OSError, path);
 }
 
+static PyObject *py_send_cells(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer addresses[2], tags[2];
+    Py_ssize_t page_bytes, cell_bytes, sent;
+    int descriptor;
+    if (!PyArg_ParseTuple(args, "i(y*y*)(y*y*)nnn", &descriptor, addresses, addresses + 1, tags, tags + 1, &page_bytes,
+                          &cell_bytes, &sent))
+        return NULL;
+    Grid pages = grid_in(addresses), their_tags = grid_in(tags);
+    bool matched = same_shape(&pages, &their_tags);
+    int64_t moved = 0;
+    Py_BEGIN_ALLOW_THREADS
+    if (matched) moved = send_cells(descriptor, &pages, &their_tags, page_bytes, cell_bytes, sent);
+    Py_END_ALLOW_THREADS
+    PyObject *result = FINISH(matched, moved, addresses, addresses + 1, tags, tags + 1);
+    if (moved >= 0) return result;
+    Py_XDECREF(result);
+    errno = -moved;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
 static KeyTable table_in(const Py_buffer *slots, const Py_buffer *keys, uint64_t seed) {
     return (KeyTable){slots->buf, COUNT(*slots, int32_t) - 1, keys->buf, seed};
 }
@@ -164,6 +184,7 @@ static PyMethodDef methods[] = {
     {"seal_cells", py_seal_cells, METH_VARARGS, NULL},
     {"check_cells", py_check_cells, METH_VARARGS, NULL},
     {"transfer_file", py_transfer_file, METH_VARARGS, NULL},
+    {"send_cells", py_send_cells, METH_VARARGS, NULL},
     {"find_keys", py_find_keys, METH_VARARGS, NULL},
     {"intern_keys", py_intern_keys, METH_VARARGS, NULL},
     {"remove_keys", py_remove_keys, METH_VARARGS, NULL},

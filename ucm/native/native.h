@@ -13,6 +13,7 @@
 void crc32c_init(void);
 bool crc32c_has_instruction(void);
 uint32_t crc32c(const uint8_t *data, size_t bytes);
+uint32_t crc32c_extend(uint32_t crc, const uint8_t *data, size_t bytes);
 
 /* One number for each layer and block, as the sum of two parts. */
 typedef struct {
@@ -31,6 +32,7 @@ typedef struct {
     bool *intact;
 } Check;
 
+void seal_trailer(uint8_t *trailer, size_t trailer_bytes, const uint8_t *page, size_t page_bytes, uint64_t tag);
 void seal_cells(uint8_t *cells, const int64_t *sources, const uint64_t *tags, size_t count, size_t page_bytes,
                 size_t cell_bytes);
 bool check_cell(const Grid *cells, const Check *check, size_t layer, size_t block);
@@ -49,6 +51,10 @@ void copy_table(const CopyTable *table, const Check *check);
 
 /* files.c: writes if `flags` has O_WRONLY. Returns the bytes moved, or minus the error's number. */
 int64_t transfer_file(const char *path, int flags, uint8_t *buffer, size_t bytes, int64_t offset);
+
+/* sockets.c: goes on after the first `sent` bytes. Returns how many more were sent, or minus the error's number. */
+int64_t send_cells(int descriptor, const Grid *pages, const Grid *tags, size_t page_bytes, size_t cell_bytes,
+                   size_t sent);
 
 /* key_table.c: `slots` holds row numbers, 0 for none; `keys[row]` is that row's key. */
 typedef struct {

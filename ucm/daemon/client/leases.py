@@ -10,8 +10,7 @@ from ucm.arrays import Int64s, Keys
 from ucm.daemon.client.link import FAULTS, Connection
 from ucm.daemon.messages import int64s, require
 from ucm.daemon.v1 import fast_path_pb2 as fast
-from ucm.daemon.v1 import store_pb2 as pb
-from ucm.daemon.wire import cell_check
+from ucm.daemon.wire import cell_check, wire_tags
 from ucm.storage_backends.family import Family
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import Segment, cell_bytes
@@ -59,7 +58,7 @@ class StreamedLease(Lease):
         self.count = len(sent_keys)
         self._connection = connection
         self._family = family
-        self._keys = sent_keys
+        self._tags = wire_tags(family, sent_keys)
         self._layers = layers
         self._ready_layers = layers.start
         self._is_broken = False
@@ -77,7 +76,7 @@ class StreamedLease(Lease):
     def _receive(self, receiver: Receiver, layer: int) -> None:
         try:
             while self._ready_layers <= layer and not self._is_broken:
-                reply = self._connection.wire.receive(pb.GetReply)
+                reply = self._connection.wire.receive(fast.Frame)
                 if reply.positions:
                     self._receive_cells(receiver, reply)
                 else:
@@ -87,17 +86,24 @@ class StreamedLease(Lease):
             self._is_broken = True
             receiver.cut(0)
 
-    def _receive_cells(self, receiver: Receiver, reply: pb.GetReply) -> None:
+    def _receive_cells(self, receiver: Receiver, reply: fast.Frame) -> None:
         layers, positions = (
             range(reply.first_layer, reply.first_layer + reply.layer_count),
-            np.array(reply.positions, np.int64),
+            int64s(reply.positions),
         )
-        is_ours = layers and layers[0] in self._layers and layers[-1] in self._layers and positions.max() < self.count
+        is_ours = (
+            layers
+            and layers[0] in self._layers
+            and layers[-1] in self._layers
+            and positions.view(np.uint64).max() < self.count
+        )
         require(is_ours, "the daemon sent pages that were not asked for")
         buffer = receiver.route.host_buffer(len(layers) * len(positions) * cell_bytes(self._family))
-        cells = self._connection.wire.receive_cells(buffer.mapping.array, self._family, layers, len(positions))
+        cells = self._connection.wire.receive_cells(buffer.mapping.array, self._family, len(layers), len(positions))
         receiver.accept(
-            layers, positions, Cells(cells, cell_check(self._family, layers, self._keys[positions]), buffer)
+            layers,
+            positions,
+            Cells(cells, cell_check(self._family, self._tags.layers(layers).blocks(positions)), buffer),
         )
 
 
@@ -116,7 +122,8 @@ class Prefetch(Lease):
 def release(connection: Connection, message: fast.Release) -> None:
     connection.patience_s = connection.contact.settings.network_timeout_s
     try:
-        connection.ask(release=message)
+        # Damaged blocks must have left the index before the caller looks them up again.
+        (connection.ask if message.damaged else connection.tell)(release=message)
     except FAULTS:
         connection.close()
     else:

@@ -40,6 +40,7 @@ class Connection:
 
     def __init__(self, connected: socket.socket, contact: "Contact") -> None:
         self.contact = contact
+        self._unread_answers = 0
         self.patience_s = contact.settings.network_timeout_s
         self.wire = Wire(connected, lambda silent_s: contact.is_alive and silent_s < self.patience_s)
 
@@ -52,7 +53,15 @@ class Connection:
         self.wire.send(fast.Call(**call))
         return self.answer()
 
+    def tell(self, **call: Any) -> None:
+        """The answer is skipped before the next one is read."""
+        self.wire.send(fast.Call(**call))
+        self._unread_answers += 1
+
     def answer(self) -> fast.Answer:
+        while self._unread_answers:
+            self.wire.receive(fast.Answer)
+            self._unread_answers -= 1
         answer = self.wire.receive(fast.Answer, _MAX_ANSWER_BYTES)
         if answer.code:
             raise RefusalError(_CODES.get(answer.code, grpc.StatusCode.UNKNOWN), answer.error)

@@ -11,6 +11,7 @@ from ucm.daemon.client.link import FAULTS, Connection, Link
 from ucm.daemon.messages import MAX_KEYS, blocks_message, frames, int64s, require
 from ucm.daemon.v1 import fast_path_pb2 as fast
 from ucm.daemon.v1 import store_pb2 as pb
+from ucm.daemon.wire import wire_tags
 from ucm.sizes import MIB
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import cell_bytes
@@ -87,9 +88,9 @@ class DaemonPlacer:
         family, (positions, addresses) = self._part.family, self._room
         try:
             self._connection.wire.send(fast.Call(publish=pb.Empty()))
-            keys = family.stored_keys(self._part.keys[positions])
+            pages, tags = family.pages_at(addresses), wire_tags(family, family.stored_keys(self._part.keys[positions]))
             for some, cut in frames(family.layers, len(positions), cell_bytes(family)) if self._buffer else []:
-                self._connection.wire.send_cells(family, some, family.pages_at(addresses[cut]).layers(some), keys[cut])
+                self._connection.wire.send_cells(family, pages.layers(some).blocks(cut), tags.layers(some).blocks(cut))
             self._connection.answer()
         except FAULTS as error:
             self._fail(error)

@@ -135,6 +135,20 @@ class Lease(_message.Message):
     valid_s: float
     def __init__(self, streamed: _Optional[bool] = ..., blocks: _Optional[int] = ..., positions: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., runs: _Optional[_Iterable[_Union[Lease.Run, _Mapping]]] = ..., valid_s: _Optional[float] = ...) -> None: ...
 
+class Frame(_message.Message):
+    __slots__ = ("first_layer", "layer_count", "positions", "ready_layers", "intact_blocks")
+    FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    LAYER_COUNT_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    READY_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    INTACT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    first_layer: int
+    layer_count: int
+    positions: bytes
+    ready_layers: int
+    intact_blocks: int
+    def __init__(self, first_layer: _Optional[int] = ..., layer_count: _Optional[int] = ..., positions: _Optional[bytes] = ..., ready_layers: _Optional[int] = ..., intact_blocks: _Optional[int] = ...) -> None: ...
+
 class Release(_message.Message):
     __slots__ = ("intact_blocks", "damaged")
     INTACT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
