@@ -18,7 +18,7 @@ class ValkeyRemote:
         scheme, _, rest = url.partition("://")
         self._is_cluster = scheme.endswith("+cluster")
         self._url = f"{scheme.removesuffix('+cluster')}://{rest}"
-        if not parse_url(self._url).get("host"):  # type: ignore[no-untyped-call]
+        if not parse_url(self._url).get("host"):
             raise ValueError("it names no host")
         self._timeouts = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
         self._ttl_ms = max(1, int(ttl_s * 1000))

@@ -29,6 +29,7 @@ def test_a_second_generate_reuses_the_first_however_the_file_was_saved(tmp_path)
     ("arguments", "cause"),
     [
         (["--context", "missing.txt"], "cannot read missing.txt"),
+        (["--context", "/dev/null"], "is empty"),
         (["--model", "/no/such/model"], "cannot load the model"),
         (["--host-size", "lots"], "host_size must be"),
         (["--disk-path", "somewhere"], "needs --disk-size"),

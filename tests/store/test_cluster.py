@@ -89,7 +89,7 @@ def test_clear_and_delete_reach_the_remote(open_store, url):
 
 def test_a_server_that_dies_under_load_costs_only_hits(open_store, running, url):
     if not running[1]:
-        pytest.skip("a folder has no server")
+        pytest.skip("a folder has no server to kill")
     store, stop, counts = open_store(remote=url, host_size="512KiB"), threading.Event(), []
 
     def work():

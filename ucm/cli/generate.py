@@ -62,7 +62,10 @@ def generate(
         raise click.UsageError("PROMPT is empty")
     if any("\ud800" <= char <= "\udfff" for char in prompt):  # how Python shows bytes that it cannot decode
         raise click.UsageError("PROMPT is not UTF-8 text")
-    text = "\n\n".join([*(read_text(path, _MAX_TEXT_BYTES).strip() for path in context_files), prompt])
+    contexts = [read_text(path, _MAX_TEXT_BYTES).strip() for path in context_files]
+    if not all(contexts):
+        raise click.UsageError(f"{context_files[contexts.index('')]} is empty")
+    text = "\n\n".join([*contexts, prompt])
     with connect_with(settings, address) if address else Store(with_default_store(settings)) as store:
         tokenizer = models.load_tokenizer(model)
         tokens = models.prompt_tokens(tokenizer, text, as_chat=not raw)

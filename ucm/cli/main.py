@@ -1,5 +1,6 @@
 """The `ucm` command. Subcommands import torch only when they run, so the others start at once."""
 
+import io
 import logging
 import sys
 
@@ -28,6 +29,8 @@ def ucm() -> None:
 
 def main() -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name or an answer may not fit the locale
     try:
         ucm(prog_name="ucm")
     except (UCMError, OSError) as error:

@@ -66,7 +66,7 @@ def check(settings: Settings, address: str | None, as_json: bool) -> None:
     """
     with _open_as_it_is(settings, address) as store:
         disk = None if address else store.stats().tiers["disk"]
-        with progress("Verifying", disk and disk.used_bytes) as advance:
+        with progress("Verifying", disk.used_bytes if disk else None) as advance:
             damaged = store.check(advance)
         stats = store.stats()
     damaged = damaged if address else stats.counters["damaged_blocks"]  # with those that opening found

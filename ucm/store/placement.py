@@ -1,5 +1,6 @@
 """Finds room in the tiers for one layer group's part of a save."""
 
+import math
 import time
 
 import numpy as np
@@ -88,6 +89,12 @@ class Placement:
 
     def wait_for_room(self, progress_at: float, timeout_s: float) -> bool:
         """Needs the lock. False at the deadline, and at once if no transfer in flight can give room back."""
+        tiers, family = self._tiers, self.part.family
+        limit_bytes = math.inf if tiers.disk or tiers.on_saved else self.tier.size_bytes
+        if (self._next + 1) * family.block_bytes > min(
+            limit_bytes, tiers.quotas.limits_bytes.get(family.tenant, math.inf)
+        ):
+            return False  # the chain's own head is in the way
         return self.tier.busy_slots > 0 and self._wait(progress_at, timeout_s)
 
     def wait_until_unstaged(self, progress_at: float, timeout_s: float, gate: Gate) -> None:

@@ -86,7 +86,7 @@ def _loads(
         (work := Workload(memory, block_bytes)).attach(store)
         work.save()
         work.check_load()
-        trials = {"ours": functools.partial(seconds_of, work.load), "limit": limit}
+        trials: dict[str, Callable[[], float]] = {"ours": functools.partial(seconds_of, work.load), "limit": limit}
         ours, theirs = (
             job.total_bytes / each / 1e9 for each in medians(_TRIALS_PER_ROUND * job.rounds, trials).values()
         )

@@ -58,7 +58,8 @@ class ClusterLease(Lease):
                 self._drop_damaged(found_in[at], names[at])
 
     def _get(self, guard: Guard, names: list[str], wanted: list[int]) -> list[tuple[int, bytes]]:
-        values = wanted and guard.attempt(lambda remote: remote.get([names[at] for at in wanted]), self._timeout_s)
+        asked = [names[at] for at in wanted]
+        values = guard.attempt(lambda remote: remote.get(asked), self._timeout_s) if asked else None
         return [(at, value) for at, value in zip(wanted, values or [], strict=False) if isinstance(value, bytes)]
 
     def _drop_damaged(self, guard: Guard, name: str) -> None:
