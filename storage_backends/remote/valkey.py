@@ -29,8 +29,11 @@ class ValkeyRemote:
         if not self._is_cluster:
             self._client().ping()
             return
-        self._client().nodes_manager.initialize()  # after a failover, the slots have other owners
-        self._client().ping(target_nodes=valkey.ValkeyCluster.PRIMARIES)
+        try:
+            self._client().ping(target_nodes=valkey.ValkeyCluster.PRIMARIES)
+        except valkey.ValkeyError:
+            self._client().nodes_manager.initialize()  # after a failover, the slots have other owners
+            raise
 
     def contains(self, names: Sequence[str]) -> list[bool]:
         return [bool(found) for found in self._each("exists", names)]

@@ -1,6 +1,7 @@
 """Who may connect, and what tenants can do to each other."""
 
 import socket
+import threading
 
 import grpc
 import pytest
@@ -8,10 +9,13 @@ import pytest
 import ucm
 from tests.support.cli import run_ucm
 from tests.support.engine import SPEC, Engine
+from tests.support.faults import eventually
 from tests.support.rpc import Plain, blocks, content, make_certificate
 from ucm.daemon.v1 import fast_path_pb2 as fast
 from ucm.daemon.v1 import store_pb2 as pb
 from ucm.daemon.wire import Wire
+from ucm.keys import key_array
+from ucm.transfer.device import CPU
 
 TOKENS = {name: f"the-token-of-{name}-0123" for name in ("a", "b", "ops")}
 
@@ -145,3 +149,33 @@ def test_a_client_certificate_names_a_tenant(start_with_tls, connect, authority,
 def test_a_bad_tenants_file_is_named(tmp_path, text, cause):
     (path := tmp_path / "tenants.toml").write_text(text)
     assert cause in run_ucm("serve", "--host-size", "1MiB", "--tenants-file", path, status=2).stderr
+
+
+@pytest.mark.parametrize(("token", "status"), [(None, "UNAUTHENTICATED"), (TOKENS["a"], "RESOURCE_EXHAUSTED")])
+def test_calls_that_never_send_their_message_lock_nobody_out(daemon, token, status):
+    go_on, calls = threading.Event(), []
+    start = Plain(daemon).channel.stream_unary("/ucm.v1.Store/Lookup")
+    metadata = [("authorization", f"Bearer {token}")] if token else []
+    for _ in range(65):
+        calls.append(start.future((b"" for _ in "1" if go_on.wait(30)), metadata=metadata))
+    eventually(lambda: any(call.done() for call in calls))
+    assert next(call for call in calls if call.done()).code().name == status
+    assert Plain(daemon, TOKENS["b"]).status("Stats") == "OK"
+    go_on.set()
+
+
+def test_tiny_blocks_count_for_what_they_take(daemon):
+    tiny = pb.Family(namespace=bytes(32), layers=1, page_bytes=1, model="tiny")
+    assert Plain(daemon, TOKENS["a"]).put(blocks(40_000, family=tiny)) == 128
+
+
+def test_deleted_blocks_count_while_they_are_read(daemon, connect):
+    engine = Engine(store := connect(daemon, token=TOKENS["a"]))
+    engine.save(keys := engine.keys(16))
+    lease = store._runtime.lower.lease(engine.kv._parts(key_array(keys), range(16), True)[0], 0, range(4), CPU)
+    engine.kv.delete(keys)
+    save = engine.kv.save(engine.keys(16, "new"), range(16))
+    with pytest.raises(TimeoutError):
+        save.wait(0.3)
+    lease.end(0)
+    assert save.wait() == 16

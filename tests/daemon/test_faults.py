@@ -1,6 +1,7 @@
 """Daemons and clients that are killed, frozen or overloaded."""
 
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -130,7 +131,7 @@ def test_a_killed_client_leaks_nothing(start_daemon, connect, doing):
 
 @pytest.mark.parametrize("doing", ["load", "save"])
 def test_a_client_frozen_in_a_copy_neither_reads_nor_writes_anothers_bytes(start_daemon, connect, doing):
-    daemon = start_daemon(host_size=16 * SPEC.block_bytes, load_timeout_s=0.2)
+    daemon = start_daemon(host_size=16 * SPEC.block_bytes, load_timeout_s=0.2, save_timeout_s=0.5)
     engine = Engine(store := connect(daemon))
     with subprocess.Popen(python_command(CLIENT, daemon.address, doing), stdout=subprocess.PIPE) as client:
         try:
@@ -219,3 +220,26 @@ def test_gpu_pages_and_a_pool_in_front_of_the_daemon(start_daemon, connect, monk
     store.clear()
     load_between_kernels(gpu, store)
     assert (store.stats().counters["loaded_blocks_gpu"] > 0) == bool(gpu_size)
+
+
+def test_a_flush_says_once_that_a_restart_lost_saves(start_daemon, connect):
+    daemon = start_daemon(host_size="8MiB", disk_size="16MiB")
+    engine = Engine(store := connect(daemon))
+    engine.save(engine.keys(4))
+    daemon.kill()
+    eventually(lambda: is_skipped(store))
+    shutil.rmtree(daemon.folder), daemon.start()
+    eventually(lambda: not is_skipped(store))
+    with pytest.raises(ucm.DiskError, match="lost saves"):
+        store.flush()
+    store.flush()
+
+
+def test_a_thousand_open_saves_need_few_descriptors(start_daemon, connect):
+    engine, before = Engine(connect(start_daemon(host_size="32MiB"))), len(os.listdir("/proc/self/fd"))
+    saves = [engine.kv.begin_save(engine.keys(1, salt), [0]) for salt in range(1000)]
+    for save in saves:
+        for layer in range(SPEC.layers):
+            save.save_layer(layer)
+    assert len(os.listdir("/proc/self/fd")) < before + 100
+    assert [save.commit().wait() for save in saves] == [1] * 1000

@@ -122,7 +122,13 @@ def test_a_bad_request_gets_its_status_and_leaves_nothing(daemon, method, reques
 def test_a_key_cannot_be_read_as_a_larger_block(daemon):
     client = Plain(daemon)
     client.put(blocks(2))
-    assert client.get(blocks(2, family=family(page_bytes=1 << 20))) == b""
+    assert client.get(larger := blocks(2, family=family(page_bytes=1 << 20))) == b""
+    assert client.call("Lookup", larger).blocks == 0
+
+
+def test_data_beyond_the_last_block_is_refused(daemon):
+    requests = [pb.PutRequest(blocks=blocks(1), data=bytes(3000)), pb.PutRequest(data=b"more")]
+    assert Plain(daemon).status("Put", iter(requests)) == "INVALID_ARGUMENT"
 
 
 def test_a_put_that_stalls_is_cut_off_and_its_room_freed(start_daemon):

@@ -137,3 +137,33 @@ def test_a_bad_url_is_named_without_its_password(url, folder, monkeypatch):
     with pytest.raises(ucm.InvalidArgumentError, match="cannot use the remote") as raised:
         ucm.open(remote=url, disk_path=folder, disk_size="8MiB")
     assert "hunter2" not in str(raised.value) and not folder.exists()
+
+
+@pytest.fixture
+def node(tmp_path):
+    node = servers.valkey_node(tmp_path / "node")
+    yield node
+    node.kill()
+
+
+def test_a_full_valkey_is_still_read_and_gets_the_blocks_on_a_later_save(open_store, node):
+    with open_store(remote=(url := f"valkey://127.0.0.1:{node.port}")) as store:
+        Engine(store).save(keys := SPEC.keys(range(64)))
+    node.client.config_set("maxmemory", 1)
+    engine = Engine(store := open_store(remote=url))
+    engine.save(later := engine.keys(4, "later")), store.flush()
+    assert store.stats().counters["remote_blocks_dropped"] == 4 and engine.load(keys) == 4
+    node.client.config_set("maxmemory", 0)
+    engine.save(later), store.flush()
+    assert Engine(open_store(remote=url)).load(later) == 4
+
+
+def test_a_frozen_valkey_is_skipped_long_before_the_loads_deadline(open_store, node):
+    store = open_store(remote=f"valkey://127.0.0.1:{node.port}", network_timeout_s=0.3, load_timeout_s=1000)
+    engine = Engine(store)
+    engine.save(keys := engine.keys(4)), store.flush()
+    node.client.client_pause(1_000_000)
+    assert engine.load(engine.keys(4, "other")) == 0
+    with pytest.raises(ucm.DiskError, match="no answer"):
+        engine.kv.delete(keys)
+    assert engine.kv.lookup(keys) == 0

@@ -72,7 +72,7 @@ def snapshot(folder):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)

@@ -1,7 +1,11 @@
 """Who is calling: tenants and their tokens, and both sides' TLS."""
 
+import contextlib
 import re
 import ssl
+import threading
+from collections import Counter
+from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +14,7 @@ import grpc
 
 from ucm import checks
 from ucm.daemon.address import Address
-from ucm.daemon.messages import RefusalError
+from ucm.daemon.messages import RefusalError, require
 from ucm.errors import InvalidArgumentError
 from ucm.settings import Settings
 from ucm.sizes import MIB, parse_size
@@ -69,6 +73,30 @@ class Access:
                     )
                 if self._by_token.setdefault(sha256(token.encode()).digest(), self.tenants[name]).name != name:
                     raise InvalidArgumentError(f"[{name}] has the token of another tenant")
+
+
+class Shares:
+    """Keeps any one tenant to a quarter of the daemon's calls or connections."""
+
+    def __init__(self, what: str, total: int) -> None:
+        self._what = what
+        self._limit = total // 4
+        self._lock = threading.Lock()
+        self._counts = Counter[str]()
+
+    @contextlib.contextmanager
+    def one_of(self, tenant: Tenant) -> Iterator[None]:
+        with self._lock:
+            has_room = tenant.is_admin or self._counts[tenant.name] < self._limit
+            require(
+                has_room, f"a tenant may have {self._limit} {self._what} at once", grpc.StatusCode.RESOURCE_EXHAUSTED
+            )
+            self._counts[tenant.name] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._counts[tenant.name] -= 1
 
 
 class Tls:

@@ -18,7 +18,8 @@ from ucm.store.request import Part, Tile
 from ucm.store.runtime import MAX_TRANSFERS, Runtime
 from ucm.transfer.gate import Gate
 
-MAX_FAMILIES_PER_TENANT = 1024
+MAX_FAMILIES = 1024  # for each tenant
+MAX_FAMILIES_EVER = 16384
 
 
 def part_of(batch: Batch, parent: bytes = b"") -> Part:
@@ -78,9 +79,10 @@ class Inflow:
         require(len({*sent, parent}) > len(sent), "a key appears twice in one save, or is its own parent")
         runtime.tiers.check_fits(batch.family)
         with runtime.tiers.lock:
-            known = [family for family in runtime.tiers.index.families if family.tenant == batch.family.tenant]
-        is_allowed = len(known) < MAX_FAMILIES_PER_TENANT or batch.family in known
-        require(is_allowed, f"a tenant may have {MAX_FAMILIES_PER_TENANT} families", StatusCode.RESOURCE_EXHAUSTED)
+            counts = {family: n for family, n in runtime.tiers.index.counts() if family.tenant == batch.family.tenant}
+        has_room = sum(map(bool, counts.values())) < MAX_FAMILIES and len(counts) < MAX_FAMILIES_EVER
+        limits = f"a tenant may have {MAX_FAMILIES} families at once, and {MAX_FAMILIES_EVER} until a restart"
+        require(has_room or batch.family in counts, limits, StatusCode.RESOURCE_EXHAUSTED)
         self.batch = batch
         self.room: Packed | None = None
         self._family = batch.family

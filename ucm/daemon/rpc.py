@@ -1,8 +1,9 @@
 """The Store service over gRPC."""
 
 import contextlib
+import functools
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import grpc
@@ -12,7 +13,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from ucm import _native
 from ucm.arrays import Bytes, Grid
-from ucm.daemon.access import Access, Tenant
+from ucm.daemon.access import Access, Shares, Tenant
 from ucm.daemon.flows import Inflow, Outflow
 from ucm.daemon.messages import RefusalError, frames, layers_of, require
 from ucm.daemon.service import Service
@@ -22,6 +23,7 @@ from ucm.transfer.device import CPU
 from ucm.transfer.table import CopyTable, Runs
 
 STORE = pb.DESCRIPTOR.services_by_name["Store"]
+MAX_RPCS = 256
 
 _REPLY_BYTES = 1 << 20  # clients refuse 4 MiB by default
 
@@ -31,23 +33,19 @@ class StoreRpc:
         self._service = service
         self._access = access
         self._hello = hello
+        self._calls = Shares("calls", MAX_RPCS)
         self._stalled_at: dict[Any, float] = {}  # for each stream that holds blocks: when to give up on its client
 
     def handler(self) -> Any:
+        """Every request is taken as a raw stream. So a caller is known before its message is awaited or parsed."""
         handlers = {}
         for method in STORE.methods:
-            kind, serve = (
-                GetMessageClass(method.input_type),
-                self._streaming if method.server_streaming else self._unary,
-            )
-            wrap = (
-                grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
-            )
-            wrap = grpc.stream_unary_rpc_method_handler if method.client_streaming else wrap
-            # Requests are parsed only for a known caller, and here, where a bad one can get the right status.
-            handlers[method.name] = wrap(
-                serve(method.name.lower(), kind), None, lambda reply: reply.SerializeToString()
-            )
+            arguments = method.name.lower(), GetMessageClass(method.input_type)
+            if method.server_streaming:
+                wrap, serve = grpc.stream_stream_rpc_method_handler, functools.partial(self._streaming, *arguments)
+            else:
+                wrap, serve = grpc.stream_unary_rpc_method_handler, functools.partial(self._unary, *arguments)
+            handlers[method.name] = wrap(serve, None, lambda reply: reply.SerializeToString())
         return grpc.method_handlers_generic_handler(STORE.full_name, handlers)
 
     def cancel_stalled(self) -> None:
@@ -55,31 +53,26 @@ class StoreRpc:
             if time.monotonic() > deadline:
                 context.cancel()
 
-    def _unary(self, name: str, kind: Any) -> Callable[[Any, Any], Any]:
-        def serve(request: Any, context: Any) -> Any:
-            with self._serving(name, context) as tenant:
-                if name == "put":
-                    return self._put(tenant, self._watched(map(kind.FromString, request), context))
-                if name == "hello":
-                    return self._hello
-                return getattr(self._service, name)(tenant, kind.FromString(request))
+    def _unary(self, name: str, kind: Any, raw: Iterator[bytes], context: Any) -> Any:
+        with self._serving(name, context) as tenant:
+            requests = self._watched(map(kind.FromString, raw), context)
+            if name == "put":
+                return self._put(tenant, map(_verified, requests))
+            request = _first(requests)
+            return self._hello if name == "hello" else getattr(self._service, name)(tenant, request)
 
-        return serve
-
-    def _streaming(self, name: str, kind: Any) -> Callable[[Any, Any], Iterator[Any]]:
-        def serve(request: bytes, context: Any) -> Iterator[Any]:
-            with self._serving(name, context) as tenant:
-                if name == "watch":
-                    yield from self._service.events.watch(
-                        tenant, lambda: context.is_active() and not self._service.is_draining
-                    )
-                    return
-                with contextlib.closing(self._get(tenant, kind.FromString(request))) as replies:
-                    for reply in replies:
-                        with self._waiting_for(context):
-                            yield reply
-
-        return serve
+    def _streaming(self, name: str, kind: Any, raw: Iterator[bytes], context: Any) -> Iterator[Any]:
+        with self._serving(name, context) as tenant:
+            request = _first(self._watched(map(kind.FromString, raw), context))
+            if name == "watch":
+                yield from self._service.events.watch(
+                    tenant, lambda: context.is_active() and not self._service.is_draining
+                )
+                return
+            with contextlib.closing(self._get(tenant, request)) as replies:
+                for reply in replies:
+                    with self._waiting_for(context):
+                        yield reply
 
     @contextlib.contextmanager
     def _serving(self, name: str, context: Any) -> Iterator[Tenant]:
@@ -87,10 +80,11 @@ class StoreRpc:
         certified = context.auth_context().get("x509_common_name") or [b""]
         try:
             with self._service.serving(name):
-                try:
-                    yield self._access.identify(token, certified[0].decode(errors="replace"))
-                except DecodeError as error:
-                    raise RefusalError(grpc.StatusCode.INVALID_ARGUMENT, "the request cannot be parsed") from error
+                tenant = self._access.identify(token, certified[0].decode(errors="replace"))
+                with self._calls.one_of(tenant):
+                    yield tenant
+        except DecodeError:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request cannot be parsed")
         except RefusalError as refusal:
             context.abort(refusal.code, str(refusal))
 
@@ -102,18 +96,16 @@ class StoreRpc:
         finally:
             del self._stalled_at[context]
 
-    def _watched(self, requests: Iterator[pb.PutRequest], context: Any) -> Iterator[pb.PutRequest]:
+    def _watched(self, requests: Iterator[Any], context: Any) -> Iterator[Any]:
         while True:
             with self._waiting_for(context):
                 request = next(requests, None)
             if request is None:
                 return
-            is_sound = not request.HasField("crc32c") or request.crc32c == _native.crc32c(request.data)
-            require(is_sound, "the data does not match its crc32c", grpc.StatusCode.DATA_LOSS)
             yield request
 
     def _put(self, tenant: Tenant, requests: Iterator[pb.PutRequest]) -> pb.Count:
-        first = next(requests, pb.PutRequest())
+        first = _first(requests)
         batch, arena = self._service.admit(tenant, first.blocks), self._service.runtime.tiers.arena
         assert arena is not None
         data, size = _Data(first.data, requests, len(batch.keys) * batch.family.block_bytes), batch.family.block_bytes
@@ -124,6 +116,7 @@ class StoreRpc:
                 ):
                     data.read(position * size, arena.array[offset : offset + size])
                 inflow.publish()
+            data.skip_rest()
             return pb.Count(blocks=self._service.count_stored(batch))
 
     def _get(self, tenant: Tenant, request: pb.GetRequest) -> Generator[pb.GetReply, None, None]:
@@ -155,6 +148,17 @@ class StoreRpc:
                 yield mark
 
 
+def _first(requests: Iterator[Any]) -> Any:
+    require((request := next(requests, None)) is not None, "the call has no request")
+    return request
+
+
+def _verified(request: pb.PutRequest) -> pb.PutRequest:
+    is_sound = not request.HasField("crc32c") or request.crc32c == _native.crc32c(request.data)
+    require(is_sound, "the data does not match its crc32c", grpc.StatusCode.DATA_LOSS)
+    return request
+
+
 class _Data:
     """A Put's bytes, read forwards."""
 
@@ -173,6 +177,10 @@ class _Data:
             piece = self._at_hand[offset - self._start :][: len(target)]
             target[: len(piece)] = piece
             offset, target = offset + len(piece), target[len(piece) :]
+
+    def skip_rest(self) -> None:
+        for request in self._requests:
+            self._take(request.data)
 
     def _take(self, data: bytes) -> None:
         self._at_hand = np.frombuffer(data, np.uint8)

@@ -16,10 +16,10 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ucm.daemon import sockets
-from ucm.daemon.access import Access, Tls
+from ucm.daemon.access import Access, Shares, Tls
 from ucm.daemon.address import Address, grpc_target, parse_address
 from ucm.daemon.messages import MAX_MESSAGE_BYTES
-from ucm.daemon.rpc import STORE, StoreRpc
+from ucm.daemon.rpc import MAX_RPCS, STORE, StoreRpc
 from ucm.daemon.service import Service
 from ucm.daemon.session import GREETING_TIMEOUT_S, Session
 from ucm.daemon.v1 import store_pb2 as pb
@@ -32,7 +32,6 @@ from ucm.store.tiers import Sharing
 _log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 2048
-MAX_RPCS = 256
 
 _DRAIN_S = 5
 _HOUSEKEEPING_S = 0.1
@@ -67,6 +66,7 @@ class _Daemon:
         self._tls = tls
         self._sessions: set[Session] = set()
         self._free_connections = threading.Semaphore(MAX_CONNECTIONS)
+        self._shares = Shares("connections", MAX_CONNECTIONS)
         self._hello = pb.HelloReply(instance=secrets.token_bytes(16))
         # All addresses are taken before the store is opened, which may evict.
         local, self._hello.local_socket = parts.enter_context(sockets.local_listener(address, self._hello.instance))
@@ -151,7 +151,7 @@ class _Daemon:
             self._sessions.add(session)
             undo.callback(self._sessions.remove, session)
             with self._service.metrics.connections.track_inprogress():
-                session.run()
+                session.run(self._shares)
 
     def _drain(self) -> None:
         _log.info("draining")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from grpc import StatusCode
 
-from ucm.daemon.access import Access, Tenant
+from ucm.daemon.access import Access, Shares, Tenant
 from ucm.daemon.flows import Inflow, Outflow, start_prefetch
 from ucm.daemon.messages import Batch, RefusalError, frames, int64s, layers_of, require
 from ucm.daemon.service import Service
@@ -55,15 +55,18 @@ class Session:
     def is_busy(self) -> bool:
         return bool(self.is_in_call or self._inflow or self._lease)
 
-    def run(self) -> None:
+    def run(self, shares: Shares) -> None:
         try:
             with self._service.serving("greet"):
-                self._greet(self.wire.receive(fast.Call, _MAX_GREETING_BYTES).greet)
-            while True:
-                self._patience_s, self.is_in_call = math.inf, False
-                call = self.wire.receive(fast.Call)
-                self._patience_s, self.is_in_call = self._runtime.settings.load_timeout_s, True
-                self._serve(call)
+                greeting = self.wire.receive(fast.Call, _MAX_GREETING_BYTES).greet
+                self._tenant = self._access.identify(greeting.token, _certified_name(self.wire.socket))
+            with shares.one_of(self._tenant):
+                self._greet(greeting)
+                while True:
+                    self._patience_s, self.is_in_call = math.inf, False
+                    call = self.wire.receive(fast.Call)
+                    self._patience_s, self.is_in_call = self._runtime.settings.load_timeout_s, True
+                    self._serve(call)
         except RefusalError as refusal:
             with contextlib.suppress(OSError):
                 self._refuse(refusal)
@@ -105,10 +108,9 @@ class Session:
 
     def _greet(self, greeting: fast.Greeting) -> None:
         connected, disk = self.wire.socket, self._runtime.tiers.disk
-        self._tenant = self._access.identify(greeting.token, _certified_name(connected))
         require(greeting.instance == self._instance, "this is another daemon", StatusCode.FAILED_PRECONDITION)
         self._shares_arena = is_same_user(connected)
-        welcome = fast.Welcome(max_block_bytes=self._arena.size_bytes)
+        welcome = fast.Welcome(max_block_bytes=self._arena.size_bytes, has_disk=disk is not None)
         if self._shares_arena and greeting.wants_arena:
             welcome.arena_bytes = self._arena.size_bytes
             welcome.folders.update(

@@ -113,6 +113,9 @@ class MemoryTier:
             self._free_unless_read(*dropped)
         self._index.unpin(slots.rows)
 
+    def lingering_rows(self) -> list[Rows]:
+        return [rows for rows, _, _ in self._dropped_while_read]
+
     def still_has(self, slots: Slots) -> Mask:
         """False for held blocks that were deleted since, even if they were then saved again."""
         return np.equal(self._offsets[slots.rows], slots.offsets + 1)

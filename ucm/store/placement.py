@@ -34,6 +34,8 @@ class Placement:
             self._pinned = tiers.index.pin_keys(part.keys if parent is None else np.vstack([parent, part.keys]))
             self._rows: Rows = self._pinned[len(self._pinned) - len(part.keys) :]
             tiers.touch(self._rows)
+            if tiers.on_saved_again and (stored := leading(tiers.index.tiers[self._rows] != 0)):
+                tiers.on_saved_again(part.family, part.keys[:stored])
             if tiers.disk:  # the disk may have evicted, or failed to write, blocks that the host still has
                 own = self._rows[tiers.index.are_of(self._rows, part.family)]
                 tiers.disk.writer.queue(part.family, own, just_published=False)

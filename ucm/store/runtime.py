@@ -98,15 +98,18 @@ class Runtime:
             return list(self._transfers)
 
     def contains(self, family: Family, keys: Keys, reachable: int, is_lookup: bool = False) -> Mask:
-        stored = self.tiers.contains(keys, reachable) if self.tiers.memory else np.zeros(len(keys), np.bool_)
+        stored = self.tiers.contains(family, keys, reachable) if self.tiers.memory else np.zeros(len(keys), np.bool_)
         if self.lower and (start := leading(stored)) < len(keys):
             stored[start:] |= self.lower.contains(family, keys[start:], is_lookup)
         return stored
 
     def delete(self, family: Family, keys: Keys) -> int:
-        if self.lower:  # first, or a load could bring the blocks up again
-            self.lower.delete(family, keys)
-        return self.tiers.delete(keys)
+        try:
+            if self.lower:  # first, or a load could bring the blocks up again
+                self.lower.delete(family, keys)
+        finally:
+            deleted = self.tiers.delete(keys)
+        return deleted
 
     def clear(self, model: str | None, tenant: str | None) -> int:
         """None stands for every model, and for every tenant that this process may clear."""

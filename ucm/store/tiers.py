@@ -21,7 +21,7 @@ from ucm.storage_backends.nvme.drive import MIN_BUDGET_BYTES
 from ucm.store.disk import Disk
 from ucm.store.index import DISK, GPU, HOST, BlockIndex
 from ucm.store.memory_tier import ALIGN_BYTES, MemoryTier, Slots
-from ucm.store.quotas import Quotas
+from ucm.store.quotas import Quotas, charge_bytes
 from ucm.transfer.device import GpuMemory
 
 _log = logging.getLogger(__name__)
@@ -51,7 +51,8 @@ class Tiers:
         self._gpu_pool = gpu_pool
         self.deletions = 0
         self.on_saved: Callable[[Family, Rows], None] | None = None  # called under the lock
-        self.quotas = Quotas(sharing.quotas_bytes if sharing else {}, self.index, self._evict_for_quota)
+        self.on_saved_again: Callable[[Family, Keys], None] | None = None
+        self.quotas = Quotas(sharing.quotas_bytes if sharing else {}, self.index, self.memory, self._evict_for_quota)
         if gpu_pool:
             self._add_memory(GPU, gpu_pool.address, settings.gpu_size, settings.policy)
         if arena_bytes := settings.staging_size if _needs_staging(settings) else settings.host_size:
@@ -73,9 +74,10 @@ class Tiers:
         if self.disk:
             self.disk.check_fits(family)
 
-    def contains(self, keys: Keys, tiers: int) -> Mask:
+    def contains(self, family: Family, keys: Keys, tiers: int) -> Mask:
         with self.lock:
-            return self.index.is_in(self.index.find(keys), tiers)
+            rows = self.index.find(keys)
+            return self.index.is_in(rows, tiers) & self.index.are_of(rows, family)
 
     def reserve(self, tier: MemoryTier, family: Family, positions: Int64s, rows: Rows) -> Slots:
         """Needs the lock. Room for as many leading blocks as the tier and the tenant's quota allow."""
@@ -84,7 +86,7 @@ class Tiers:
         new_so_far = np.cumsum(self.index.tiers[rows] == 0)
         allowed = new_so_far <= self.quotas.make_room(family, int(new_so_far.max(initial=0)))
         slots = tier.reserve(family, positions[allowed], rows[allowed])
-        charged_bytes = int(new_so_far[: len(slots)].max(initial=0)) * family.block_bytes
+        charged_bytes = int(new_so_far[: len(slots)].max(initial=0)) * charge_bytes(family)
         self.quotas.reserved_bytes[family.tenant] += charged_bytes
         return replace(slots, charged_bytes=charged_bytes)
 

@@ -1,12 +1,14 @@
 """Keeps in touch with a daemon: finds the fastest way to it, notices when it goes, and finds it again."""
 
 import contextlib
+import errno
 import functools
 import logging
 import math
 import os
 import socket
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,8 @@ _log = logging.getLogger(__name__)
 FAULTS = (OSError, RefusalError)
 
 _HEARTBEAT_S = 0.2
-_MAX_IDLE_CONNECTIONS = 8
+_MAX_CONNECTIONS = 256  # the engine needs descriptors too
+_MAX_IDLE_CONNECTIONS = 16
 _MAX_ANSWER_BYTES = 64 << 20
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
@@ -40,6 +43,7 @@ class Connection:
 
     def __init__(self, connected: socket.socket, contact: "Contact") -> None:
         self.contact = contact
+        self.on_free: Callable[[], None] = lambda: None  # a second call does nothing
         self._unread_answers = 0
         self.patience_s = contact.settings.network_timeout_s
         self.wire = Wire(connected, lambda silent_s: contact.is_alive and silent_s < self.patience_s)
@@ -70,6 +74,7 @@ class Connection:
     def close(self) -> None:
         """The daemon then frees all that the connection held, so nothing may be copying any more."""
         self.wire.close()
+        self.on_free()
         if reader := vars(self).pop("reader", None):
             reader.stop(0)
 
@@ -84,13 +89,18 @@ class Contact:
         self.why_no_arena = "transport is 'stream'"
         self._address = address
         self._tls = tls
+        self._free_connections = threading.Semaphore(_MAX_CONNECTIONS)
         self._idle: list[Connection] = []
         self._lock = threading.Lock()
         self._hello = self._say_hello()
         # Over TLS, only the certificate that came with a connection can name a tenant that has no token.
         self._is_local = bool(address.path) or (settings.transport == "auto" and self._can_reach_locally())
         self._own, welcome = self._connect(wants_arena=self._is_local and settings.transport == "auto")
-        self.max_block_bytes = welcome.max_block_bytes
+        self.max_block_bytes, self.has_disk, self.instance = (
+            welcome.max_block_bytes,
+            welcome.has_disk,
+            self._hello.instance,
+        )
         if settings.transport == "auto":
             self.arena = self._map_arena(welcome)
 
@@ -101,15 +111,22 @@ class Contact:
         return f"streaming over {kind}, because {self.why_no_arena}"
 
     def take(self, patience_s: float = math.inf) -> Connection:
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = self._connect(wants_arena=False)[0]
-        connection.patience_s = patience_s
+        """Raises if all connections stay busy for a timeout."""
+        if not self._free_connections.acquire(timeout=self.settings.network_timeout_s):
+            raise OSError(errno.EMFILE, f"{_MAX_CONNECTIONS} transfers are in flight")
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._free_connections.release)
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                connection = self._connect(wants_arena=False)[0]
+            connection.patience_s, connection.on_free = patience_s, undo.pop_all().close
         return connection
 
     def give_back(self, connection: Connection) -> None:
+        on_free = connection.on_free
         self._idle.append(connection)
+        on_free()
         self._shed(_MAX_IDLE_CONNECTIONS * self.is_alive)
 
     def ask_on_own(self, **call: Any) -> fast.Answer:

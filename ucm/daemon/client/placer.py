@@ -1,11 +1,12 @@
 """Saves into a daemon: straight into its arena, or through a buffer of this process's and the socket."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
 
-from ucm.arrays import Int64s
+from ucm.arrays import Int64s, Keys
 from ucm.daemon.client.leases import release
 from ucm.daemon.client.link import FAULTS, Connection, Link
 from ucm.daemon.messages import MAX_KEYS, blocks_message, frames, int64s, require
@@ -13,6 +14,7 @@ from ucm.daemon.v1 import fast_path_pb2 as fast
 from ucm.daemon.v1 import store_pb2 as pb
 from ucm.daemon.wire import wire_tags
 from ucm.sizes import MIB
+from ucm.storage_backends.family import Family
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import cell_bytes
 from ucm.store.lease import Packed
@@ -22,14 +24,17 @@ from ucm.transfer.device import Device
 
 BUFFER_BYTES = 32 * MIB  # a segment, which is what the daemon reserves at a time
 
-_MAX_AHEAD_BUFFERS = 4
+_MAX_REMEMBERED = 1024
+# Layered saves that copy before their commit. Each holds a connection, and a streaming one a buffer too.
+_MAX_AHEAD = {"shared": 64, "streamed": 4}
 
 
-class Buffers:
-    """Kept for reuse, since they may be pinned. There is one for each saving thread, and a few for layered saves."""
+class Saves:
+    """What one client's saves share. Buffers are kept for reuse, since they may be pinned."""
 
     def __init__(self) -> None:
-        self.ahead = threading.Semaphore(_MAX_AHEAD_BUFFERS)
+        self.ahead = {kind: threading.Semaphore(limit) for kind, limit in _MAX_AHEAD.items()}
+        self.unflushed: deque[tuple[bytes, Family, Keys]] = deque(maxlen=_MAX_REMEMBERED)  # instance and last key
         self._lock = threading.Lock()
         self._free: list[Mapping] = []
 
@@ -47,28 +52,27 @@ class Buffers:
 
 class DaemonPlacer:
     def __init__(
-        self, link: Link, buffers: Buffers, part: Part, device: Device, on_fault: Callable[[Exception], None]
+        self, link: Link, saves: Saves, part: Part, device: Device, on_fault: Callable[[Exception], None]
     ) -> None:
         self._contact = link.contact
         self._arena = self._contact.arena if self._contact else None
-        self._buffers = buffers
+        self._saves = saves
         self._part = part
         self._device = device
         self._on_fault = on_fault
         self._connection: Connection | None = None
         self._room: Packed | None = None
         self._buffer: Mapping | None = None
-        self._is_ahead = False
+        self._ahead: threading.Semaphore | None = None
 
     def reserve(self, waiting_since: float | None) -> list[Room] | None:
         if not self._contact or not self._contact.is_alive:
             return None
         request, family = fast.Reserve(shared=self._arena is not None), self._part.family
-        if waiting_since is None and not request.shared:
-            self._is_ahead = self._buffers.ahead.acquire(blocking=False)
-            if not self._is_ahead:
-                return []
         if waiting_since is None:
+            if not (ahead := self._saves.ahead["shared" if request.shared else "streamed"]).acquire(blocking=False):
+                return []
+            self._ahead = ahead
             request.ahead_blocks = MAX_KEYS if request.shared else max(1, BUFFER_BYTES // family.block_bytes)
         try:
             if not self._connection:
@@ -92,6 +96,8 @@ class DaemonPlacer:
             for some, cut in frames(family.layers, len(positions), cell_bytes(family)) if self._buffer else []:
                 self._connection.wire.send_cells(family, pages.layers(some).blocks(cut), tags.layers(some).blocks(cut))
             self._connection.answer()
+            if (contact := self._connection.contact).has_disk:
+                self._saves.unflushed.append((contact.instance, family, self._part.keys[positions[-1:]]))
         except FAULTS as error:
             self._fail(error)
         self._free_buffer()
@@ -110,17 +116,17 @@ class DaemonPlacer:
         memory: Mapping | None = self._arena
         if memory is None:
             offsets = np.arange(len(positions)) * self._part.family.block_bytes
-            memory = self._buffer = self._buffers.take(len(positions) * self._part.family.block_bytes)
+            memory = self._buffer = self._saves.take(len(positions) * self._part.family.block_bytes)
         self._device.pin(memory)
         self._room = Packed(positions, memory.address + offsets)
         return [Room(self._part, self._room)]
 
     def _free_buffer(self) -> None:
         if self._buffer:
-            self._buffers.give_back(self._buffer)
-        if self._is_ahead:
-            self._buffers.ahead.release()
-        self._buffer, self._is_ahead = None, False
+            self._saves.give_back(self._buffer)
+        if self._ahead:
+            self._ahead.release()
+        self._buffer = self._ahead = None
 
     def _fail(self, error: Exception) -> None:
         """Only ever between copies, so the daemon may have the room back."""

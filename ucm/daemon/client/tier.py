@@ -15,7 +15,7 @@ from grpc import StatusCode
 from ucm.arrays import Keys, Mask
 from ucm.daemon.client.leases import Prefetch, SharedLease, StreamedLease
 from ucm.daemon.client.link import FAULTS, Link
-from ucm.daemon.client.placer import Buffers, DaemonPlacer
+from ucm.daemon.client.placer import DaemonPlacer, Saves
 from ucm.daemon.messages import MAX_KEYS, RefusalError, blocks_message, stats_of
 from ucm.daemon.v1 import fast_path_pb2 as fast
 from ucm.daemon.v1 import store_pb2 as pb
@@ -41,7 +41,7 @@ class DaemonTier:
     def __init__(self, link: Link, settings: Settings) -> None:
         self._link = link
         self._quick_s = _LOOKUP_TIMEOUTS * settings.network_timeout_s
-        self._buffers = Buffers()
+        self._saves = Saves()
         self._counters = Counters()
 
     def contains(self, family: Family, keys: Keys, is_lookup: bool) -> Mask:
@@ -76,7 +76,7 @@ class DaemonTier:
 
     def placers(self, parts: list[Part], device: Device) -> list[Placer]:
         return [
-            DaemonPlacer(self._link, self._buffers, part, device, self._count_fault) for part in parts if len(part.keys)
+            DaemonPlacer(self._link, self._saves, part, device, self._count_fault) for part in parts if len(part.keys)
         ]
 
     def pin(self, family: Family, keys: Keys) -> Callable[[], None]:
@@ -113,7 +113,17 @@ class DaemonTier:
     def flush(self, closing: bool) -> None:
         # A daemon that is away is no error at the end of a `with` block: the client has nothing of its own to lose.
         with contextlib.suppress(*[DaemonError] * closing):
+            count = len(self._saves.unflushed)
             self._insist("flush", flush=pb.Empty())
+            saves, contact = (
+                [self._saves.unflushed.popleft() for _ in range(count) if self._saves.unflushed],
+                self._link.contact,
+            )
+            earlier = ((family, key) for instance, family, key in saves if contact and instance != contact.instance)
+            if not closing and not all(self.contains(family, key, is_lookup=False)[0] for family, key in earlier):
+                raise DiskError(
+                    f"the daemon at {self._link.address} was restarted, and lost saves that were not flushed"
+                )
 
     def check(self) -> int:
         return self._insist("check", check=pb.Empty()).count.blocks

@@ -78,7 +78,7 @@ class Greeting(_message.Message):
     def __init__(self, token: _Optional[str] = ..., instance: _Optional[bytes] = ..., wants_arena: _Optional[bool] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("arena_bytes", "folders", "max_block_bytes")
+    __slots__ = ("arena_bytes", "folders", "max_block_bytes", "has_disk")
     class FoldersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -89,10 +89,12 @@ class Welcome(_message.Message):
     ARENA_BYTES_FIELD_NUMBER: _ClassVar[int]
     FOLDERS_FIELD_NUMBER: _ClassVar[int]
     MAX_BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HAS_DISK_FIELD_NUMBER: _ClassVar[int]
     arena_bytes: int
     folders: _containers.ScalarMap[str, bytes]
     max_block_bytes: int
-    def __init__(self, arena_bytes: _Optional[int] = ..., folders: _Optional[_Mapping[str, bytes]] = ..., max_block_bytes: _Optional[int] = ...) -> None: ...
+    has_disk: bool
+    def __init__(self, arena_bytes: _Optional[int] = ..., folders: _Optional[_Mapping[str, bytes]] = ..., max_block_bytes: _Optional[int] = ..., has_disk: _Optional[bool] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("get", "shared")

@@ -28,6 +28,7 @@ from ucm.transfer.device import Device
 from ucm.workers import Workers
 
 _UPLOAD_THREADS = 4
+_MAX_UPLOADS_FOR_REPAIR = 256
 _CLEAR_TIMEOUT_S = 3600
 
 
@@ -43,12 +44,15 @@ def open_remotes(settings: Settings) -> dict[str, Remote]:
 
 class Cluster:
     def __init__(self, remotes: dict[str, Remote], tiers: Tiers, settings: Settings) -> None:
-        self._guards = [Guard(without_secrets(url), remote, tiers.counters) for url, remote in remotes.items()]
+        self._guards = [
+            Guard(without_secrets(url), remote, tiers.counters, settings.network_timeout_s)
+            for url, remote in remotes.items()
+        ]
         self._tiers = tiers
         self._settings = settings
         self._uploaders = Workers("upload", _UPLOAD_THREADS)
         self._uploads: set[threading.Event] = set()  # each holds its blocks, so the arena's size bounds them
-        tiers.on_saved = self._queue
+        tiers.on_saved, tiers.on_saved_again = self._queue, self._queue_repair
 
     def contains(self, family: Family, keys: Keys, is_lookup: bool) -> Mask:
         stored, names = np.zeros(len(keys), np.bool_), names_of(family, keys)
@@ -85,10 +89,11 @@ class Cluster:
         )
 
     def flush(self, closing: bool) -> None:
-        with self._tiers.lock:
-            uploads = list(self._uploads)
-        for ended in uploads:
-            ended.wait()
+        for _ in range(2):  # a repair queues uploads of its own
+            with self._tiers.lock:
+                uploads = list(self._uploads)
+            for ended in uploads:
+                ended.wait()
 
     def check(self) -> int:
         return 0
@@ -110,6 +115,23 @@ class Cluster:
             slots = self._tiers.memory[HOST].hold(family, np.arange(batch.stop - batch.start), rows[batch])
             self._uploads.add(ended := threading.Event())
             self._uploaders.start(functools.partial(self._upload, slots, self._tiers.index.keys[rows[batch]], ended))
+
+    def _queue_repair(self, family: Family, keys: Keys) -> None:
+        """Under the store's lock. A remote may have missed or evicted blocks that this host still has."""
+        if len(self._uploads) < _MAX_UPLOADS_FOR_REPAIR:
+            self._uploads.add(ended := threading.Event())
+            self._uploaders.start(functools.partial(self._repair, family, keys, ended))
+
+    def _repair(self, family: Family, keys: Keys, ended: threading.Event) -> None:
+        names, index, lacking = names_of(family, keys), self._tiers.index, np.zeros(len(keys), np.bool_)
+        for guard in self._guards:
+            ask = functools.partial(_contains, names, family.is_chained)
+            lacking |= ~np.array(guard.attempt(ask, self._settings.save_timeout_s) or True)
+        with self._tiers.lock:
+            rows = index.find(keys[lacking])
+            self._queue(family, rows[index.is_in(rows, HOST) & index.are_of(rows, family)])
+            self._uploads.remove(ended)
+        ended.set()
 
     def _upload(self, slots: Slots, keys: Keys, ended: threading.Event) -> None:
         family, counters = slots.family, self._tiers.counters
