@@ -11,9 +11,9 @@ from ucm.storage_backends.family import Family
 from ucm.transfer.device import Stream
 from ucm.transfer.pages import GroupPages
 
-# Handing a step to a thread costs about 50 us, and copying this much about ten times that.
-_STEP_BYTES = 4 * MIB
-# Scattered runs of 4 KiB copy at 60% of this size's speed, so small pages go several layers at a time.
+# A step costs about 50 us in Python. Steps of half this size were 4% slower, and larger ones no faster.
+_STEP_BYTES = 8 * MIB
+# Scattered runs of 4 KiB copy up to 40% slower than these, so small pages go several layers at a time.
 _GOOD_RUN_BYTES = 32 * KIB
 
 
