@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ucm.arrays import Int64s, Keys
-from ucm.daemon.client.link import FAULTS, Connection
+from ucm.daemon.client.contact import FAULTS, Connection
 from ucm.daemon.messages import int64s, require
 from ucm.daemon.v1 import fast_path_pb2 as fast
 from ucm.daemon.wire import cell_check, wire_tags

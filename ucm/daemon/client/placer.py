@@ -7,8 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from ucm.arrays import Int64s, Keys
+from ucm.daemon.client.contact import FAULTS, Connection
 from ucm.daemon.client.leases import release
-from ucm.daemon.client.link import FAULTS, Connection, Link
+from ucm.daemon.client.link import Link
 from ucm.daemon.messages import MAX_KEYS, blocks_message, frames, int64s, require
 from ucm.daemon.v1 import fast_path_pb2 as fast
 from ucm.daemon.v1 import store_pb2 as pb

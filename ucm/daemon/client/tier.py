@@ -13,8 +13,9 @@ import numpy as np
 from grpc import StatusCode
 
 from ucm.arrays import Keys, Mask
+from ucm.daemon.client.contact import FAULTS
 from ucm.daemon.client.leases import Prefetch, SharedLease, StreamedLease
-from ucm.daemon.client.link import FAULTS, Link
+from ucm.daemon.client.link import Link
 from ucm.daemon.client.placer import DaemonPlacer, Saves
 from ucm.daemon.messages import MAX_KEYS, RefusalError, blocks_message, stats_of
 from ucm.daemon.v1 import fast_path_pb2 as fast
