@@ -27,8 +27,10 @@ def test_metrics_count_what_happened_and_cover_the_dashboard(start_daemon, conne
 
 def test_the_commands_work_through_a_daemon(start_daemon, connect):
     daemon = start_daemon(disk_size="16MiB")
-    Engine(connect(daemon)).save(SPEC.keys(range(64)))
-    assert ucm_json("stat", "--connect", daemon.address)["blocks"] == 4
+    engine = Engine(connect(daemon))
+    engine.save(engine.keys(4)), engine.kv.lookup(engine.keys(6))
+    report = ucm_json("stat", "--connect", daemon.address)
+    assert (report["blocks"], report["counters"]["lookup_blocks"]) == (4, 6)
     assert re.search(r"test\s+64 KiB", run_ucm("stat", "--connect", daemon.address).stdout)
     command = [sys.executable, "-m", "ucm", "stat", "--connect", daemon.address, "--watch", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:

@@ -34,8 +34,8 @@ _log = logging.getLogger(__name__)
 
 # The daemon itself may need a whole timeout to give up on a remote tier.
 _LOOKUP_TIMEOUTS = 1.2
-# Both sides count these, and a client reports its own.
-_OWN_COUNTERS = ("lookup_blocks", "lookup_hit_blocks", "failed_loads", "load_timeouts", "dropped_saves")
+# Both sides count these. The daemon sees all clients, but nothing of what happened while it was away.
+_COUNTED_TWICE = ("lookup_blocks", "lookup_hit_blocks", "failed_loads", "load_timeouts", "dropped_saves")
 
 
 class DaemonTier:
@@ -136,8 +136,8 @@ class DaemonTier:
         }
         theirs, counters = stats_of(answer.stats) if answer else own, Counter(own.counters)
         counters["daemon_errors"] = self._counters.snapshot()["daemon_errors"]
-        if answer:
-            counters.update({name: value for name, value in theirs.counters.items() if name not in _OWN_COUNTERS})
+        for name, value in theirs.counters.items() if answer else []:
+            counters[name] = max(counters[name], value) if name in _COUNTED_TWICE else counters[name] + value
         return replace(
             theirs,
             tiers=own.tiers | theirs.tiers,
