@@ -16,6 +16,8 @@ from ucm.storage_backends.memory import Mapping
 
 SPARE_TOKENS = 256  # room for an answer; a longer one grows the buffers
 
+_LARGEST_MALLOC_BYTES = 31 << 20  # glibc ignores blocks of 32 MiB and more
+
 
 class Allocator:
     """Makes one tensor a layer, [rows, kv_heads, tokens, key_dim + value_dim], with undefined contents.
@@ -28,6 +30,9 @@ class Allocator:
         self._lock = threading.Lock()
         self._memory: Mapping | None = None
         self._in_use: weakref.ref[Any] | None = None
+        # glibc keeps freed memory in proportion to the largest block freed so far. A process that starts with a hit
+        # has had no prefill to raise that, and would fault attention's temporaries in anew in every layer.
+        np.empty(_LARGEST_MALLOC_BYTES, np.uint8)
 
     def allocate(self, layout: KVLayout, rows: int, tokens: int) -> list[torch.Tensor]:
         tokens = round_up(tokens, layout.spec.block_tokens)
