@@ -1,5 +1,6 @@
 """Names for the numpy arrays that cross module borders, and the few operations that all modules share."""
 
+import mmap
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
@@ -39,7 +40,9 @@ class Grid(NamedTuple):
 
 def grown(column: _Column, length: int) -> _Column:
     """A copy of the column with zeros appended up to `length`."""
-    larger = cast(_Column, np.zeros((length, *column.shape[1:]), column.dtype))
+    # A mapping of its own, since malloc would keep the memory of all the smaller copies.
+    memory = mmap.mmap(-1, length * column[:1].nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    larger = cast(_Column, np.frombuffer(memory, column.dtype).reshape(length, *column.shape[1:]))
     larger[: len(column)] = column
     return larger
 
