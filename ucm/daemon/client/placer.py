@@ -90,12 +90,11 @@ class DaemonPlacer:
 
     def publish(self) -> None:
         assert self._connection is not None and self._room is not None
-        family, (positions, addresses) = self._part.family, self._room
+        family, positions = self._part.family, self._room.positions
         try:
             self._connection.wire.send(fast.Call(publish=pb.Empty()))
-            pages, tags = family.pages_at(addresses), wire_tags(family, family.stored_keys(self._part.keys[positions]))
-            for some, cut in frames(family.layers, len(positions), cell_bytes(family)) if self._buffer else []:
-                self._connection.wire.send_cells(family, pages.layers(some).blocks(cut), tags.layers(some).blocks(cut))
+            if self._buffer:
+                self._send_cells(self._connection, self._room)
             self._connection.answer()
             if (contact := self._connection.contact).has_disk:
                 self._saves.unflushed.append((contact.instance, family, self._part.keys[positions[-1:]]))
@@ -109,6 +108,12 @@ class DaemonPlacer:
         if connection := self._connection:
             self._connection = None
             release(connection, fast.Release())
+
+    def _send_cells(self, connection: Connection, room: Packed) -> None:
+        family, (positions, addresses) = self._part.family, room
+        pages, tags = family.pages_at(addresses), wire_tags(family, family.stored_keys(self._part.keys[positions]))
+        for some, cut in frames(family.layers, len(positions), cell_bytes(family)):
+            connection.wire.send_cells(family, pages.layers(some).blocks(cut), tags.layers(some).blocks(cut))
 
     def _rooms(self, positions: Int64s, offsets: Int64s) -> list[Room]:
         if not len(positions):
