@@ -35,6 +35,7 @@ class Load:
         self._layers = layers
         self._wanted = parts[0].first + len(parts[0].keys)
         self._windows = [(part.first, part.window_blocks) for part in parts if part.first]
+        self._deletions = runtime.tiers.deletions  # from before any lease
         self._ends: list[Callable[[int], None]] = []
         settings = runtime.settings
         self._pipeline = Pipeline(self._wanted, 0 if outlet else settings.lookahead_layers, settings.load_timeout_s)
@@ -95,7 +96,7 @@ class Load:
         bypasses_host = tiers.is_staging or (bool(loaders[0].lease.runs) and not loaders[0].route.reads_into_host())
         into = reachable & sum(tiers.memory) & ~(HOST * bypasses_host)
         if into & GPU or (into and (len(loaders) > 1 or loaders[0].lease.runs)):
-            promotion = Promotion(tiers, part.family, part.keys[:count], into)
+            promotion = Promotion(tiers, part.family, part.keys[:count], into, self._deletions)
             for loader in loaders:
                 loader.targets = promotion.targets
             self._ends.append(lambda intact: promotion.end(intact - part.first, loaders[0].filled & loaders[-1].filled))

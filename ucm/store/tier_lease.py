@@ -56,13 +56,13 @@ class TierLease(Lease):
 class Promotion:
     """Room in the faster tiers for blocks that a load brings from slower ones."""
 
-    def __init__(self, tiers: Tiers, family: Family, keys: Keys, into: int) -> None:
+    def __init__(self, tiers: Tiers, family: Family, keys: Keys, into: int, deletions: int) -> None:
+        self._deletions = deletions
         self._tiers = tiers
         self._family = family
         self._reserved: list[Slots] = []
         index = tiers.index
         with tiers.lock:
-            self._deletions = tiers.deletions
             self._rows: Rows = index.pin_keys(keys)
             tiers.quotas.touch(self._rows)
             lacking = np.sort(np.unique(self._rows, return_index=True)[1])
