@@ -9,6 +9,7 @@ COUNTERS = (
     "lookup_blocks",
     "lookup_hit_blocks",
     *(f"loaded_{unit}_{tier}" for unit in ("blocks", "tokens", "bytes") for tier in ("gpu", "host", "disk", "remote")),
+    "declined_blocks",
     "promoted_blocks",
     "failed_loads",
     "load_timeouts",

@@ -82,6 +82,10 @@ class Settings:
     lookahead_layers: int = field(
         default=8, metadata=_about(partial(_count, low=0, high=256), "Layers in flight beyond a load's oldest one.")
     )
+    load_when: str = field(
+        default="faster",
+        metadata=_about(partial(_word, choices=("faster", "always")), "Load a hit if it is faster, or always."),
+    )
     load_timeout_s: float = field(
         default=10.0, metadata=_about(_seconds, "A load that stalls this long becomes a miss.")
     )
@@ -106,6 +110,7 @@ class Settings:
     bulk_port: int = field(
         default=0, metadata=_about(partial(_count, low=0, high=65535), "The daemon's port for KV bytes over TCP.")
     )
+    idle_exit_s: float = field(default=0, metadata=_about(_seconds, "The daemon ends this long after its last client."))
     metrics_listen: str = field(default="", metadata=_about(_text, "HOST:PORT for the daemon's Prometheus metrics."))
     log_format: str = field(
         default="text", metadata=_about(partial(_word, choices=("text", "json")), "The daemon's log: text or json.")
@@ -123,6 +128,10 @@ class Settings:
             partial(_word, choices=("auto", "stream")), "A client's path: auto, or stream to share no memory."
         ),
     )
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ucm"
 
 
 def read_settings(keywords: Mapping[str, object], config: str | os.PathLike[str] | None = None) -> Settings:

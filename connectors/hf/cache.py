@@ -7,6 +7,7 @@ import torch
 
 from ucm.connectors.hf.buffers import SPARE_TOKENS, BufferCache, clear_padding
 from ucm.connectors.hf.sequence import Context, StoredSequence
+from ucm.connectors.hf.stopwatch import PrefillStopwatch
 from ucm.errors import InvalidArgumentError
 
 
@@ -15,6 +16,7 @@ class PrefixCache(BufferCache):
 
     def __init__(self, context: Context, buffers: list[torch.Tensor], sequences: list[StoredSequence]) -> None:
         self._sequences = sequences
+        self._stopwatch = PrefillStopwatch(context)
         self._width = max(len(sequence.prompt) for sequence in sequences)
         self._paddings = [self._width - len(sequence.prompt) for sequence in sequences]
         start = min(padding + sequence.stored_tokens for sequence, padding in self._rows())
@@ -30,8 +32,10 @@ class PrefixCache(BufferCache):
         end = layer.length + key_states.shape[2]
         # A pass that outgrows the buffers writes to new ones, so it is saved only at the end.
         ends_prompt = layer.length < self._width <= end <= layer.buffer.shape[2]
+        self._stopwatch.pause(layer_idx)
         for sequence in self._sequences:
             sequence.await_layer(layer_idx)
+        self._stopwatch.resume(layer_idx, layer.length, key_states)
         keys_and_values = layer.update(key_states, value_states)
         if ends_prompt:
             for row, (sequence, padding) in enumerate(self._rows()):

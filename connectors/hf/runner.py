@@ -21,6 +21,7 @@ from ucm.connectors.hf.sequence import Context
 from ucm.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.keys import label_bytes, pack_tokens
 from ucm.spec import KVSpec
+from ucm.store.cost import CostModel
 from ucm.store.store import Store
 
 _MAX_NEW_TOKENS = 1 << 24
@@ -40,6 +41,7 @@ class Runner:
         self._store = store
         self._allocator = Allocator()
         layout = self._model.layout()
+        self._cost = CostModel(layout.spec.block_tokens, store._runtime.settings.load_when)
         empty = [
             torch.empty(0, *layout.spec.page_shape(n), dtype=layer.dtype, device=layout.device)
             for n, layer in enumerate(layout.layers)
@@ -127,7 +129,9 @@ class Runner:
         return ExactDecoder(context, prompts, sampler, max_new_tokens)
 
     def _context(self, salt: str | bytes | None) -> Context:
-        return Context(self._model, self._model.layout(), self._store, self._allocator, label_bytes("salt", salt))
+        return Context(
+            self._model, self._model.layout(), self._store, self._allocator, self._cost, label_bytes("salt", salt)
+        )
 
 
 def _parts(prompt: Any) -> Prompt:

@@ -8,6 +8,7 @@ import torch
 from ucm.connectors.hf.buffers import Allocator, BufferCache
 from ucm.connectors.hf.model import KVLayout, Model
 from ucm.errors import StoreClosedError
+from ucm.store.cost import CostModel
 from ucm.store.load import Load
 from ucm.store.save import Save
 from ucm.store.store import Store
@@ -25,6 +26,7 @@ class Context:
     layout: KVLayout
     store: Store
     allocator: Allocator
+    cost: CostModel
     salt: str | bytes | None
 
 
@@ -36,7 +38,10 @@ class StoredSequence:
         self._spec = context.layout.spec
         self._shares_prefix = shares_prefix
         self._keys = self._spec.keys(prompt, context.salt) if shares_prefix else []
-        self._stored_blocks = context.store.attach(self._spec).lookup(self._keys)
+        self._match = context.store.attach(self._spec)._look_up(self._keys)
+        self._stored_blocks = self._match.blocks
+        self._wanted_blocks = context.cost.blocks_to_load(self._match)
+        context.store._runtime.tiers.counters.add("declined_blocks", self._stored_blocks - self._wanted_blocks)
         self._loading: tuple[Load, int, list[torch.Tensor]] | None = None
         self._load: Load | None = None
         self._save: Save | None = None
@@ -45,7 +50,7 @@ class StoredSequence:
     @property
     def stored_tokens(self) -> int:
         """How many tokens need not be computed. The last one always is, for its logits."""
-        return min(self._stored_blocks * self._spec.block_tokens, len(self.prompt) - 1)
+        return min(self._wanted_blocks * self._spec.block_tokens, len(self.prompt) - 1)
 
     def start_load(self, buffers: list[torch.Tensor], tokens: int) -> None:
         if blocks := -(-tokens // self._spec.block_tokens):
@@ -68,12 +73,12 @@ class StoredSequence:
             return
         load, blocks, buffers = self._loading
         if load.wait_layer(layer) < blocks:
-            self._loading = None
+            self._end_load(load, blocks)
             wanted, self.reused_tokens = self.reused_tokens, load.wait() * self._spec.block_tokens
             cache = BufferCache(self._context.layout, buffers, self.reused_tokens)
             self._context.model.forward([self.prompt[self.reused_tokens : wanted]], cache)
         elif layer == self._spec.layers - 1:
-            self._loading = None
+            self._end_load(load, blocks)
 
     def begin_prompt_save(self, buffers: list[torch.Tensor]) -> None:
         if len(self._keys) > self._stored_blocks:
@@ -104,6 +109,11 @@ class StoredSequence:
             if transfer:
                 transfer.cancel()
         self._save = None
+
+    def _end_load(self, load: Load, blocks: int) -> None:
+        self._loading = None
+        if (seconds := load._speed_sample_s()) is not None:
+            self._context.cost.observe_load(self._match.tiers[:blocks], seconds)
 
     def _attach(self, buffers: list[torch.Tensor]) -> KV:
         size = self._spec.block_tokens

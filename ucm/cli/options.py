@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
@@ -11,7 +10,7 @@ from typing import Any
 
 import click
 
-from ucm.settings import Settings, read_settings
+from ucm.settings import Settings, cache_home, read_settings
 from ucm.sizes import GIB
 from ucm.storage_backends.nvme.folder import explained
 from ucm.storage_backends.nvme.survey import region_bytes
@@ -49,10 +48,6 @@ def model_flags(command: Command) -> Command:
     click.option("--dtype", type=dtypes, default="float32", help="Of the weights and the KV.")(command)
     click.option("--device", default="cpu", help="Where the model runs: cpu, cuda or cuda:N.")(command)
     return click.option("--model", default=DEFAULT_MODEL, help="A hub name or a folder.")(command)
-
-
-def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ucm"
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """`ucm.connect`. It imports gRPC only when it is called."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +24,8 @@ def connect(address: str | None = None, *, config: str | os.PathLike[str] | None
     return connect_with(chosen, address)
 
 
-def connect_with(settings: Settings, address: str | None) -> Store:
+def connect_with(settings: Settings, address: str | None, revive: Callable[[], object] | None = None) -> Store:
+    """`revive` is called, now and then, while the daemon is away."""
     from ucm.daemon.address import parse_address
     from ucm.daemon.client.link import Link
     from ucm.daemon.client.tier import DaemonTier
@@ -31,7 +33,9 @@ def connect_with(settings: Settings, address: str | None) -> Store:
     settings = replace(settings, **_DAEMONS_OWN)  # so that one file can hold both sides' settings
     if not (settings.token.isascii() and settings.token.isprintable()):
         raise InvalidArgumentError("token must be printable ASCII")
-    link = Link(parse_address("the daemon's address", settings.listen if address is None else address), settings)
+    link = Link(
+        parse_address("the daemon's address", settings.listen if address is None else address), settings, revive
+    )
     try:
         return Store(settings, DaemonTier(link, settings))
     except BaseException:

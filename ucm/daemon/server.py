@@ -2,12 +2,14 @@
 
 import contextlib
 import logging
+import math
 import os
 import resource
 import secrets
 import socket
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -34,6 +36,7 @@ _log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 2048
 
 _DRAIN_S = 5
+_FIRST_CLIENT_S = 10
 _HOUSEKEEPING_S = 0.1
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),
@@ -42,8 +45,8 @@ _GRPC_OPTIONS = [
 ]
 
 
-def serve(settings: Settings, stop: threading.Event) -> None:
-    """Returns after `stop` is set and all is flushed. It sets the process's umask and its limit of open files."""
+def serve(settings: Settings, stop: threading.Event, on_listening: Callable[[], None]) -> None:
+    """Returns, flushed, on `stop` or after `idle_exit_s`. It sets the process's umask and its limit of open files."""
     if settings.gpu_size:
         raise InvalidArgumentError("gpu_size is a client's setting: give it to ucm.connect()")
     address = parse_address("listen", settings.listen)
@@ -55,7 +58,7 @@ def serve(settings: Settings, stop: threading.Event) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with contextlib.ExitStack() as parts:
         parts.enter_context(sockets.claimed(address))
-        _Daemon(settings, address, access, tls, parts).run(stop)
+        _Daemon(settings, address, access, tls, parts).run(stop, on_listening)
 
 
 class _Daemon:
@@ -64,6 +67,8 @@ class _Daemon:
     ) -> None:
         self._access = access
         self._tls = tls
+        self._idle_exit_s = settings.idle_exit_s or math.inf
+        self._ends_at = math.inf
         self._sessions: set[Session] = set()
         self._free_connections = threading.Semaphore(MAX_CONNECTIONS)
         self._shares = Shares("connections", MAX_CONNECTIONS)
@@ -91,7 +96,7 @@ class _Daemon:
             parts.callback(http.shutdown)
             self._fields["metrics_port"] = http.server_port
 
-    def run(self, stop: threading.Event) -> None:
+    def run(self, stop: threading.Event, on_listening: Callable[[], None]) -> None:
         self._server.add_generic_rpc_handlers([self._rpc.handler()])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         self._health.set(STORE.full_name, health_pb2.HealthCheckResponse.SERVING)
@@ -101,13 +106,20 @@ class _Daemon:
         for listener in self._listeners:
             threading.Thread(target=self._accept, args=[listener], name="ucm-accept", daemon=True).start()
         self._server.start()
-        _log.info("listening", extra={"fields": self._fields})
         try:
-            while not stop.wait(_HOUSEKEEPING_S):
+            on_listening()
+            _log.info("listening", extra={"fields": self._fields})
+            self._ends_at = time.monotonic() + max(self._idle_exit_s, _FIRST_CLIENT_S)
+            while not stop.wait(_HOUSEKEEPING_S) and not self._has_idled():
                 self._service.pins.sweep()
                 self._rpc.cancel_stalled()
         finally:
             self._drain()
+
+    def _has_idled(self) -> bool:
+        if self._sessions:
+            self._ends_at = time.monotonic() + self._idle_exit_s
+        return time.monotonic() > self._ends_at
 
     def _bind(self, address: Address) -> Address:
         if not address.path:

@@ -60,12 +60,13 @@ class Service:
         return batch_of(blocks, tenant.name)
 
     def count_stored(self, batch: Batch) -> int:
-        return leading(self.runtime.contains(batch.family, batch.keys, HOST | DISK))
+        return leading(self.runtime.locate(batch.family, batch.keys, HOST | DISK) != 0)
 
     def contains(self, tenant: Tenant, request: pb.Blocks) -> pb.LookupReply:
         family, keys, _ = batch_of(request, tenant.name)
-        stored = self.runtime.contains(family, keys, HOST | DISK)
-        return pb.LookupReply(blocks=leading(stored), stored=stored.tobytes())
+        tiers = self.runtime.locate(family, keys, HOST | DISK)
+        stored = tiers != 0
+        return pb.LookupReply(blocks=leading(stored), stored=stored.tobytes(), tiers=tiers.tobytes())
 
     def lookup(self, tenant: Tenant, request: pb.Blocks) -> pb.LookupReply:
         reply, counters = self.contains(tenant, request), self.runtime.tiers.counters

@@ -14,6 +14,10 @@ from ucm.errors import DaemonError
 _BACKLOG = 1024
 
 
+class AddressInUseError(DaemonError):
+    pass
+
+
 @contextlib.contextmanager
 def claimed(address: Address) -> Iterator[None]:
     """gRPC would take a Unix socket over from a running daemon, so a lock file keeps a second one out."""
@@ -65,9 +69,9 @@ def explained(address: Address | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        in_use = error.errno in (errno.EADDRINUSE, errno.EAGAIN)
-        reason = "it is in use, perhaps by another daemon" if in_use else error.strerror or error
-        raise DaemonError(f"cannot listen on {address}: {reason}") from error
+        if error.errno in (errno.EADDRINUSE, errno.EAGAIN):
+            raise AddressInUseError(f"cannot listen on {address}: it is in use, perhaps by another daemon") from error
+        raise DaemonError(f"cannot listen on {address}: {error.strerror or error}") from error
 
 
 def _check_stale(path: str) -> None:

@@ -11,6 +11,8 @@ from ucm.storage_backends.family import Family
 
 # The bits of the `tiers` column.
 GPU, HOST, DISK = 1, 2, 4
+REMOTE = 8  # only lookups use it: the index knows nothing of remotes
+TIER_NAMES = {GPU: "gpu", HOST: "host", DISK: "disk", REMOTE: "remote"}
 
 
 class BlockIndex:

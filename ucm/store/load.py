@@ -42,6 +42,7 @@ class Load:
         fence, steps = route.device.fence(), []
         if not runtime.admit(self):
             self._pipeline.cut(0)
+        self._started_s, self._took_s = runtime.load_clock.join(), 0.0
         for part in parts if self._pipeline.intact else []:
             leases = self._lease(part, reachable, route)
             starts = (0, leases[0].count)
@@ -79,6 +80,12 @@ class Load:
     def _succeeded(self) -> bool:
         return self.wait() == self._wanted
 
+    def _speed_sample_s(self) -> float | None:
+        """How long an ended load would have taken alone, unless a miss cut it short."""
+        if self._pipeline.timed_out:
+            return self._runtime.settings.load_timeout_s
+        return self._took_s if self._succeeded() else None
+
     def _usable(self, count: int) -> int:
         # A shorter prefix needs an earlier window than the one that was asked for.
         return count if count == self._wanted or all(first <= count - window for first, window in self._windows) else 0
@@ -103,6 +110,7 @@ class Load:
 
     def _end(self) -> None:
         counters, intact = self._runtime.tiers.counters, self._pipeline.intact
+        self._took_s = self._runtime.load_clock.leave() - self._started_s
         while self._ends:
             self._ends.pop(0)(intact)
         counters.add("failed_loads", intact < self._wanted)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from ucm.arrays import Keys, Mask
+from ucm.arrays import Bytes, Keys
 from ucm.metrics import Stats
 from ucm.storage_backends.family import Family
 from ucm.store.lease import Lease
@@ -15,8 +15,8 @@ from ucm.transfer.device import Device
 class Lower(Protocol):
     """Keys are stored keys. The first four calls treat any fault as a miss, within a deadline."""
 
-    def contains(self, family: Family, keys: Keys, is_lookup: bool) -> Mask:
-        """`is_lookup` says that the user asked, and so that it counts towards the hit rate."""
+    def locate(self, family: Family, keys: Keys, is_lookup: bool) -> Bytes:
+        """Each block's fastest tier, or 0. With `is_lookup` the user asked, so it counts towards the hit rate."""
 
     def lease(self, part: Part, start: int, layers: range, device: Device) -> Lease:
         """For the part's blocks from `start` on, and these of its own layers."""

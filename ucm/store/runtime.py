@@ -6,11 +6,12 @@ from typing import Protocol
 
 import numpy as np
 
-from ucm.arrays import Keys, Mask, leading
+from ucm.arrays import Bytes, Keys, leading
 from ucm.errors import StoreClosedError
 from ucm.settings import Settings
 from ucm.storage_backends.family import Family
 from ucm.store.cluster.cluster import Cluster, open_remotes
+from ucm.store.cost import SharedClock
 from ucm.store.lower import Lower
 from ucm.store.tiers import Sharing, Tiers, check_budgets
 from ucm.transfer import routes
@@ -40,6 +41,7 @@ class Runtime:
             check_budgets(settings)
         remotes = open_remotes(settings)
         self.settings = settings
+        self.load_clock = SharedClock()
         self.pool_device: str | None = None
         self._routes: dict[str, Route] = {"cpu": Route()}
         self._lock = threading.Lock()
@@ -97,11 +99,13 @@ class Runtime:
         with self._lock:
             return list(self._transfers)
 
-    def contains(self, family: Family, keys: Keys, reachable: int, is_lookup: bool = False) -> Mask:
-        stored = self.tiers.contains(family, keys, reachable) if self.tiers.memory else np.zeros(len(keys), np.bool_)
-        if self.lower and (start := leading(stored)) < len(keys):
-            stored[start:] |= self.lower.contains(family, keys[start:], is_lookup)
-        return stored
+    def locate(self, family: Family, keys: Keys, reachable: int, is_lookup: bool = False) -> Bytes:
+        """For each block, the fastest tier that has it, or 0."""
+        tiers = self.tiers.locate(family, keys, reachable) if self.tiers.memory else np.zeros(len(keys), np.uint8)
+        if self.lower and (start := leading(tiers != 0)) < len(keys):
+            own = tiers[start:]
+            tiers[start:] = np.where(own, own, self.lower.locate(family, keys[start:], is_lookup))
+        return tiers
 
     def delete(self, family: Family, keys: Keys) -> int:
         try:

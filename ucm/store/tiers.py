@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ucm.arrays import Int64s, Keys, Mask, Rows
+from ucm.arrays import Bytes, Int64s, Keys, Mask, Rows
 from ucm.errors import InvalidArgumentError
 from ucm.eviction import POLICIES
 from ucm.metrics import Counters, Stats
@@ -74,10 +74,12 @@ class Tiers:
         if self.disk:
             self.disk.check_fits(family)
 
-    def contains(self, family: Family, keys: Keys, tiers: int) -> Mask:
+    def locate(self, family: Family, keys: Keys, tiers: int) -> Bytes:
+        """For each block, the fastest of these tiers that has it, or 0."""
         with self.lock:
             rows = self.index.find(keys)
-            return self.index.is_in(rows, tiers) & self.index.are_of(rows, family)
+            bits: Bytes = (self.index.tiers[rows] & tiers) * self.index.are_of(rows, family)
+        return bits & -bits
 
     def reserve(self, tier: MemoryTier, family: Family, positions: Int64s, rows: Rows) -> Slots:
         """Needs the lock. Room for as many leading blocks as the tier and the tenant's quota allow."""

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from ucm import checks
-from ucm.arrays import Keys, leading
+from ucm.arrays import Bytes, Keys, leading
 from ucm.errors import InvalidArgumentError
 from ucm.keys import digest_of, key_array
 from ucm.spec import KVSpec
 from ucm.storage_backends.family import Family, family_label
 from ucm.store.index import DISK, GPU, HOST
 from ucm.store.load import Load
+from ucm.store.match import Match
 from ucm.store.request import Part
 from ucm.store.runtime import Runtime
 from ucm.store.save import Save
@@ -57,11 +58,7 @@ class KVView:
 
     def lookup(self, keys: Sequence[bytes]) -> int:
         """How many leading blocks are stored. Of a window group, only the window before that point must be."""
-        self._runtime.check_usable()
-        count = self._count_stored(key_array(keys), is_lookup=True)
-        self._runtime.tiers.counters.add("lookup_blocks", len(keys))
-        self._runtime.tiers.counters.add("lookup_hit_blocks", count)
-        return count
+        return self._look_up(keys).blocks
 
     def prefetch(self, keys: Sequence[bytes]) -> Load:
         """A hint: brings the stored prefix from disk into the host tier, if there is one. Returns at once."""
@@ -89,22 +86,35 @@ class KVView:
         for family in self._families:
             self._runtime.delete(family, family.stored_keys(array))
 
-    def _count_stored(self, keys: Keys, is_lookup: bool = False) -> int:
-        count, windows = len(keys), []
+    def _look_up(self, keys: Sequence[bytes], is_counted: bool = True) -> Match:
+        """For connectors. One that asks again for the same request keeps that out of the hit rate."""
+        self._runtime.check_usable()
+        match = self._match(key_array(keys), is_counted)
+        if is_counted:
+            self._runtime.tiers.counters.add("lookup_blocks", len(keys))
+            self._runtime.tiers.counters.add("lookup_hit_blocks", match.blocks)
+        return match
+
+    def _locate(self, keys: Sequence[bytes], is_counted: bool = False) -> Bytes:
+        """Each block's tier, or 0 if any group lacks it. For a connector with rules of its own about what a hit is."""
+        array, reachable = key_array(keys), self._reachable
+        tiers = [
+            self._runtime.locate(family, family.stored_keys(array), reachable, is_counted and not number)
+            for number, family in enumerate(self._families)
+        ]
+        slowest: Bytes = np.max(tiers, axis=0) * np.all(tiers, axis=0)
+        return slowest
+
+    def _count_stored(self, keys: Keys) -> int:
+        return self._match(keys, is_lookup=False).blocks
+
+    def _match(self, keys: Keys, is_lookup: bool) -> Match:
+        matches: list[Match] = []
         for family, group in zip(self._families, self.spec._page_groups, strict=True):
-            stored = self._runtime.contains(family, family.stored_keys(keys[:count]), self._reachable, is_lookup)
-            if group.window_blocks:
-                windows.append((stored, group.window_blocks))
-            else:
-                count = leading(stored)
-        if not windows:
-            return count
-        ends = np.arange(count + 1)
-        usable = np.ones(count + 1, np.bool_)
-        for stored, window_blocks in windows:
-            missing_before = np.concatenate([[0], np.cumsum(~stored)])
-            usable &= missing_before[ends] == missing_before[np.maximum(0, ends - window_blocks)]
-        return int(ends[usable][-1])
+            wanted = keys[: matches[-1].blocks] if matches else keys
+            tiers = self._runtime.locate(family, family.stored_keys(wanted), self._reachable, is_lookup)
+            matches.append(Match.of(tiers, group.window_blocks))
+        return Match.common(matches)
 
     def _needed_parts(self, keys: Keys) -> list[Part]:
         """What a hit of these blocks reads, with no pages."""
@@ -182,7 +192,7 @@ class KV(KVView):
             )
         if not part.window_blocks or spare <= 0:
             return part
-        stored = self._runtime.contains(part.family, part.keys[:spare], self._reachable)
+        stored = self._runtime.locate(part.family, part.keys[:spare], self._reachable) != 0
         skipped = spare - leading(stored[::-1])
         return replace(part, first=part.first + skipped, keys=part.keys[skipped:], page_ids=part.page_ids[skipped:])
 

@@ -2,6 +2,8 @@
 
 import logging
 import threading
+import time
+from collections.abc import Callable
 
 from ucm.daemon.access import Tls
 from ucm.daemon.address import Address
@@ -13,15 +15,18 @@ from ucm.settings import Settings
 _log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 0.2
+_REVIVE_S = 5
 
 
 class Link:
     """`contact` is None while the daemon is away, so calls skip it at once."""
 
-    def __init__(self, address: Address, settings: Settings) -> None:
+    def __init__(self, address: Address, settings: Settings, revive: Callable[[], object] | None) -> None:
         self.address = address
         self.why_away = ""
         self._settings = settings
+        self._revive = revive
+        self._revive_at = 0.0
         needs_tls = settings.tls_ca_file or settings.tls_cert_file or settings.tls_key_file or not address.is_private
         self._tls = Tls(settings, is_server=False) if needs_tls and not address.path else None
         self._closed = threading.Event()
@@ -55,4 +60,13 @@ class Link:
                 if not self.why_away and not self._closed.is_set():
                     _log.warning("the daemon at %s is skipped until it answers again: %s", self.address, error)
                 self.why_away = str(error)
+                self._try_to_revive()
         self._last.end()
+
+    def _try_to_revive(self) -> None:
+        if self._revive and time.monotonic() > self._revive_at and not self._closed.is_set():
+            try:
+                self._revive()
+            except OSError as error:
+                _log.warning("%s", error)
+            self._revive_at = time.monotonic() + _REVIVE_S

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from grpc import StatusCode
 
-from ucm.arrays import Keys, Mask
+from ucm.arrays import Bytes, Keys
 from ucm.daemon.client.contact import FAULTS
 from ucm.daemon.client.leases import Prefetch, SharedLease, StreamedLease
 from ucm.daemon.client.link import Link
@@ -45,11 +45,11 @@ class DaemonTier:
         self._saves = Saves()
         self._counters = Counters()
 
-    def contains(self, family: Family, keys: Keys, is_lookup: bool) -> Mask:
-        stored, call = np.zeros(len(keys), np.bool_), "lookup" if is_lookup else "contains"
+    def locate(self, family: Family, keys: Keys, is_lookup: bool) -> Bytes:
+        tiers, call = np.zeros(len(keys), np.uint8), "lookup" if is_lookup else "contains"
         if answer := self._try(self._quick_s, **{call: blocks_message(family, keys[:MAX_KEYS])}):
-            stored[:MAX_KEYS] = np.frombuffer(answer.lookup.stored, np.bool_)
-        return stored
+            tiers[:MAX_KEYS] = np.frombuffer(answer.lookup.tiers, np.uint8)
+        return tiers
 
     def lease(self, part: Part, start: int, layers: range, device: Device) -> Lease:
         keys, contact = part.keys[start : start + MAX_KEYS], self._link.contact
@@ -121,7 +121,7 @@ class DaemonTier:
                 self._link.contact,
             )
             earlier = ((family, key) for instance, family, key in saves if contact and instance != contact.instance)
-            if not closing and not all(self.contains(family, key, is_lookup=False)[0] for family, key in earlier):
+            if not closing and not all(self.locate(family, key, is_lookup=False)[0] for family, key in earlier):
                 raise DiskError(
                     f"the daemon at {self._link.address} was restarted, and lost saves that were not flushed"
                 )

@@ -42,12 +42,14 @@ class Blocks(_message.Message):
     def __init__(self, family: _Optional[_Union[Family, _Mapping]] = ..., keys: _Optional[bytes] = ...) -> None: ...
 
 class LookupReply(_message.Message):
-    __slots__ = ("blocks", "stored")
+    __slots__ = ("blocks", "stored", "tiers")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
     blocks: int
     stored: bytes
-    def __init__(self, blocks: _Optional[int] = ..., stored: _Optional[bytes] = ...) -> None: ...
+    tiers: bytes
+    def __init__(self, blocks: _Optional[int] = ..., stored: _Optional[bytes] = ..., tiers: _Optional[bytes] = ...) -> None: ...
 
 class PutRequest(_message.Message):
     __slots__ = ("blocks", "parent", "data", "crc32c")

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ucm.arrays import Grid, Keys, Mask, Rows, leading
+from ucm.arrays import Bytes, Grid, Keys, Rows, leading
 from ucm.metrics import Stats
 from ucm.settings import Settings
 from ucm.storage_backends.family import Family
@@ -18,7 +18,7 @@ from ucm.storage_backends.remote import Remote, open_remote, without_secrets
 from ucm.store.cluster.guard import Guard
 from ucm.store.cluster.lease import ClusterLease
 from ucm.store.cluster.values import batches, names_of, prefix_of, value_bytes
-from ucm.store.index import HOST
+from ucm.store.index import HOST, REMOTE
 from ucm.store.lease import Lease
 from ucm.store.memory_tier import Slots
 from ucm.store.placer import Placer
@@ -54,13 +54,13 @@ class Cluster:
         self._uploads: set[threading.Event] = set()  # each holds its blocks, so the arena's size bounds them
         tiers.on_saved, tiers.on_saved_again = self._queue, self._queue_repair
 
-    def contains(self, family: Family, keys: Keys, is_lookup: bool) -> Mask:
+    def locate(self, family: Family, keys: Keys, is_lookup: bool) -> Bytes:
         stored, names = np.zeros(len(keys), np.bool_), names_of(family, keys)
         for guard in self._guards:
             if (start := leading(stored)) < len(keys):
                 ask = functools.partial(_contains, names[start:], family.is_chained)
                 stored[start:] |= guard.attempt(ask, self._settings.network_timeout_s) or False
-        return stored
+        return stored * np.uint8(REMOTE)
 
     def lease(self, part: Part, start: int, layers: range, device: Device) -> Lease:
         counters, timeout_s = self._tiers.counters, self._settings.load_timeout_s
