@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 PIP = $(VENV)/bin/pip install --quiet --disable-pip-version-check
 TYPED = build/typed/ucm
+ENGINES = build/engines
+ENGINE_PIP = install --quiet --disable-pip-version-check --no-compile
+ENGINE_TESTS = env -u PYTHONDONTWRITEBYTECODE # or every server would compile its engine anew
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-engines test-vllm test-vllm-0.32 test-sglang lint bench
 
 demo: $(VENV)/.ucm
 	$(VENV)/bin/ucm demo
@@ -13,6 +16,17 @@ bench: $(VENV)/.ucm
 
 test: $(VENV)/.ucm $(VENV)/.test
 	$(VENV)/bin/pytest
+
+test-engines:
+	$(MAKE) --jobs=2 --keep-going --output-sync=target test-vllm test-sglang test-vllm-0.32
+
+test-vllm test-sglang: test-%: $(ENGINES)/%/.ucm
+	$(ENGINE_TESTS) $(ENGINES)/$*/bin/pytest --confcutdir=tests/engines tests/engines/$*
+
+# The same environment, with the older vLLM in front of it.
+test-vllm-0.32: $(ENGINES)/vllm/.ucm $(ENGINES)/vllm-0.32/.installed
+	$(ENGINE_TESTS) PYTHONPATH="$(CURDIR)/$(ENGINES)/vllm-0.32" \
+		$(ENGINES)/vllm/bin/pytest --confcutdir=tests/engines tests/engines/vllm -m "not server"
 
 # mypy does not follow setuptools' package-dir, so it reads a tree of links that has the installed layout.
 lint: $(VENV)/.ucm $(VENV)/.test
@@ -38,3 +52,23 @@ $(VENV)/.test: $(VENV)/.demo requirements/test.txt requirements/gpu-code.txt
 	$(PIP) --no-deps -r requirements/gpu-code.txt
 	$(VENV)/bin/python -c "import triton" 2>/dev/null || $(PIP) triton==3.6.0
 	touch $@
+
+# Each engine's list is whole and pinned, without the packages that only a GPU needs. torch brings its own.
+# vLLM would take torch's Triton for a CPU build of it.
+$(ENGINES)/%/.installed: requirements/%.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip $(ENGINE_PIP) $$(grep -E '^torch(vision)?==' $<)
+	$(@D)/bin/pip $(ENGINE_PIP) --no-deps -r $<
+	$(if $(filter vllm,$*),$(@D)/bin/pip uninstall --quiet --yes triton)
+	touch $@
+
+$(ENGINES)/vllm-0.32/.installed: $(ENGINES)/vllm/.installed
+	$(ENGINES)/vllm/bin/pip $(ENGINE_PIP) --no-deps --upgrade --target $(@D) vllm==0.32.0
+	touch $@
+
+# All environments share one compiled module, so they take turns to build it.
+$(ENGINES)/%/.ucm: $(ENGINES)/%/.installed pyproject.toml setup.py $(wildcard ucm/native/*)
+	flock $(ENGINES) $(@D)/bin/pip $(ENGINE_PIP) --no-deps --no-build-isolation --editable .
+	touch $@
+
+.PRECIOUS: $(ENGINES)/%/.installed

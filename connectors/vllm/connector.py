@@ -1,0 +1,165 @@
+"""The class that vLLM loads. It passes each call on to the scheduler's side or the worker's."""
+
+import logging
+import socket
+from collections import Counter
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.forward_context import ForwardContext
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from ucm.connectors.options import Options, check_version
+from ucm.connectors.vllm import VERSIONS, keys, support
+from ucm.connectors.vllm.messages import Handshake, Plan, Report
+from ucm.connectors.vllm.metrics import Metrics, Stats
+from ucm.connectors.vllm.scheduler import Scheduler
+from ucm.connectors.vllm.shards import Shards
+from ucm.connectors.vllm.worker import Worker
+from ucm.errors import InvalidArgumentError, UCMError
+from ucm.store.index import DISK, HOST
+
+_log = logging.getLogger(__name__)
+
+_SOURCES = {HOST: CacheHitSource.HOST, DISK: CacheHitSource.DISK}
+
+
+class UCMConnector(KVConnectorBase_V1, SupportsHMA):
+    _scheduler: Scheduler  # once the workers have described their caches
+    _worker: Worker
+
+    def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._options = Options.read(self._kv_transfer_config.kv_connector_extra_config, ["load_mode"])
+        support.check_engine(vllm_config, kv_cache_config)
+        # vLLM reads this right after it has made the connector. Its default would answer a failed load with HTTP 500.
+        self._kv_transfer_config.kv_load_failure_policy = "recompute"
+        self._store = self._options.connect()
+        if role == KVConnectorRole.WORKER:
+            self._worker = Worker(vllm_config, kv_cache_config, self._store)
+
+    def shutdown(self) -> None:
+        if hasattr(self, "_scheduler") and self._store._runtime.is_usable:
+            self._scheduler.close()
+        try:
+            self._store.close()
+        except UCMError as error:
+            _log.warning("the last blocks were not flushed: %s", error)
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any) -> Metrics:
+        return Metrics(*arguments)
+
+    # The scheduler's calls
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
+        if hasattr(self, "_scheduler"):  # vLLM sends them again after it has slept
+            return
+        options, config = self._options, self._vllm_config
+        spans_hosts = any(handshake.host != socket.gethostname() for handshake in metadata.values())
+        if spans_hosts and options.starts_daemon and not options.settings.remote:
+            raise InvalidArgumentError("the ranks are on several hosts: give UCM one daemon's `address`, or a `remote`")
+        shards = Shards(self._store, list(metadata.values()))
+        version = check_version("vllm", VERSIONS)
+        chain_spec = keys.chain_spec(config, version, options.weights, shards.specs, shards.key_tokens)
+        self._scheduler = Scheduler(config, self._kv_cache_manager, self._store, shards, chain_spec)
+
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.add(request)
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
+        return self._scheduler.loads.offer(request, num_computed_tokens)
+
+    def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
+        self._scheduler.loads.admit(request, blocks, num_external_tokens)
+
+    def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[CacheHitSource, int]:
+        loads = self._scheduler.loads
+        by_tier = loads.tokens_by_tier(loads.running[request.request_id].tiers) if num_external_tokens else {}
+        return {_SOURCES.get(tier, CacheHitSource.EXTERNAL_UNSPECIFIED): tokens for tier, tokens in by_tier.items()}
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.saves.yield_memory()
+
+    def has_pending_push_work(self) -> bool:
+        return len(self._scheduler.saves) > 0
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Plan:
+        return self._scheduler.plan(scheduler_output)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        self._scheduler.take_report(connector_output.kv_connector_worker_meta or Report())
+
+    def request_finished_all_groups(self, request: Request, block_ids: Any) -> tuple[bool, None]:
+        self._scheduler.finish(request)
+        return False, None
+
+    request_finished = request_finished_all_groups
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        if self.role == KVConnectorRole.WORKER or not self._scheduler.counts:
+            return None
+        counts: Counter[str] = +self._scheduler.counts
+        self._scheduler.counts.clear()
+        return Stats(dict(counts))
+
+    def take_events(self) -> list[Any]:
+        return self._scheduler.events.take() if self._scheduler.events else []
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
+
+    # The workers' calls
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._worker.register(kv_caches)
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.cancel_saves(None)
+
+    def get_handshake_metadata(self) -> Handshake:
+        return self._worker.handshake()
+
+    def handle_preemptions(self, kv_connector_metadata: Plan) -> None:
+        self._worker.cancel_saves(kv_connector_metadata.cancelled_saves)
+
+    def start_load_kv(self, forward_context: ForwardContext, **kwargs: Any) -> None:
+        self._worker.start_loads(self._get_connector_metadata(), forward_context)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        self._worker.await_layer(layer_name)
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        """Saves start after the pass: they then work under full CUDA graphs, and cost no Python in each layer."""
+
+    def wait_for_save(self) -> None:
+        self._worker.start_saves(self._get_connector_metadata())
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._worker.poll_loads(finished_req_ids)
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_invalid_pages()
+
+    def build_connector_worker_meta(self) -> Report | None:
+        return self._worker.take_report()

@@ -1,0 +1,46 @@
+"""Lookups that never hold a step up for long."""
+
+import concurrent.futures
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ucm.store.match import Match
+from ucm.workers import Workers
+
+_THREADS = 4
+_WAIT_S = 0.02  # a local daemon answers in well under this; a remote tier or a frozen daemon may take seconds
+_FRESH_S = 0.5  # vLLM asks in every step for as long as a request waits
+
+
+@dataclass
+class Lookup:
+    future: "concurrent.futures.Future[Match]"
+    used_at: float | None = None
+
+    @property
+    def is_old(self) -> bool:
+        return self.used_at is not None and time.monotonic() - self.used_at > _FRESH_S
+
+    def result(self) -> Match | None:
+        if not self.future.done():
+            return None
+        self.used_at = self.used_at or time.monotonic()
+        return self.future.result()
+
+
+class Lookups:
+    """Each request has at most one in flight, which bounds the queue."""
+
+    def __init__(self) -> None:
+        self.threads = Workers("lookup", _THREADS)
+        self._overdue: concurrent.futures.Future[Match] | None = None
+
+    def start(self, look_up: Callable[[], Match]) -> Lookup:
+        future = self.threads.submit(look_up)
+        if not self._overdue or self._overdue.done():  # or a crowd of requests would each wait in turn
+            with contextlib.suppress(TimeoutError):
+                future.exception(_WAIT_S)
+            self._overdue = future
+        return Lookup(future)

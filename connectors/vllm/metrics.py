@@ -1,0 +1,57 @@
+"""UCM's figures in vLLM's log and on its /metrics page."""
+
+from collections import Counter
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+
+from ucm.store.index import DISK, HOST, REMOTE, TIER_NAMES
+
+_TIERS = [TIER_NAMES[tier] for tier in (HOST, DISK, REMOTE)]
+_COUNTERS = {
+    "declined_tokens": "Stored tokens that were computed, because that was faster.",
+    "failed_loads": "Loads that fell short, and were made up for by computing.",
+    "saved_tokens": "Tokens whose save ended whole.",
+    "dropped_saves": "Saves that were cancelled, or found no room.",
+}
+
+
+class Stats(KVConnectorStats):
+    data: dict[str, int]
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def aggregate(self, other: "Stats") -> "Stats":
+        self.data = dict(Counter(self.data) + Counter(other.data))
+        return self
+
+    def reduce(self) -> dict[str, int]:
+        return self.data
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+
+class Metrics(KVConnectorPromMetrics):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._counters: dict[tuple[int, str], Any] = {}
+        for name, meaning in _COUNTERS.items():
+            counter = self._counter_cls(name=f"vllm:ucm_{name}", documentation=meaning, labelnames=self._labelnames)
+            self._add(name, counter)
+        loaded = self._counter_cls(
+            name="vllm:ucm_loaded_tokens",
+            documentation="Tokens that were loaded intact.",
+            labelnames=[*self._labelnames, "tier"],
+        )
+        for tier in _TIERS:
+            self._add(f"loaded_tokens_{tier}", loaded, tier)
+
+    def observe(self, transfer_stats_data: dict[str, int], engine_idx: int = 0) -> None:
+        for name, amount in transfer_stats_data.items():
+            self._counters[engine_idx, name].inc(amount)
+
+    def _add(self, name: str, counter: Any, *own_labels: str) -> None:
+        for engine, labels in self.per_engine_labelvalues.items():
+            self._counters[engine, name] = counter.labels(*labels, *own_labels)

@@ -1,0 +1,133 @@
+"""The saves in flight, and the blocks that they read."""
+
+import itertools
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.v1.core.block_pool import BlockPool
+
+from ucm.connectors.vllm.messages import Blocks, Plan, SaveJob
+
+_PATIENCE_S = 0.25  # that requests which need memory have with a save that holds it
+
+
+@dataclass
+class PendingSave:
+    job: SaveJob
+    tokens: int
+    reports_left: int
+    events: list[Any]  # to publish once it is stored
+    needs_hold: bool
+    held_since: float | None = None
+    is_cancelled: bool = False
+    is_whole: bool = True
+    is_stale: bool = False  # the cache was reset after it began
+
+    @property
+    def page_ids(self) -> list[int]:
+        return [page_id for blocks in self.job.groups.values() for page_id in blocks.page_ids]
+
+
+class Saves:
+    """A save's blocks must not be written to before it ends. As a rule its request has them. Otherwise the save
+    holds them in vLLM's pool, or it is cancelled in the step that reuses them.
+
+    vLLM cannot reset its cache while any block is held. So nothing is held sooner than it must be, nor while the
+    engine has no request that could take it.
+    """
+
+    def __init__(self, pool: BlockPool, workers: int, holds_from_start: bool) -> None:
+        """`holds_from_start` is for models whose blocks vLLM frees or wipes without telling a connector first."""
+        self._pool = pool
+        self._workers = workers
+        self._holds_from_start = holds_from_start
+        self._numbers = itertools.count()
+        self._pending: dict[int, PendingSave] = {}
+        self._unsent: list[SaveJob] = []
+        self._unsent_cancels: list[int] = []
+        self._is_idle = True
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def add(self, request_id: str, groups: dict[int, Blocks], tokens: int, events: list[Any]) -> None:
+        job = SaveJob(next(self._numbers), request_id, groups)
+        self._pending[job.number] = save = PendingSave(job, tokens, self._workers, events, self._holds_from_start)
+        self._unsent.append(job)
+        self._settle_hold(save)
+
+    def will_store(self, group: int, key: bytes) -> bool:
+        saves = (save.job.groups for save in self._pending.values() if not save.is_cancelled)
+        return any(group in groups and key in groups[group].keys for groups in saves)
+
+    def outlive(self, request_id: str) -> None:
+        """The request is about to free its blocks."""
+        for save in self._pending.values():
+            if save.job.request_id == request_id:
+                save.needs_hold = True
+                self._settle_hold(save)
+
+    def set_idle(self, is_idle: bool) -> None:
+        if is_idle != self._is_idle:
+            self._is_idle = is_idle
+            for save in self._pending.values():
+                self._settle_hold(save)
+
+    def cancel_unheld(self, request_ids: Collection[str]) -> None:
+        """These requests have lost their blocks."""
+        for save in self._pending.values() if request_ids else []:
+            if save.job.request_id in request_ids and not save.needs_hold:
+                self._cancel(save)
+
+    def yield_memory(self) -> bool:
+        """Cancels the saves that have kept memory for too long. False if none keeps any."""
+        keeping = [save for save in self._pending.values() if self._keeps_memory(save)]
+        for save in keeping:
+            if save.held_since is not None and save.held_since < time.monotonic() - _PATIENCE_S:
+                self._cancel(save)
+        return bool(keeping)
+
+    def disown_all(self) -> None:
+        for save in self._pending.values():
+            save.is_stale = True
+            self._cancel(save)
+
+    def stale(self) -> list[PendingSave]:
+        return [save for save in self._pending.values() if save.is_stale]
+
+    def write_into(self, plan: Plan) -> None:
+        plan.saves, plan.cancelled_saves = self._unsent, self._unsent_cancels
+        self._unsent, self._unsent_cancels = [], []
+
+    def take_report(self, number: int, is_whole: bool) -> PendingSave | None:
+        """Returns the save once all workers are done with it."""
+        save = self._pending[number]
+        save.reports_left -= 1
+        save.is_whole &= is_whole
+        if save.reports_left:
+            return None
+        save.needs_hold = False
+        self._settle_hold(save)
+        return self._pending.pop(number)
+
+    def _cancel(self, save: PendingSave) -> None:
+        """The blocks are free at once: workers learn of it no later than in the step that writes to them."""
+        if not save.is_cancelled:
+            save.is_cancelled = True
+            self._unsent_cancels.append(save.job.number)
+            self._settle_hold(save)
+
+    def _keeps_memory(self, save: PendingSave) -> bool:
+        return save.held_since is not None and any(self._pool.blocks[n].ref_cnt == 1 for n in save.page_ids)
+
+    def _settle_hold(self, save: PendingSave) -> None:
+        is_due = save.needs_hold and not save.is_cancelled and not self._is_idle
+        if is_due != (save.held_since is not None):
+            blocks = [self._pool.blocks[page_id] for page_id in save.page_ids]
+            if is_due:
+                self._pool.touch(blocks)
+            else:
+                self._pool.free_blocks(reversed(blocks))  # vLLM then evicts the tail first
+            save.held_since = time.monotonic() if is_due else None

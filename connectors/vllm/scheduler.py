@@ -1,0 +1,141 @@
+"""The scheduler's side: it follows each request, plans each step's transfers, and moves no KV."""
+
+import logging
+import math
+import time
+from collections import Counter
+
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request
+
+from ucm.connectors.vllm.adapters import Adapters
+from ucm.connectors.vllm.events import Events
+from ucm.connectors.vllm.loads import Loads
+from ucm.connectors.vllm.messages import Plan, Report
+from ucm.connectors.vllm.saves import PendingSave, Saves
+from ucm.connectors.vllm.shards import Shards
+from ucm.connectors.vllm.support import read_load_mode
+from ucm.connectors.vllm.timing import StepTimer
+from ucm.connectors.vllm.tracked import Requests, Tracked
+from ucm.errors import UCMError
+from ucm.spec import KVSpec
+from ucm.store.cost import CostModel
+from ucm.store.store import Store
+
+_log = logging.getLogger(__name__)
+
+_DECODE_SAVE_EVERY_S = 0.05  # each costs a worker about 1 ms of Python, so a crowd's blocks are saved in batches
+
+
+class Scheduler:
+    def __init__(
+        self, config: VllmConfig, manager: KVCacheManager, store: Store, shards: Shards, chain_spec: KVSpec
+    ) -> None:
+        cache, transfer = manager.kv_cache_config, config.kv_transfer_config
+        cost = CostModel(shards.hit_tokens, store._runtime.settings.load_when)
+        load_mode = read_load_mode(config, cache) if transfer.is_kv_consumer else None
+        self._manager = manager
+        self._store = store
+        self._shards = shards
+        self._saves_blocks = transfer.is_kv_producer
+        self._requests = Requests(chain_spec, Adapters(config.cache_config.enable_prefix_caching))
+        self._timer = StepTimer(cost)
+        self._decode_saved_at = -math.inf
+        self.counts = Counter[str]()
+        self.saves = Saves(manager.block_pool, shards.workers, shards.has_windows or cache.needs_kv_cache_zeroing)
+        self.loads = Loads(manager, self._requests, shards, self.saves, cost, self.counts, load_mode)
+        self.events: Events | None = None
+        if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
+            hash_tokens, has_disk = manager.block_pool.hash_block_size, "disk" in store.stats().tiers
+            self.events = Events(shards, hash_tokens, has_disk, self.loads.lookups.threads)
+
+    def add(self, request: Request) -> None:
+        self._requests.add(request)
+        self.saves.set_idle(False)
+
+    def plan(self, output: SchedulerOutput) -> Plan:
+        self.saves.cancel_unheld(output.preempted_req_ids or ())
+        if self.loads.offered:  # a request found no room
+            self.saves.yield_memory()
+        plan, spans = Plan(), []
+        for request_id, count in output.num_scheduled_tokens.items():
+            tracked = self._requests[request_id]
+            spans.append((start := tracked.request.num_computed_tokens, count))
+            # A rank cannot see another's load fail, so with several, the save waits until all have reported.
+            if request_id not in self.loads.running or self._shards.workers == 1:
+                self._save_up_to(tracked, start + count, may_wait=count < self._shards.hit_tokens)
+        self.loads.write_into(plan)
+        self.saves.write_into(plan)
+        if all(job.is_async for job in plan.loads):
+            plan.timed_step = self._timer.start(spans)
+        return plan
+
+    def take_report(self, report: Report) -> None:
+        self._timer.on_output(report.timed_steps)
+        for load in report.loads:
+            self.loads.take_report(load)
+        for number, is_whole in report.saves:
+            if save := self.saves.take_report(number, is_whole):
+                self._end_save(save)
+
+    def finish(self, request: Request) -> None:
+        """vLLM calls this before it passes on the step's reports, but after it has acted on any failed load."""
+        if (tracked := self._requests.pop(request.request_id, None)) is None:
+            return
+        hit = self.loads.running.get(request.request_id)
+        if hit is None or not (hit.is_async or request.num_in_flight_tokens):
+            self._save_up_to(tracked, request.num_computed_tokens - request.num_in_flight_tokens, may_wait=False)
+        elif not hit.is_async:  # aborted in the step of its load
+            self.loads.forget_locally(request.request_id, hit.start_token)
+        self.saves.set_idle(not self._requests)
+        self.saves.outlive(request.request_id)
+
+    def reset(self) -> None:
+        """vLLM resets after a change of weights, and says nothing of the new ones."""
+        self._requests.take_private_keys()
+        self.saves.disown_all()
+        if self.events:
+            self.events.withdraw_all()
+        try:
+            self._store.clear(self._shards.specs[0].model)
+        except UCMError as error:
+            _log.warning("this engine no longer uses its old blocks, but they were not deleted: %s", error)
+
+    def close(self) -> None:
+        for save in self.saves.stale():
+            self._end_save(save)
+        self.loads.lookups.threads.stop(0)
+
+    def _save_up_to(self, tracked: Tracked, computed_tokens: int, may_wait: bool) -> None:
+        """Only tokens that the request really has get keys, so a draft is saved only once it is accepted."""
+        request, size = tracked.request, self._shards.hit_tokens
+        if not tracked.chain or not self._saves_blocks or computed_tokens < tracked.saved_tokens + size:
+            return
+        tokens = range(tracked.saved_tokens, min(computed_tokens, tracked.chain.named_tokens) // size * size)
+        if not tokens:
+            return
+        if may_wait and tokens.stop > request.num_prompt_tokens and not self._shards.has_windows:
+            if time.monotonic() < self._decode_saved_at + _DECODE_SAVE_EVERY_S:
+                return
+            self._decode_saved_at = time.monotonic()
+        if self._requests.sound_chain(tracked):
+            groups = tracked.blocks(self._manager.get_blocks(request.request_id), self._shards.block_tokens, tokens)
+            groups = {group: blocks for group, blocks in groups.items() if blocks.keys}
+            events = self.events.prepare(request, groups, tokens.stop) if self.events else []
+            self.saves.add(request.request_id, groups, len(tokens), events)
+            tracked.saved_tokens = tokens.stop
+
+    def _end_save(self, save: PendingSave) -> None:
+        if save.is_stale:  # it may have ended between the reset and the step that cancelled it
+            try:
+                self._shards.delete(save.job.groups)
+            except UCMError as error:
+                _log.warning("blocks from before the reset were not deleted: %s", error)
+        elif save.is_whole:
+            self.counts["saved_tokens"] += save.tokens
+            if self.events:
+                self.events.announce(save.events, save.job.groups)
+        else:
+            self.counts["dropped_saves"] += 1

@@ -1,0 +1,231 @@
+"""The backend under SGLang's own factory and host pools, in the layouts that no server runs without a GPU."""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib
+
+import cpu_copies
+import pytest
+import sglang
+import torch
+from sglang.srt import runtime_context
+from sglang.srt.mem_cache import memory_pool
+from sglang.srt.mem_cache.device_pool_info import MambaStateBufferInfo
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorageConfig,
+    HiCacheStorageExtraInfo,
+    PoolHitPolicy,
+    PoolName,
+    PoolTransfer,
+)
+from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import build_kv_host_pool
+from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost, make_dsa_indexer_pool_decl
+from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
+from sglang.srt.mem_cache.storage import StorageBackendFactory
+from sglang.srt.server_args import ServerArgs
+
+import ucm
+from tests.engines.sglang.test_server import BACKEND
+from tests.support.daemon import Daemon
+from tests.support.models import tiny_model
+
+PAGE = 64
+KEYS = [hashlib.sha256(b"%d" % number).hexdigest() for number in range(4)]
+SAVED, LOADED = [5, 0, 2, 7], [1, 6, 3, 4]  # pages
+DEVICE = {"size": 4 * PAGE, "page_size": PAGE, "layer_num": 3, "device": "cpu", "enable_memory_saver": False}
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "dtype": torch.bfloat16}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def published_settings(tmp_path_factory):
+    cpu_copies.install()
+    tiny_model().save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    arguments = ServerArgs(model_path=str(folder), device="cpu", attention_backend="torch_native", hicache_ratio=2)
+    runtime_context.publish(arguments, role="scheduler")
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    with Daemon(tmp_path_factory.mktemp("d"), host_size="128MiB") as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def store(daemon):
+    with ucm.connect(daemon.address) as store:
+        store.clear()
+        yield store
+
+
+@pytest.fixture
+def attach(daemon, store):
+    with contextlib.ExitStack() as backends:
+
+        def attached(pool, side_pools=(), options=None, **changes):
+            extra = BACKEND | (options or {"address": daemon.address})
+            config = HiCacheStorageConfig(0, 1, 0, 1, 0, 1, False, False, False, "served", extra_config=extra)
+            backend = StorageBackendFactory.create_backend("dynamic", dataclasses.replace(config, **changes), pool)
+            backends.callback(backend.close)
+            backend.register_mem_pool_host(pool)
+            for name, side_pool in {PoolName.KV: pool, **dict(side_pools)}.items():
+                backend.register_mem_host_pool_v2(side_pool, name)
+            return backend
+
+        yield attached
+
+
+def host_pool(device_pool, layout):
+    with runtime_context.get_memory().override(hicache_mem_layout=layout):
+        return build_kv_host_pool(kv_pool=device_pool, page_size=PAGE)
+
+
+def mha(layout="page_first", dtype=torch.float16, **changes):
+    return host_pool(memory_pool.MHATokenToKVPool(dtype=dtype, head_num=2, head_dim=32, **DEVICE | changes), layout)
+
+
+def mla(layout="page_first"):
+    return host_pool(memory_pool.MLATokenToKVPool(**LATENT, **DEVICE), layout)
+
+
+def mamba(**extras):
+    state = MambaStateBufferInfo(temporal=torch.zeros(3, 4, 300, 701), conv=(torch.zeros(3, 4, 6, 3),), **extras)
+    return MambaPoolHost(state, 2, 0, device_capacity=4, layout="page_first")
+
+
+def indices(pool, pages):
+    return (torch.tensor(pages)[:, None] * pool.page_size + torch.arange(pool.page_size)).flatten()
+
+
+def scramble(pool):
+    buffers = [*(pool.kv_buffer if isinstance(pool.kv_buffer, list | tuple) else [pool.kv_buffer])]
+    for buffer in buffers + getattr(pool, "slot_state_buffers", []):
+        buffer.view(torch.uint8).random_()
+
+
+def contents(pool, pages):
+    """As SGLang itself reads the pages."""
+    if isinstance(pool.kv_buffer, tuple):
+        return [side[indices(pool, pages)].view(torch.uint8).numpy().tobytes() for side in pool.kv_buffer]
+    return [pool.get_data_page(page * pool.page_size).view(torch.uint8).numpy().tobytes() for page in pages]
+
+
+def save(backend, pool):
+    scramble(pool)
+    assert backend.batch_set_v1(KEYS, indices(pool, SAVED)) == [True] * 4
+    return contents(pool, SAVED)
+
+
+def load(backend, pool):
+    scramble(pool)
+    assert backend.batch_get_v1(KEYS, indices(pool, LOADED)) == [True] * 4
+    return contents(pool, LOADED)
+
+
+def test_each_layout_and_dtype_round_trips_under_keys_of_its_own(attach):
+    pools = [mha(layout) for layout in ("layer_first", "page_first", "page_first_direct", "page_head")]
+    pools += [mla(layout) for layout in ("layer_first", "page_first", "page_first_direct")]
+    for pool in [*pools, mha(dtype=torch.bfloat16), mha(v_head_dim=16)]:
+        backend = attach(pool)
+        assert backend.batch_exists(KEYS) == 0
+        assert save(backend, pool) == load(backend, pool)
+        assert backend.batch_exists([*KEYS[:3], "0" * 64]) == 3
+
+
+@pytest.mark.parametrize("layout", ["layer_first", "page_first_direct"])
+def test_the_copying_calls_meet_the_zero_copy_ones(attach, layout):
+    backend = attach(pool := mha(layout))
+    saved = save(backend, pool)
+    *pages, missing = backend.batch_get([*KEYS, "0" * 64])
+    assert [page.view(torch.uint8).numpy().tobytes() for page in pages] == saved and missing is None
+    backend.clear()
+    assert not backend.exists(KEYS[0]) and backend.batch_set(KEYS, pages)
+    assert load(backend, pool) == saved
+
+
+def test_each_rank_reads_its_own(attach):
+    ranks = [{"tp_rank": tp, "tp_size": 2, "pp_rank": pp, "pp_size": 2} for tp in range(2) for pp in range(2)]
+    ranks += [{"attn_cp_rank": cp, "attn_cp_size": 2} for cp in range(2)]
+    pool = mha()
+    backends = [attach(pool, **rank) for rank in ranks]
+    saved = [save(backend, pool) for backend in backends]
+    assert [load(backend, pool) for backend in backends] == saved
+
+
+def test_mla_and_its_indexer_are_stored_once_for_all_ranks(attach, store):
+    device_pool = memory_pool.DSATokenToKVPool(index_head_dim=128, kv_cache_dim=576, **LATENT, **DEVICE)
+    pool = host_pool(device_pool, "page_first")
+    indexer = DSAIndexerPoolHost(make_dsa_indexer_pool_decl(device_pool), pool)
+    writer, reader = (
+        attach(pool, {PoolName.INDEXER: indexer}, is_mla_model=True, tp_rank=rank, tp_size=2) for rank in range(2)
+    )
+    assert save(writer, pool) == load(reader, pool)
+    indexer.index_k_with_scale_buffer.random_()
+    saved = contents(indexer, SAVED[:3])
+    writer.batch_set_v2([PoolTransfer(PoolName.INDEXER, indices(indexer, SAVED[:3]), keys=KEYS[:3])])
+    assert reader.batch_exists_v2(KEYS, [PoolTransfer(PoolName.INDEXER)]).kv_hit_pages == 3
+    indexer.index_k_with_scale_buffer.random_()
+    loaded = reader.batch_get_v2([PoolTransfer(PoolName.INDEXER, indices(indexer, LOADED), keys=KEYS)])
+    assert loaded == {PoolName.INDEXER: [True, True, True, False]} and contents(indexer, LOADED[:3]) == saved
+    assert store.stats().blocks == 4 + 3
+
+
+@pytest.mark.parametrize("extras", [{}, {"extra_checkpoint_buffers": (torch.zeros(4, 5),)}], ids=["direct", "copied"])
+def test_a_hit_ends_only_where_every_pool_has_state(attach, extras):
+    pools = {PoolName.MAMBA: (state := mamba(**extras)), PoolName.SWA: (window := mha())}
+    backend = attach(pool := mla(), pools, is_mla_model=True, tp_size=2)
+    save(backend, pool)
+    scramble(state)
+    saved = contents(state, [3])
+    for page, key in ((2, KEYS[0]), (3, KEYS[2]), (4, KEYS[3])):
+        backend.batch_set_v2([PoolTransfer(PoolName.MAMBA, indices(state, [page]), keys=[key])])
+    backend.batch_set_v2([PoolTransfer(PoolName.SWA, indices(window, SAVED[:3]), keys=KEYS[:3])])
+
+    wanted = [
+        PoolTransfer(name, keys=["?"] * pages, hit_policy=PoolHitPolicy.TRAILING_PAGES)
+        for name, pages in ((PoolName.MAMBA, 1), (PoolName.SWA, 2))
+    ]
+    found = backend.batch_exists_v2(KEYS, wanted)
+    assert (found.kv_hit_pages, found.restorable_prefix_pages) == (3, [1, 3])
+    scramble(state)
+    assert backend.batch_get_v2([PoolTransfer(PoolName.MAMBA, indices(state, [0]), keys=[KEYS[2]])])["mamba"] == [True]
+    assert contents(state, [0]) == saved
+    other_rank = attach(pool, pools, is_mla_model=True, tp_rank=1, tp_size=2)
+    assert (other_rank.batch_exists(KEYS), other_rank.batch_exists_v2(KEYS, wanted).kv_hit_pages) == (4, 0)
+
+
+def test_a_batch_joins_the_chain_before_it(attach, store):
+    backend = attach(pool := mha())
+    backend.batch_set_v1(KEYS[2:], indices(pool, SAVED[2:]), HiCacheStorageExtraInfo(prefix_keys=KEYS[:2]))
+    assert store.stats().unreachable_bytes > 0
+    backend.batch_set_v1(KEYS[:2], indices(pool, SAVED[:2]))
+    assert store.stats().unreachable_bytes == 0
+
+
+def test_an_embedded_store_is_warm_after_a_restart(attach, tmp_path):
+    options, pool = {"embedded": True, "disk_path": str(tmp_path), "disk_size": "32MiB"}, mha()
+    saved = save(backend := attach(pool, options=options), pool)
+    backend.close()
+    assert load(attach(pool, options=options), pool) == saved
+    with pytest.raises(ucm.InvalidArgumentError, match="remove `embedded`"):
+        attach(pool, options=options, tp_size=2)
+
+
+def test_new_weights_behind_an_adapter_of_the_command_line_miss(attach, tmp_path):
+    from sglang.srt.lora.lora_registry import LoRARef
+
+    pool, hits = mha(), []
+    with runtime_context.get_lora().override(lora_paths=[LoRARef("same", "name", str(tmp_path))]):
+        for weights in (b"first", b"second", b"first"):
+            (tmp_path / "adapter_model.bin").write_bytes(weights)
+            hits.append((backend := attach(pool)).batch_exists(KEYS))
+            save(backend, pool)
+    assert hits == [0, 0, 4]
+
+
+def test_a_wrong_option_or_version_is_refused(attach, monkeypatch):
+    with pytest.raises(ucm.InvalidArgumentError, match="did you mean 'disk_size'"):
+        attach(mha(), options={"disksize": "1GiB"})
+    monkeypatch.setattr(sglang, "__version__", "0.5.24")
+    with pytest.raises(ucm.InvalidArgumentError, match=r"Install sglang==0\.5\.23"):
+        _ = importlib.import_module("ucm.connectors.sglang").UCMStorage

@@ -1,0 +1,187 @@
+"""Preemption, aborts, resets and loads that fail. `drain` checks each time that no block has leaked."""
+
+import random
+
+import pytest
+
+from tests.engines.vllm.engine import BLOCK, MODES, WINDOWED, greedy, stalled
+from tests.support.faults import eventually
+from tests.support.models import plain_greedy, tokens
+from ucm.store.load import Load
+from ucm.store.view import KV
+
+PROMPT = tokens(4 * BLOCK + 5)
+
+
+@pytest.fixture
+def lose_blocks(monkeypatch):
+    """Makes the next loads' blocks vanish after the lookup, from the one at this place on."""
+    places, load = [], KV.load
+
+    def load_after_loss(kv, keys, page_ids):
+        kv.delete(keys[places.pop(0) :] if places else [])
+        return load(kv, keys, page_ids)
+
+    monkeypatch.setattr(KV, "load", load_after_loss)
+    return lambda *new: places.extend(new)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"enable_prefix_caching": True}, {"async_scheduling": True}], ids=str)
+def test_requests_survive_repeated_preemption(start, model, arguments):
+    engine = start(num_gpu_blocks_override=10, max_model_len=256, **arguments)
+    prompts = [tokens(BLOCK + 5 * seed, seed) for seed in range(4)]
+    names = [engine.add(prompt, 5 * BLOCK) for prompt in prompts]
+    engine.drain()
+    assert [engine.answer(name)[0] for name in names] == [plain_greedy(model, each, 5 * BLOCK) for each in prompts]
+    assert engine.counted("num_preemptions") >= 3 and engine.counted("ucm_loaded_tokens host") > 0
+
+
+def test_a_save_whose_blocks_are_taken_by_preemption_is_dropped(start, model):
+    engine = start(num_gpu_blocks_override=8, max_model_len=224)
+    first, second = tokens(2 * BLOCK - 2), tokens(5 * BLOCK - 9, seed=1)
+    with stalled(engine.runtime.savers):
+        names = engine.add(first, 3 * BLOCK), engine.add(second, BLOCK)
+        eventually(lambda: engine.step() or (names[0] in engine.outputs and engine.outputs[names[0]].finished))
+    engine.drain()
+    assert engine.counted("num_preemptions") and engine.counted("ucm_dropped_saves")
+    assert engine.answer(names[1])[0] == plain_greedy(model, second, BLOCK)
+    assert engine.ask(second) == (plain_greedy(model, second, 4), 4 * BLOCK)
+
+
+def test_a_finished_requests_save_keeps_its_blocks_while_others_run(start, model):
+    engine = start()
+    with stalled(engine.runtime.savers):
+        for prompt in (PROMPT, tokens(200, seed=1), tokens(200, seed=2)):
+            engine.llm.generate([{"prompt_token_ids": prompt}], greedy(1), use_tqdm=False)
+    engine.drain()
+    assert engine.ask(PROMPT) == (plain_greedy(model, PROMPT, 4), 4 * BLOCK)
+
+
+def test_a_stalled_save_gives_its_blocks_up_to_a_request_that_needs_them(start, model):
+    engine = start(num_gpu_blocks_override=8, max_model_len=224)
+    with stalled(engine.runtime.savers):
+        for prompt in (PROMPT, tokens(200, seed=1)):
+            engine.llm.generate([{"prompt_token_ids": prompt}], greedy(1), use_tqdm=False)
+    engine.drain()
+    assert engine.ask(PROMPT) == (plain_greedy(model, PROMPT, 4), 0)
+
+
+def test_other_requests_run_during_a_load(start, model):
+    engine = start()
+    engine.ask(PROMPT)
+    with stalled(engine.runtime.copiers):
+        loading, running = engine.add(PROMPT), engine.add([1, 2, 3], 8)
+        eventually(lambda: engine.step() or (running in engine.outputs and engine.outputs[running].finished))
+        assert loading not in engine.outputs
+    engine.drain()
+    assert engine.answer(loading) == (plain_greedy(model, PROMPT, 4), 4 * BLOCK)
+
+
+def test_a_layer_computes_before_the_later_ones_are_awaited(start, monkeypatch):
+    engine, order = start(options={"load_mode": "layerwise"}), []
+    engine.ask(PROMPT)
+    wait_layer = Load.wait_layer
+    monkeypatch.setattr(Load, "wait_layer", lambda load, n: (order.append(f"wait {n}"), wait_layer(load, n))[1])
+    for n, layer in enumerate(engine.llm.apply_model(lambda model: model.model.layers)[0]):
+        layer.register_forward_hook(lambda *_, n=n: order.append(f"done {n}"))
+    assert engine.ask(PROMPT, 1)[1] == 4 * BLOCK
+    assert order == ["wait 0", "done 0", "wait 1", "done 1", "wait 2", "done 2"]
+
+
+def test_a_model_that_skips_the_layer_hook_is_noticed(start, model, monkeypatch):
+    engine = start(options={"load_mode": "layerwise"})
+    engine.ask(PROMPT)
+    monkeypatch.setattr(type(engine.scheduler.connector), "wait_for_layer_load", lambda *_: None)
+    assert [engine.ask(PROMPT)[0] for _ in range(2)] == [plain_greedy(model, PROMPT, 4)] * 2
+    assert engine.counted("ucm_failed_loads") == 1 and engine.counted("ucm_loaded_tokens host") == 4 * BLOCK
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("intact", [0, 2])
+def test_a_failed_load_is_recomputed_and_saved_again_right(start, model, lose_blocks, mode, intact):
+    engine, longer = start(options={"load_mode": mode}), PROMPT + tokens(2 * BLOCK, seed=1)
+    engine.ask(PROMPT)
+    lose_blocks(intact)
+    assert engine.ask(longer)[0] == plain_greedy(model, longer, 4)
+    assert (engine.counted("ucm_failed_loads"), engine.counted("ucm_loaded_tokens host")) == (1, intact * BLOCK)
+    assert engine.ask(longer) == (plain_greedy(model, longer, 4), 6 * BLOCK)
+
+
+@pytest.mark.parametrize(("architecture", "changes", "_"), WINDOWED)
+def test_a_failed_load_of_a_window_starts_the_request_again(start, checkpoint, lose_blocks, architecture, changes, _):
+    folder, model = checkpoint(architecture, **changes)
+    engine = start(folder)
+    engine.ask(PROMPT)
+    lose_blocks(1)
+    assert engine.ask(PROMPT)[0] == plain_greedy(model, PROMPT, 4)
+    assert engine.counted("ucm_failed_loads") == 1
+
+
+@pytest.mark.parametrize("is_aborted", [False, True])
+def test_vllms_own_cache_does_not_spread_a_failed_load(start, model, lose_blocks, is_aborted):
+    engine = start(options={"load_mode": "layerwise"}, enable_prefix_caching=True)
+    engine.ask(PROMPT)
+    assert engine.llm.reset_prefix_cache()
+    engine.scramble()
+    lose_blocks(1)
+    longer = PROMPT + tokens(2 * BLOCK, seed=1)
+    first, second = engine.add(PROMPT), engine.add(longer)
+    engine.step()
+    if is_aborted:
+        engine.abort(first)
+    engine.drain()
+    assert engine.answer(second)[0] == plain_greedy(model, longer, 4)
+    assert engine.llm.reset_prefix_cache()
+    assert engine.ask(longer) == (plain_greedy(model, longer, 4), 6 * BLOCK)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_an_abort_in_any_state_frees_the_blocks(start, model, overlap):
+    engine = start(options={"load_mode": "async"}, max_num_batched_tokens=48, async_scheduling=overlap)
+    engine.ask(PROMPT)
+    for pool in (engine.runtime.copiers, engine.runtime.savers):
+        for steps in range(7):
+            with stalled(pool):
+                name = engine.add(PROMPT + tokens(3 * BLOCK, seed=1 + steps), 40)
+                for _ in range(steps):
+                    engine.step()
+                engine.abort(name)
+                engine.step()
+            engine.drain()
+    assert engine.ask(PROMPT) == (plain_greedy(model, PROMPT, 4), 4 * BLOCK)
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_reset_with_saves_in_flight_leaves_no_old_block(start, store, is_running):
+    engine, other = start(enable_prefix_caching=True), tokens(3 * BLOCK + 1, seed=1)
+    engine.ask(other)
+    with stalled(engine.runtime.savers):
+        engine.add(PROMPT, 1 + is_running)
+        engine.step()
+        assert engine.llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+    engine.runtime.savers.submit(int).result()
+    engine.drain()
+    assert engine.ask(other)[1] == 0
+    assert engine.llm.reset_prefix_cache() and engine.ask(other)[1] == 3 * BLOCK
+    restarted = start()  # with the first weights, whatever the last engine had by the end
+    assert [restarted.ask(prompt)[1] for prompt in (PROMPT, other)] == [0, 0]
+
+
+@pytest.mark.parametrize("arguments", [{"enable_prefix_caching": True}, {"async_scheduling": True}], ids=str)
+@pytest.mark.parametrize("is_hybrid", [False, True])
+def test_random_traffic_with_faults_gives_no_wrong_answer(start, checkpoint, lose_blocks, arguments, is_hybrid):
+    folder, model = checkpoint(WINDOWED[0][0], **WINDOWED[0][1]) if is_hybrid else checkpoint()
+    sizes = {"num_gpu_blocks_override": 14 + 8 * is_hybrid, "max_model_len": 256, "max_num_batched_tokens": 80}
+    engine, dice, expected = start(folder, **sizes, **arguments), random.Random(0), {}
+    for _ in range(40):
+        prompt, count = tokens(200, seed=dice.randrange(3))[: dice.randrange(1, 200)], dice.choice([1, 3, 40])
+        expected[name := engine.add(prompt, count)] = plain_greedy(model, prompt, count)
+        lose_blocks(*[dice.randrange(3)] * (dice.random() < 0.2))
+        for _ in range(dice.randrange(12)):
+            engine.step()
+        if dice.random() < 0.2:
+            engine.abort(name)
+            del expected[name]
+    engine.drain()
+    assert {name: engine.answer(name)[0] for name in expected} == expected
+    assert engine.counted("ucm_failed_loads") and engine.counted("ucm_loaded_tokens host")

@@ -1,0 +1,67 @@
+"""`vllm serve`, and engines whose ranks are processes."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ucm
+from tests.engines.scenarios import Scenarios
+from tests.engines.servers import SMOL, EngineServer, story
+from tests.engines.vllm.engine import BLOCK, MLA, serve_command
+from tests.support.models import plain_greedy, tokens
+
+pytestmark = pytest.mark.server
+
+
+class TestServer(Scenarios):
+    def serve(self, folder, options, is_small=False, **arguments):
+        arguments |= {"num_gpu_blocks_override": 11, "max_model_len": 320} if is_small else {}
+        return EngineServer(folder, serve_command(SMOL, options, enable_prefix_caching=False, **arguments))
+
+    def ask(self, server, prompt, new_tokens=4, salt=None):
+        body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "cache_salt": salt}
+        reply = json.loads(server.post("/v1/completions", **body))
+        return reply["choices"][0]["text"], (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+
+    def test_hits_by_tier_are_in_vllms_metrics(self, site):
+        before = site.first.metric("vllm:ucm_loaded_tokens_total", 'tier="host"')
+        hit = [self.ask(site.first, story("Box", facts=5))[1] for _ in range(2)][-1]
+        assert hit == site.first.metric("vllm:ucm_loaded_tokens_total", 'tier="host"') - before == 64
+        assert site.first.metric("vllm:prompt_tokens_cached_by_source_total", 'source="host"') >= hit
+
+    def test_preempted_requests_give_the_same_text(self, site):
+        prompts = [story(f"Teak{number}", facts=6) for number in range(3)]
+        with ThreadPoolExecutor(3) as pool:
+            roomy, tight = (
+                list(pool.map(lambda prompt, server=server: self.ask(server, prompt, 40, salt=server.url)[0], prompts))
+                for server in (site.first, site.second)
+            )
+        assert tight == roomy and site.second.metric("vllm:num_preemptions_total") > 0
+
+    def test_three_ranks_share_the_budget_of_one_daemon(self, tmp_path):
+        with self.serve(tmp_path, {"host_size": "64MiB"}, tensor_parallel_size=3) as server, ucm.connect() as store:
+            (text, _), again = (self.ask(server, story("Oak")) for _ in range(2))
+            assert "pelican" in text and again == (text, 160)
+            assert store.stats().blocks == 3 * 5
+
+
+def test_each_rank_of_each_stage_loads_its_own_and_one_missing_shortens_all(start, model, store):
+    engine, prompt = start(tensor_parallel_size=2, pipeline_parallel_size=2), tokens(4 * BLOCK + 5)
+    expected = plain_greedy(model, prompt, 4)
+    assert engine.ask(prompt) == (expected, 0)
+    assert store.stats().blocks == 4 * 4
+    assert engine.ask(prompt) == (expected, 4 * BLOCK)
+
+    name, own = engine.add(prompt), engine.scheduler.connector._scheduler
+    (tracked,) = own._requests.values()
+    store.attach(own._shards.specs[-1]).delete(tracked.chain.keys(4 * BLOCK, BLOCK)[2:])
+    engine.drain()
+    assert engine.answer(name) == (expected, 2 * BLOCK)
+
+
+def test_mla_is_stored_once_for_all_ranks(start, checkpoint, store):
+    folder, model = checkpoint("deepseek_v3", **MLA)
+    engine, prompt = start(folder, tensor_parallel_size=2), tokens(65)
+    assert [engine.ask(prompt) for _ in range(2)] == [(plain_greedy(model, prompt, 4), hit) for hit in (0, 64)]
+    assert sum(store.stats().bytes_by_model.values()) == 64 * 3 * 576 * 4
