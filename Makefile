@@ -6,13 +6,16 @@ ENGINES = build/engines
 ENGINE_PIP = install --quiet --disable-pip-version-check --no-compile
 ENGINE_TESTS = env -u PYTHONDONTWRITEBYTECODE # or every server would compile its engine anew
 
-.PHONY: demo test test-engines test-vllm test-vllm-0.32 test-sglang lint bench
+.PHONY: demo test test-engines test-vllm test-vllm-0.32 test-sglang lint bench bench-vllm
 
 demo: $(VENV)/.ucm
 	$(VENV)/bin/ucm demo
 
 bench: $(VENV)/.ucm
 	$(VENV)/bin/ucm bench
+
+bench-vllm: $(ENGINES)/vllm/.ucm
+	$(ENGINE_TESTS) PYTHONPATH="$(CURDIR)" $(ENGINES)/vllm/bin/python tools/vllm_figures.py $(CASES)
 
 test: $(VENV)/.ucm $(VENV)/.test
 	$(VENV)/bin/pytest

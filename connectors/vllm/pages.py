@@ -54,7 +54,7 @@ def _as_pages(name: str, tensor: Any, blocks: int) -> torch.Tensor:
             "Choose another --attention-backend"
         )
     split = torch.unflatten(tensor.view(torch.uint8), 0, (blocks, -1))  # a block may be several of the kernel's
-    axes = sorted((axis for axis in range(1, 5) if split.shape[axis] > 1), key=lambda axis: -split.stride(axis))
+    axes = sorted((axis for axis in range(1, 5) if split.shape[axis] > 1), key=lambda axis: -split.stride()[axis])
     return split.permute(0, *(axis for axis in range(1, 5) if axis not in axes), *axes)
 
 

@@ -3,8 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
-import struct
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -12,6 +10,7 @@ import pytest
 
 import ucm
 from tests.engines.servers import story
+from tests.support.daemon import process_behind
 from tests.support.faults import eventually, flip_bit
 from tests.support.servers import succeeds
 from ucm.daemon.launch import address_for
@@ -29,12 +28,6 @@ def damage_a_block(folder):
     found = [(header.segment, region) for region in regions_in(folder) for header, _ in scan(region, store_id, {})]
     segment, region = max(found, key=lambda pair: pair[0].count)
     flip_bit(region.path, segment.cells_offset + segment.layer_bytes + 3 * segment.layer_bytes // segment.count + 9)
-
-
-def process_behind(address):
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.connect(address.path)
-        return struct.unpack("iII", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
 
 
 @pytest.mark.server

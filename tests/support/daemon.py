@@ -3,11 +3,19 @@
 import json
 import os
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import urllib.request
 
 from tests.support.faults import eventually
+
+
+def process_behind(address):
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.connect(address.path)
+        return struct.unpack("iII", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
 
 
 class Daemon:

@@ -7,7 +7,7 @@ import sys
 from ucm.daemon import process
 from ucm.daemon.address import parse_address
 from ucm.daemon.sockets import AddressInUseError
-from ucm.errors import UCMError
+from ucm.errors import FolderError, UCMError
 from ucm.settings import Settings, read_settings
 
 
@@ -32,7 +32,9 @@ def main() -> None:
     except AddressInUseError:
         print("\ntaken")
     except (UCMError, OSError) as error:
-        print("\n" + " ".join(str(error).splitlines()))
+        is_held = isinstance(error, FolderError) and "in use" in str(error)
+        hint = ". If that is `ucm serve`, give its `address` in place of the sizes" * is_held
+        print("\n" + " ".join(str(error).splitlines()) + hint)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import concurrent.futures
 import errno
 import functools
+import time
 
 import pytest
 import torch
@@ -214,3 +215,14 @@ def test_a_bad_request_is_named(runner, prompt, options, cause):
 def test_a_model_that_cannot_be_restored_is_refused(open_store, make, cause):
     with pytest.raises(ucm.UnsupportedModelError, match=cause):
         Runner(make(), open_store(host_size="32MiB"))
+
+
+@pytest.mark.parametrize(("load_when", "reused"), [("faster", 0), ("always", 256)])
+def test_a_slow_tier_is_passed_over_and_that_is_counted(model, open_store, drive, load_when, reused):
+    runner, prompt = Runner(model, store := open_store(disk_size="32MiB", load_when=load_when)), tokens(257)
+    reused_by(runner, model, prompt)
+    drive.before_read = lambda: time.sleep(1.1)
+    assert reused_by(runner, model, prompt) == 256
+    drive.heal()
+    assert reused_by(runner, model, prompt) == reused
+    assert store.stats().counters["declined_blocks"] == (256 - reused) // 16

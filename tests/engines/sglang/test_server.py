@@ -56,7 +56,10 @@ def test_two_ranks_restore_their_own_and_new_weights_miss(tmp_path, start_daemon
         model.save_pretrained(tmp_path / str(number))
     daemon, prompt = start_daemon(host_size="64MiB"), tokens(133)
     flags = ["--tp-size", 2, "--skip-tokenizer-init", "--hicache-mem-layout", "layer_first"]
-    with launch(tmp_path, tmp_path / "0", {"address": daemon.address}, *flags) as server, ucm.connect(daemon.address) as store:
+    with (
+        launch(tmp_path, tmp_path / "0", {"address": daemon.address}, *flags) as server,
+        ucm.connect(daemon.address) as store,
+    ):
 
         def answers_twice(model):
             blocks, answers = store.stats().blocks, []

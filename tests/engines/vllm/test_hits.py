@@ -1,5 +1,7 @@
 """What is loaded and saved. Every answer is compared with that of transformers alone."""
 
+import contextlib
+import itertools
 import operator
 import time
 
@@ -115,6 +117,24 @@ def test_a_slow_tier_is_passed_over_and_that_is_counted(start, model, monkeypatc
     assert engine.ask(prompt)[1] == 8 * BLOCK
     assert engine.ask(prompt) == (plain_greedy(model, prompt, 4), 0)
     assert engine.counted("ucm_declined_tokens") == 8 * BLOCK
+
+
+@pytest.mark.parametrize(("conversations", "turns", "is_spared"), [(6, 1, False), (2, 3, False), (6, 3, True)])
+def test_the_connector_adds_no_work_to_plain_prefix_caching(start, checkpoint, conversations, turns, is_spared):
+    """With no reuse, with reuse that fits in vLLM's pool, and with more. `make bench-vllm` times the same."""
+
+    def computed_tokens(engine):
+        for turn, seed in itertools.product(range(turns), range(conversations)):
+            engine.ask(tokens(200, seed)[: (2 + turn) * BLOCK + 5])
+        return engine.counted("prompt_tokens_by_source local_compute")
+
+    arguments = {"enable_prefix_caching": True, "num_gpu_blocks_override": 12, "max_model_len": 256}
+    with contextlib.closing(Engine(checkpoint()[0], None, **arguments)) as plain:
+        plain_tokens = computed_tokens(plain)
+    spared_tokens = plain_tokens - computed_tokens(engine := start(**arguments))
+    assert plain_tokens > 0 and spared_tokens == engine.counted("ucm_loaded_tokens host")
+    assert (spared_tokens > 0) == is_spared
+    assert engine.counted("ucm_saved_tokens") == conversations * (1 + turns) * BLOCK
 
 
 def test_routers_hear_of_blocks_that_come_and_go(start, store, monkeypatch):

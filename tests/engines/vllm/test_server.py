@@ -1,6 +1,8 @@
 """`vllm serve`, and engines whose ranks are processes."""
 
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +11,7 @@ import ucm
 from tests.engines.scenarios import Scenarios
 from tests.engines.servers import SMOL, EngineServer, story
 from tests.engines.vllm.engine import BLOCK, MLA, serve_command
+from tests.support.faults import ROOT
 from tests.support.models import plain_greedy, tokens
 
 pytestmark = pytest.mark.server
@@ -38,6 +41,13 @@ class TestServer(Scenarios):
                 for server in (site.first, site.second)
             )
         assert tight == roomy and site.second.metric("vllm:num_preemptions_total") > 0
+
+    def test_the_benchmark_sees_the_second_turn_hit(self, site):
+        sizes = ["--conversations=1", "--turns=2", "--document-words=70", "--answer-tokens=4", "--ignore-eos"]
+        command = [sys.executable, ROOT / "tools/multi_turn.py", f"on={site.first.url}", *sizes, "--json"]
+        report = json.loads(subprocess.check_output(command))["on"]
+        assert (report["requests"], report["output_tokens"]) == (2, 8) and report["cached_tokens"] >= 4 * BLOCK
+        assert report["ttft_ms"].keys() == report["tpot_ms"].keys() == {"p50", "p90", "p99"}
 
     def test_three_ranks_share_the_budget_of_one_daemon(self, tmp_path):
         with self.serve(tmp_path, {"host_size": "64MiB"}, tensor_parallel_size=3) as server, ucm.connect() as store:
