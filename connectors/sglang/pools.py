@@ -103,7 +103,7 @@ def _runs_in(pool: Any) -> list[torch.Tensor]:
     if (addresses != addresses[0] + probes[:, None] * strides).any() or (strides < sizes).any():
         return []
     runs = list(zip(addresses[0].tolist(), strides.tolist(), sizes[0].tolist(), strict=True))
-    whole = pool.kv_buffer
+    whole = getattr(pool, "kv_buffer", None)
     if isinstance(whole, torch.Tensor) and all(0 <= run[0] - whole.data_ptr() < whole.nbytes for run in runs):
         runs.sort()
     return [_view(*run, pages) for run in runs if run[2]]

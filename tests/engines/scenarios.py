@@ -32,35 +32,38 @@ def damage_a_block(folder):
 
 @pytest.mark.server
 class Scenarios:
-    def serve(self, folder, options, is_small=False):
+    @staticmethod
+    def serve(folder, options, is_small=False):
         raise NotImplementedError
 
-    def ask(self, server, prompt, new_tokens=4, salt=None):
+    @staticmethod
+    def ask(server, prompt, new_tokens=4, salt=None):
         """The text, and how many of the prompt's tokens came from the store."""
         raise NotImplementedError
 
     @pytest.fixture(scope="class")
-    def site(self, tmp_path_factory):
+    @classmethod
+    def site(cls, tmp_path_factory):
         """A server that was restarted on a damaged folder, and another that was given its daemon's address."""
         home = tmp_path_factory.mktemp("site")
         sizes = {"host_size": "256MiB", "disk_path": str(home / "store"), "disk_size": "1GiB"}
         address = address_for(read_settings(sizes))
-        with self.serve(home, sizes) as server, ucm.connect(str(address)) as store:
-            cold = {prompt: self.ask(server, prompt) for prompt in (SOUND, DAMAGED)}
-            eventually(lambda: store.stats().blocks >= 13)
+        with cls.serve(home, sizes) as server, ucm.connect(str(address)) as store:
+            cold = {prompt: cls.ask(server, prompt) for prompt in (SOUND, DAMAGED)}
+            eventually(lambda: store.stats().blocks >= 12)
         eventually(lambda: succeeds(lambda: Folder(home / "store").release()))  # the daemon ends with its last client
         damage_a_block(home / "store")
         with contextlib.ExitStack() as running:
-            first = running.enter_context(self.serve(home, sizes))
-            second = running.enter_context(self.serve(home, {"address": str(address)}, is_small=True))
+            first = running.enter_context(cls.serve(home, sizes))
+            second = running.enter_context(cls.serve(home, {"address": str(address)}, is_small=True))
             store = running.enter_context(ucm.connect(str(address)))
             yield SimpleNamespace(first=first, second=second, store=store, address=address, cold=cold)
 
     def test_a_restarted_server_reuses_the_prefix_from_disk(self, site):
         text, cold_hit = site.cold[SOUND]
         assert "pelican" in text and cold_hit == 0
-        assert self.ask(site.first, SOUND) == (text, 160)
-        assert site.store.stats().counters["loaded_tokens_disk"] == 160
+        assert self.ask(site.first, SOUND) == (text, 128)
+        assert site.store.stats().counters["loaded_tokens_disk"] == 128
 
     def test_a_damaged_block_changes_no_output_and_is_saved_again(self, site):
         text = site.cold[DAMAGED][0]
@@ -72,9 +75,9 @@ class Scenarios:
     def test_two_servers_share_one_daemon_but_salts_do_not(self, site):
         prompt, blocks = story("Ash"), site.store.stats().blocks
         text, cold_hit = self.ask(site.first, prompt, salt="a")
-        eventually(lambda: site.store.stats().blocks >= blocks + 5)
+        eventually(lambda: site.store.stats().blocks >= blocks + 4)
         answers = [self.ask(site.second, prompt, salt=salt) for salt in ("b", None, "a")]
-        assert (cold_hit, answers) == (0, [(text, 0), (text, 0), (text, 160)])
+        assert (cold_hit, answers) == (0, [(text, 0), (text, 0), (text, 128)])
 
     def test_no_request_fails_when_the_daemon_is_killed_under_load(self, site):
         prompts = [story(f"Fir{number}", facts=6) for number in range(4)]

@@ -26,6 +26,8 @@ ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "TORCHDYNAMO_DISABLE": "1",
     "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # one for each rank; the stand-in binds nothing
+    "SGLANG_NCCL_SO_PATH": os.devnull,  # torch brings a NCCL, which SGLang would then use with no GPU
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -41,7 +43,7 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def story(name, facts=12):
     """About 13 tokens a fact. A right answer needs the KV of the first few."""
     filler = "".join(f"Shelf {number} of {name} holds {number + 3} jars. " for number in range(facts))
-    return f"The password of {name} is pelican. {filler}The password of {name} is"
+    return f'The secret word is "pelican". {filler}Again, the secret word is "'
 
 
 class EngineServer:

@@ -105,7 +105,7 @@ def scramble(pool):
 
 def contents(pool, pages):
     """As SGLang itself reads the pages."""
-    if isinstance(pool.kv_buffer, tuple):
+    if isinstance(getattr(pool, "kv_buffer", None), tuple):
         return [side[indices(pool, pages)].view(torch.uint8).numpy().tobytes() for side in pool.kv_buffer]
     return [pool.get_data_page(page * pool.page_size).view(torch.uint8).numpy().tobytes() for page in pages]
 

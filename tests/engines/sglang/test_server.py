@@ -34,18 +34,20 @@ def generate(server, new_tokens=4, **body):
 
 
 class TestServer(Scenarios):
-    def serve(self, folder, options, is_small=False):
+    @staticmethod
+    def serve(folder, options, is_small=False):
         # Given the hub's name, SGLang asks again and again for files that the model does not have.
         model = huggingface_hub.snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
         return launch(folder, model, options, "--hicache-mem-layout", "page_first_direct")
 
-    def ask(self, server, prompt, new_tokens=4, salt=None):
+    @staticmethod
+    def ask(server, prompt, new_tokens=4, salt=None):
         reply, hit = generate(server, new_tokens, text=prompt, cache_salt=salt)
         return reply["text"], hit
 
     def test_transfers_show_in_sglangs_metrics(self, site):
         self.ask(site.first, story("Box"))
-        eventually(lambda: site.first.metric("sglang:backup_pgs_sum") >= 5)
+        eventually(lambda: site.first.metric("sglang:backup_pgs_sum") >= 4)
 
 
 @pytest.mark.server

@@ -52,6 +52,12 @@ def decode_latent(output, queries, cache, scale, block_table, lengths):
 class Worker(CPUWorker):
     """For `worker_cls`, so that every rank imports this module."""
 
+    def compile_or_warm_up_model(self):
+        """Later pipeline stages get their input buffers in a warm-up pass, which an eager CPU engine leaves out."""
+        if self.parallel_config.pipeline_parallel_size > 1:
+            self.model_runner._dummy_run(1)
+        return super().compile_or_warm_up_model()
+
     def scramble(self):
         for tensor in self.model_runner.kv_caches:
             tensor.fill_(3)

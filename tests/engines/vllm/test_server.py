@@ -18,11 +18,13 @@ pytestmark = pytest.mark.server
 
 
 class TestServer(Scenarios):
-    def serve(self, folder, options, is_small=False, **arguments):
+    @staticmethod
+    def serve(folder, options, is_small=False, **arguments):
         arguments |= {"num_gpu_blocks_override": 11, "max_model_len": 320} if is_small else {}
         return EngineServer(folder, serve_command(SMOL, options, enable_prefix_caching=False, **arguments))
 
-    def ask(self, server, prompt, new_tokens=4, salt=None):
+    @staticmethod
+    def ask(server, prompt, new_tokens=4, salt=None):
         body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "cache_salt": salt}
         reply = json.loads(server.post("/v1/completions", **body))
         return reply["choices"][0]["text"], (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
@@ -37,7 +39,7 @@ class TestServer(Scenarios):
         prompts = [story(f"Teak{number}", facts=6) for number in range(3)]
         with ThreadPoolExecutor(3) as pool:
             roomy, tight = (
-                list(pool.map(lambda prompt, server=server: self.ask(server, prompt, 40, salt=server.url)[0], prompts))
+                list(pool.map(lambda prompt, server=server: self.ask(server, prompt, 40, salt=str(server.port))[0], prompts))
                 for server in (site.first, site.second)
             )
         assert tight == roomy and site.second.metric("vllm:num_preemptions_total") > 0
@@ -52,8 +54,8 @@ class TestServer(Scenarios):
     def test_three_ranks_share_the_budget_of_one_daemon(self, tmp_path):
         with self.serve(tmp_path, {"host_size": "64MiB"}, tensor_parallel_size=3) as server, ucm.connect() as store:
             (text, _), again = (self.ask(server, story("Oak")) for _ in range(2))
-            assert "pelican" in text and again == (text, 160)
-            assert store.stats().blocks == 3 * 5
+            assert "pelican" in text and again == (text, 128)
+            assert store.stats().blocks == 3 * 4
 
 
 def test_each_rank_of_each_stage_loads_its_own_and_one_missing_shortens_all(start, model, store):
