@@ -1,0 +1,1 @@
+"""Private. Sizes, simulates and plans a store. It starts without torch."""
