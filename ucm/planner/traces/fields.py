@@ -1,0 +1,66 @@
+"""The fields of one request in a trace file. Numbers may be saved as text."""
+
+import hashlib
+import re
+from array import array
+from collections.abc import Mapping
+from typing import Any
+
+from ucm.errors import InvalidArgumentError
+
+_MAX_TIME = 1e15  # Unix time in milliseconds fits
+_MAX_TOKENS = 1 << 32
+_ID_LIMIT = 1 << 64
+_WHOLE = re.compile(r"\s*([+-]?\d{1,100})(?:\.0*)?\s*")
+
+
+def time_field(record: Mapping[str, Any], name: str) -> float:
+    time = _number(required(record, name))
+    if time is None or not abs(time) <= _MAX_TIME:
+        raise InvalidArgumentError(f"{name} must be a number of up to 15 digits, not {record[name]!r:.60}")
+    return time
+
+
+def tokens_field(record: Mapping[str, Any], name: str, low: int = 0, high: int = _MAX_TOKENS) -> int:
+    """0 for one that is missing."""
+    if record.get(name) is None:
+        return 0
+    count = _number(record[name])
+    if count is None or not low <= count <= high or not count.is_integer():
+        raise InvalidArgumentError(f"{name} must be a whole number from {low} to {high}, not {record[name]!r:.60}")
+    return int(count)
+
+
+def ids_field(record: Mapping[str, Any]) -> "array[int]":
+    ids = required(record, "hash_ids")
+    if not isinstance(ids, list):
+        raise InvalidArgumentError(f"hash_ids must be a list, not {ids!r:.60}")
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < _ID_LIMIT:
+        return array("Q", ids)
+    return array("Q", map(_block_id, ids))
+
+
+def required(record: Mapping[str, Any], name: str) -> Any:
+    if name not in record:
+        raise InvalidArgumentError(f"{name} is missing; the fields here are {', '.join(record) or 'none':.200}")
+    return record[name]
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return None if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _block_id(value: object) -> int:
+    """7, 7.0 and "7" are one id. Digests and other names are hashed to 64 bits."""
+    if isinstance(value, str) and (whole := _WHOLE.fullmatch(value)):
+        value = int(whole[1])
+    elif isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:  # a larger one has lost digits
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int | str) or value == "":
+        raise InvalidArgumentError(f"hash_ids must hold whole numbers or names, not {value!r:.60}")
+    if isinstance(value, int) and 0 <= value < _ID_LIMIT:
+        return value
+    return int.from_bytes(hashlib.blake2b(ascii(value).encode(), digest_size=8).digest())
