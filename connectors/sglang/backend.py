@@ -1,6 +1,7 @@
 """The class that SGLang loads. Its calls block, and come from SGLang's lookup, read and write threads."""
 
 import logging
+import os
 import time
 from collections import deque
 from dataclasses import replace
@@ -25,7 +26,7 @@ from ucm.connectors.options import Options
 from ucm.connectors.sglang import VERSIONS
 from ucm.connectors.sglang.identity import Identity
 from ucm.connectors.sglang.pools import Pool, holds_bytes
-from ucm.errors import InvalidArgumentError, UCMError
+from ucm.errors import InvalidArgumentError, UCMError, UnsupportedModelError
 from ucm.spec import KVSpec
 from ucm.store.match import Match
 from ucm.store.store import Store
@@ -34,6 +35,7 @@ _log = logging.getLogger(__name__)
 
 _SGLANGS_OWN = ("backend_name", "module_path", "class_name", "interface_v1", "allocator")
 _TRAILING_POOLS = ("mamba", "swa", "state")  # parts of their names; this decides only the order of eviction
+_DRAFTS = (PoolName.DRAFT, PoolName.DRAFT_SWA)
 _MAX_SAMPLES = 1024
 
 _Extra: TypeAlias = HiCacheStorageExtraInfo | None
@@ -58,8 +60,14 @@ class UCMStorage(HiCacheStorage):
         super().register_mem_host_pool_v2(host_pool, host_pool_name)
         config, name = self._config, str(host_pool_name)
         shard = f"cp {config.attn_cp_rank}/{config.attn_cp_size} dcp {config.dcp_rank}/{config.dcp_size}"
+        shard += f" layers {os.environ.get('SGLANG_PP_LAYER_PARTITION', '')}" * (config.pp_size > 1)
         spec = KVSpec(self._identity.model, 1, 1, 1, "uint8", variant=f"sglang {VERSIONS[-1]} {name} {shard}")
         spec = replace(spec, pp_rank=config.pp_rank, pp_size=config.pp_size)
+        if config.is_mla_model and config.tp_size > 1 and name in _DRAFTS and isinstance(host_pool, MHATokenToKVPoolHost):
+            raise UnsupportedModelError(
+                "beside an MLA model, SGLang saves only the first rank's part of this draft model's KV, so nothing "
+                "would hit. Use --tp-size 1, the model's own MTP layers, or no draft"
+            )
         # All ranks have the same MLA state, which the first of them saves.
         if not config.is_mla_model or isinstance(host_pool, MambaPoolHost | MHATokenToKVPoolHost):
             spec = replace(spec, tp_rank=config.tp_rank, tp_size=config.tp_size)
@@ -142,7 +150,7 @@ class UCMStorage(HiCacheStorage):
     def _match(self, name: str, hashes: list[str], window_pages: int = 0) -> Match:
         if (pool := self._pools[name]) is None:
             return Match.of(np.ones(len(hashes), np.uint8), 0)
-        return Match.of(pool.view._locate(self._keys(pool, hashes), is_counted=name == PoolName.KV), window_pages)
+        return Match.of(pool.view._locate(self._keys(pool, hashes), is_counted=True), window_pages)
 
     def _load(self, name: str, hashes: list[str], indices: torch.Tensor) -> list[bool]:
         count, started_at = len(hashes), time.perf_counter()

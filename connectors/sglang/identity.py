@@ -1,6 +1,8 @@
 """What SGLang's page hashes leave out: the weights, and the settings that change what they compute."""
 
+import functools
 import json
+import logging
 import os
 import socket
 import threading
@@ -10,6 +12,8 @@ from typing import Any
 from sglang.srt import runtime_context as context
 
 from ucm.connectors import checkpoint
+
+_log = logging.getLogger(__name__)
 
 _MODEL_FIELDS = (
     *("dtype", "kv_cache_dtype", "quantization", "quantization_param_path"),
@@ -43,8 +47,14 @@ class Identity:
         """For the calling thread's keys. None if it must neither load nor save."""
         updates = _count_updates()
         if vars(self._threads).setdefault("updates", updates) != updates:
+            _warn_once(updates)
             return None
         return f"{self._described} {_this_run()} {updates}" if updates else self._described
+
+
+@functools.lru_cache(maxsize=1)
+def _warn_once(updates: int) -> None:
+    _log.warning("the weights were updated; UCM neither loads nor saves until the next /flush_cache")
 
 
 def _is_in_server() -> bool:

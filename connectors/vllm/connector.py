@@ -74,6 +74,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
         if hasattr(self, "_scheduler"):  # vLLM sends them again after it has slept
             return
+        if not all(isinstance(handshake, Handshake) for handshake in metadata.values()):
+            raise InvalidArgumentError("a MultiConnector has one handshake, so UCM cannot run beside NIXL; remove one")
         options, config = self._options, self._vllm_config
         spans_hosts = any(handshake.host != socket.gethostname() for handshake in metadata.values())
         if spans_hosts and options.starts_daemon and not options.settings.remote:

@@ -21,13 +21,14 @@ _ROPE_BY_LENGTH = re.compile(r'"(rope_)?type": "(longrope|su|dynamic)"')
 def chain_spec(config: VllmConfig, version: str, weights: str | None, shards: Iterable[KVSpec], tokens: int) -> KVSpec:
     """Its keys, one for each `tokens`, cover all ranks and whatever else changes what the model computes."""
     model, draft = config.model_config, getattr(config.speculative_config, "draft_model_config", None)
+    lora = config.lora_config
     described = {
         "vllm": version,
         "shards": sorted(shard._namespace.hex() for shard in shards),
         "model": _computation(model),
         "draft": draft and draft.model != model.model and [draft.model, draft.revision],
         "cache_dtype": config.cache_config.cache_dtype,
-        "lora_dtype": config.lora_config and config.lora_config.lora_dtype,
+        "lora": lora and [lora.lora_dtype, sorted(lora.target_modules or [])],
         "media": model.multimodal_config and [getattr(model.multimodal_config, name, None) for name in _MEDIA_FIELDS],
     }
     variant = json.dumps(described, sort_keys=True, default=str)

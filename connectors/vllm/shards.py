@@ -22,11 +22,11 @@ class Shards:
 
     def look_up(self, keys: dict[int, list[bytes]], is_counted: bool) -> Match:
         """`keys` has each group's, for the same tokens. The match counts in `hit_tokens`."""
-        matches: list[Match] = []
-        for group, view in self._views:
-            factor = self.hit_tokens // self.block_tokens[group]
-            wanted = keys[group][: matches[-1].blocks * factor] if matches else keys[group]
-            matches.append(view._look_up(wanted, is_counted and not matches).coarsened(factor))
+        # Each shard gets all its keys, since the store's policies learn from lookups, and must keep the shards alike.
+        matches = [
+            view._look_up(keys[group], is_counted).coarsened(self.hit_tokens // self.block_tokens[group])
+            for group, view in self._views
+        ]
         return Match.common(matches)
 
     def missing(self, group: int, keys: list[bytes]) -> list[int]:

@@ -46,6 +46,8 @@ def read_load_mode(config: VllmConfig, cache: specs.KVCacheConfig) -> str:
         obstacle = "the model has sliding windows or several KV cache groups; use load_mode 'async'"
     elif config.max_concurrent_batches > 1:  # the next step would be running on the bad KV already
         obstacle = "steps overlap; add --no-async-scheduling and drop pipeline parallelism, or use load_mode 'async'"
+    elif config.use_v2_model_runner:  # it would go on from where the failed step ended
+        obstacle = "it uses the V2 model runner; set VLLM_USE_V2_MODEL_RUNNER=0, or use load_mode 'async'"
     else:
         return mode
     if mode == "layerwise":

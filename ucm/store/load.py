@@ -37,6 +37,7 @@ class Load:
         self._windows = [(part.first, part.window_blocks) for part in parts if part.first]
         self._deletions = runtime.tiers.deletions  # from before any lease
         self._ends: list[Callable[[int], None]] = []
+        self._loaders: list[PartLoader] = []
         settings = runtime.settings
         self._pipeline = Pipeline(self._wanted, 0 if outlet else settings.lookahead_layers, settings.load_timeout_s)
         fence, steps = route.device.fence(), []
@@ -53,6 +54,7 @@ class Load:
             self._pipeline.cut(part.first + sum(lease.count for lease in leases))
             if promote:
                 self._promote(part, loaders, reachable)
+            self._loaders += loaders
             self._ends += [loader.end for loader in loaders]
             steps += [step for loader in loaders for step in loader.steps(layers, runtime)]
         self._pipeline.start(steps, self._end)
@@ -110,7 +112,8 @@ class Load:
 
     def _end(self) -> None:
         counters, intact = self._runtime.tiers.counters, self._pipeline.intact
-        self._took_s = self._runtime.load_clock.leave() - self._started_s
+        engine_wait_s = max((loader.engine_wait_s for loader in self._loaders), default=0)
+        self._took_s, self._loaders = max(0, self._runtime.load_clock.leave() - self._started_s - engine_wait_s), []
         while self._ends:
             self._ends.pop(0)(intact)
         counters.add("failed_loads", intact < self._wanted)

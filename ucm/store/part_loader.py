@@ -14,7 +14,7 @@ from ucm.store.index import GPU, HOST
 from ucm.store.lease import Lease
 from ucm.store.request import Part, Tile
 from ucm.store.runtime import Runtime
-from ucm.transfer.device import CPU
+from ucm.transfer.device import CPU, Stream
 from ucm.transfer.pipeline import Executor, Pipeline, Step
 from ucm.transfer.routes import Route
 from ucm.transfer.table import CopyTable, Runs
@@ -44,6 +44,7 @@ class PartLoader:
         self.start = start
         self.targets: dict[int, Int64s] = {}  # of the part's promotion
         self.filled = GPU | HOST
+        self.engine_wait_s = 0.0  # which says nothing about the tier's speed
         self._fence = fence
         self._pipeline = pipeline
         self._part = part
@@ -100,7 +101,7 @@ class PartLoader:
             if not is_open:
                 return
             try:
-                stream.wait(self._fence)  # kernels that the engine queued earlier may still use these pages
+                self._await_engine(stream)
                 self._part.copy(stream, tile, to_pages=True)
                 if GPU in self.targets:
                     self._part.copy(stream, self._into(GPU, tile), to_pages=False)
@@ -108,6 +109,14 @@ class PartLoader:
                 stream.synchronize()
         if time.monotonic() > self.lease.expires_at:  # this process may have been frozen in the middle
             self.cut(0)
+
+    def _await_engine(self, stream: Stream) -> None:
+        """Kernels that the engine queued earlier may still use these pages."""
+        stream.wait(self._fence)
+        if self._fence is not None and not self.engine_wait_s:
+            started_at = time.monotonic()
+            stream.synchronize()
+            self.engine_wait_s = max(self.engine_wait_s, time.monotonic() - started_at)
 
     def _into(self, tier: int, tile: Tile) -> Tile:
         """The blocks that have room in a faster tier, with their places there as the packed side."""

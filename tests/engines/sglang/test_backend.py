@@ -152,6 +152,18 @@ def test_each_rank_reads_its_own(attach):
     assert [load(backend, pool) for backend in backends] == saved
 
 
+def test_stages_with_other_layers_share_nothing(attach, monkeypatch):
+    pool, stage = mha(), {"pp_rank": 1, "pp_size": 3}
+    save(attach(pool, **stage), pool)
+    monkeypatch.setenv("SGLANG_PP_LAYER_PARTITION", "4,3,2")
+    assert attach(pool, **stage).batch_exists(KEYS) == 0
+
+
+def test_a_draft_that_only_one_rank_would_save_is_refused(attach):
+    with pytest.raises(ucm.UnsupportedModelError, match="--tp-size 1"):
+        attach(mla(), {PoolName.DRAFT: mha()}, is_mla_model=True, tp_size=2)
+
+
 def test_mla_and_its_indexer_are_stored_once_for_all_ranks(attach, store):
     device_pool = memory_pool.DSATokenToKVPool(index_head_dim=128, kv_cache_dim=576, **LATENT, **DEVICE)
     pool = host_pool(device_pool, "page_first")

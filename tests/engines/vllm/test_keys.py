@@ -36,6 +36,12 @@ def test_each_adapter_hits_only_its_own_blocks(start, tmp_path):
     assert [engine.ask(PROMPT, 1, lora=each) for each in adapters] == [(answer[:1], HIT) for answer, _ in cold]
 
 
+def test_the_modules_that_an_adapter_may_change_are_in_the_keys(start, tmp_path):
+    lora = LoRARequest("same", 1, write_adapter(tmp_path, seed=1))
+    choices = (["v_proj"], ["v_proj", "o_proj"], ["o_proj", "v_proj"])
+    assert [start(**LORA, lora_target_modules=each).ask(PROMPT, lora=lora)[1] for each in choices] == [0, 0, HIT]
+
+
 def test_new_weights_behind_an_adapters_name_miss(start, tmp_path):
     def hits(number, **options):
         lora = LoRARequest("same", number, str(tmp_path), **options)

@@ -9,7 +9,7 @@ from vllm.distributed import cleanup_dist_env_and_memory
 
 import ucm
 from tests.engines.vllm.engine import WINDOWED
-from ucm.connectors.vllm import pages
+from ucm.connectors.vllm import pages, support
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +37,14 @@ def test_a_wrong_setting_is_refused(start, options, arguments, hint):
 def test_layerwise_loads_are_refused_where_vllm_could_not_recover(start, checkpoint):
     with pytest.raises(ucm.InvalidArgumentError, match="use load_mode 'async'"):
         start(checkpoint(WINDOWED[0][0], **WINDOWED[0][1])[0], {"load_mode": "layerwise"})
+
+
+def test_the_v2_runner_gets_no_layerwise_loads(start, monkeypatch):
+    engine = start()
+    config, cache = engine.core.vllm_config, engine.scheduler.kv_cache_config
+    assert support.read_load_mode(config, cache) == "auto"
+    monkeypatch.setattr(type(config), "use_v2_model_runner", True)
+    assert support.read_load_mode(config, cache) == "async"
 
 
 def test_recurrent_state_is_refused(start, checkpoint):
