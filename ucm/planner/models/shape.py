@@ -1,0 +1,116 @@
+"""A model as the planner sees it: what each layer keeps, and what it costs to compute."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from ucm.checks import one_of, whole_number
+from ucm.errors import InvalidArgumentError, UnsupportedModelError
+
+KV_DTYPE_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "fp4": 4, "int4": 4}
+MAX_RANKS = 4096
+
+_DTYPE_ALIASES = {"half": "fp16", "fp8_e4m3": "fp8", "fp8_e4m3fn": "fp8", "fp8_e5m2": "fp8"}
+
+_Tokens = TypeVar("_Tokens", float, np.ndarray[Any, Any])
+
+
+def kv_dtype_name(kv_dtype: str) -> str:
+    """The short name of a dtype, from the spellings of torch and the engines too."""
+    name = kv_dtype.strip().lower().removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
+    return one_of("KV dtype", _DTYPE_ALIASES.get(name, name), KV_DTYPE_BITS)
+
+
+def element_bytes(elements: int, kv_dtype: str) -> int:
+    return -(-elements * KV_DTYPE_BITS[kv_dtype_name(kv_dtype)] // 8)
+
+
+@dataclass(frozen=True)
+class Attention:
+    kind: str  # "full", "sliding" or "chunked"
+    query_heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    window: int | None = None
+    latent_dim: int = 0  # MLA keeps this many elements for all heads together, and no keys or values
+
+    def elements_per_token(self, tp: int = 1) -> int:
+        """On one of `tp` ranks. Neither a latent nor a KV head can be split, so each rank may need a copy."""
+        whole_number("tp", tp, 1, MAX_RANKS)
+        if self.query_heads % tp or (not self.latent_dim and self.kv_heads % tp and tp % self.kv_heads):
+            raise InvalidArgumentError(
+                f"{self.query_heads} query heads and {self.kv_heads} KV heads cannot be split evenly over tp={tp}"
+            )
+        return self.latent_dim or max(1, self.kv_heads // tp) * (self.key_dim + self.value_dim)
+
+    def held_tokens(self, tokens: int) -> int:
+        return min(tokens, self.window or tokens)
+
+    def flops(self, tokens: np.ndarray[Any, Any]) -> Any:
+        """Of the scores and the weighted sums for the first `tokens` positions."""
+        if self.window is None:
+            pairs = _triangle(tokens)
+        elif self.kind == "chunked":
+            pairs = tokens // self.window * _triangle(self.window) + _triangle(tokens % self.window)
+        else:
+            pairs = _triangle(np.minimum(tokens, self.window)) + np.maximum(tokens - self.window, 0) * self.window
+        return 2 * self.query_heads * (self.key_dim + self.value_dim) * pairs
+
+
+def _triangle(side: Any) -> Any:
+    return side * (side + 1) / 2
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention: Attention | None = None
+    passes: int = 1  # how often a token goes through it
+    caches: int = 1  # 0 if it reads another layer's KV; more if each pass has its own
+    state_bytes: int | None = 0  # recurrent state of one sequence; None if there is some, of unknown size
+    index_elements: int | None = 0  # for each token, in a sparse-attention indexer; None likewise
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    name: str
+    model_type: str
+    layers: tuple[Layer, ...]
+    max_tokens: int | None = None
+    parameters: int | None = None
+    active_parameters: int | None = None
+    prefill_parameters: int | None = None  # multiplied with each prompt token: no embedding and no output head
+    weight_bytes: int | None = None
+    weight_source: str = "unknown"  # or "safetensors", "index" or "estimate"
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def caches(self) -> Counter[Attention]:
+        """How many caches there are of each shape."""
+        return Counter(layer.attention for layer in self.layers if layer.attention for _ in range(layer.caches))
+
+    @cached_property
+    def _attention_passes(self) -> Counter[Attention]:
+        return Counter(layer.attention for layer in self.layers if layer.attention for _ in range(layer.passes))
+
+    def live_bytes(self, tokens: int, kv_dtype: str = "bf16", tp: int = 1) -> int:
+        """The attention KV of one running sequence, over all ranks."""
+        held = (n * cache.held_tokens(tokens) * cache.elements_per_token(tp) for cache, n in self.caches.items())
+        return element_bytes(tp * sum(held), kv_dtype)
+
+    def stored_bytes_per_token(self, kv_dtype: str = "bf16", tp: int = 1) -> int:
+        """What a store keeps if every block is kept, even those that have left a window, over all ranks."""
+        return self.live_bytes(1, kv_dtype, tp)
+
+    def prefill_flops(self, start_token: _Tokens | int, end_token: _Tokens | int) -> _Tokens:
+        """To compute the positions from `start_token` up to `end_token`, when the KV before them is there."""
+        if self.prefill_parameters is None:
+            raise UnsupportedModelError(f"{self.name}: its config does not tell how much arithmetic a token takes")
+        start, end = np.asarray(start_token, dtype=float), np.asarray(end_token, dtype=float)
+        flops = 2.0 * self.prefill_parameters * (end - start)
+        for attention, passes in self._attention_passes.items():
+            flops = flops + passes * (attention.flops(end) - attention.flops(start))
+        return cast(_Tokens, flops)
