@@ -14,7 +14,7 @@ from ucm.errors import (
     UnsupportedModelError,
 )
 from ucm.keys import Media
-from ucm.metrics import Stats, TierStats
+from ucm.metrics import PolicyStats, Stats, TierStats
 from ucm.spec import KVSpec, LayerGroup
 from ucm.store.load import Load
 from ucm.store.records import Records
@@ -34,6 +34,7 @@ __all__ = [
     "Load",
     "Media",
     "Pin",
+    "PolicyStats",
     "Records",
     "Save",
     "Stats",

@@ -1,7 +1,7 @@
 """What a store counts and reports."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ucm.storage_backends.family import Family
 
@@ -22,8 +22,10 @@ COUNTERS = (
     "disk_bytes_written",
     "disk_blocks_moved",
     "disk_blocks_refused",
+    "disk_blocks_over_budget",
     "disk_write_errors",
     "evicted_blocks_quota",
+    "expired_blocks",
     "remote_bytes_written",
     "remote_blocks_dropped",
     "remote_errors",
@@ -58,6 +60,18 @@ class TierStats:
 
 
 @dataclass(frozen=True)
+class PolicyStats:
+    """Of the blocks in one tier that are under one policy, since that was chosen."""
+
+    policy: str
+    requested_blocks: int
+    hit_blocks: int  # in this tier, whether or not a faster one had them too
+    ranking: str  # the policy that `auto` follows now; otherwise the same as `policy`
+    switches: int
+    shadow_hit_ratios: dict[str, float]  # of `auto`, lately: lru, hit-density, and half and twice the size
+
+
+@dataclass(frozen=True)
 class Stats:
     """A store at one moment. With several layer groups, each group's part counts as a block."""
 
@@ -71,3 +85,4 @@ class Stats:
     counters: dict[str, int]
     queued: dict[str, int]  # transfers in flight, and what waits to be written
     fragmented_bytes: dict[str, int]  # for each tier: taken, but by no stored block
+    policies: dict[str, PolicyStats] = field(default_factory=dict)  # by tier, or TIER/POLICY for a tenant's or model's

@@ -9,14 +9,22 @@ from typing import Any
 
 from ucm import checks
 from ucm.errors import InvalidArgumentError
-from ucm.eviction import POLICIES
+from ucm.eviction import POLICIES, parse_policy
 from ucm.sizes import MIB, parse_size
 from ucm.text_files import read_toml
 
 MAX_DRIVES = 64
 MAX_TIMEOUT_S = 86_400
+MAX_TTL_S = 10**9
+MAX_POLICY_RULES = 1024
 
-_SEPARATORS = {"disk_path": os.pathsep, "remote": None}  # of lists in variables; None is white space
+# The settings that are lists, and what separates their items in a variable. None is white space.
+LISTS = {"disk_path": os.pathsep, "remote": None, "tenant_policy": None, "model_policy": None}
+POLICY_SETTINGS = (
+    *("policy", "gpu_policy", "host_policy", "disk_policy", "tenant_policy", "model_policy"),
+    *("ttft_target_s", "prefill_tokens_per_s"),
+)
+CHANGEABLE = (*POLICY_SETTINGS, "host_size", "disk_size", "disk_write_budget")
 
 
 def _paths(name: str, value: Any) -> tuple[Path, ...]:
@@ -38,7 +46,7 @@ def _count(name: str, value: object, low: int, high: int) -> int:
     return checks.whole_number(name, value, low, high)
 
 
-def _seconds(name: str, value: Any, most: int = MAX_TIMEOUT_S) -> float:
+def parse_seconds(name: str, value: Any, most: int = MAX_TIMEOUT_S) -> float:
     try:
         if not isinstance(value, bool) and 0 < float(value) <= most:
             return float(value)
@@ -49,6 +57,33 @@ def _seconds(name: str, value: Any, most: int = MAX_TIMEOUT_S) -> float:
 
 def _word(name: str, value: object, choices: tuple[str, ...]) -> str:
     return checks.one_of(name, value.strip().lower() if isinstance(value, str) else value, choices)
+
+
+def _seconds_or_zero(name: str, value: Any) -> float:
+    return 0.0 if str(value).strip() in ("0", "0.0") else parse_seconds(name, value)
+
+
+def _rate(name: str, value: Any) -> float:
+    try:
+        if not isinstance(value, bool) and 0 <= float(value) <= 1e12:
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InvalidArgumentError(f"{name} must be a number from 0 up, not {value!r}")
+
+
+def _policy_or_none(name: str, value: object) -> str:
+    return "" if value == "" else parse_policy(name, value)
+
+
+def _policy_rules(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = [f"{who}={policy}" for who, policy in value.items()]
+    texts = [checks.text(name, rule) for rule in (value if isinstance(value, list | tuple) else [value])]
+    rules = [text.rpartition("=") for text in texts if text.strip()]
+    if len(rules) > MAX_POLICY_RULES or not all(who.strip() and "\n" not in who for who, _, _ in rules):
+        raise InvalidArgumentError(f"{name} must be up to {MAX_POLICY_RULES} of NAME=POLICY, not {value!r:.200}")
+    return tuple(f"{who.strip()}={parse_policy(name, policy)}" for who, _, policy in rules)
 
 
 def _urls(name: str, value: Any) -> tuple[str, ...]:
@@ -77,8 +112,17 @@ class Settings:
         default=64 * MIB, metadata=_about(parse_size, "Memory that saves pass through with no host tier.")
     )
     policy: str = field(
-        default="lru", metadata=_about(partial(_word, choices=tuple(POLICIES)), "What a full tier evicts.")
+        default="auto", metadata=_about(parse_policy, f"What a full tier evicts: {', '.join(POLICIES)}.")
     )
+    gpu_policy: str = field(default="", metadata=_about(_policy_or_none, "The GPU pool's own policy."))
+    host_policy: str = field(default="", metadata=_about(_policy_or_none, "The host tier's own policy."))
+    disk_policy: str = field(default="", metadata=_about(_policy_or_none, "The disk tier's own policy."))
+    tenant_policy: tuple[str, ...] = field(default=(), metadata=_about(_policy_rules, "TENANT=POLICY, in all tiers."))
+    model_policy: tuple[str, ...] = field(default=(), metadata=_about(_policy_rules, "MODEL=POLICY, in all tiers."))
+    ttft_target_s: float = field(default=0, metadata=_about(_seconds_or_zero, "The TTFT that t-lru aims at."))
+    prefill_tokens_per_s: float = field(default=0, metadata=_about(_rate, "The engine's speed, for ttft_target_s."))
+    disk_write_budget: int = field(default=0, metadata=_about(parse_size, "Bytes a day for all drives together."))
+    trace_file: str = field(default="", metadata=_about(_text, "Records lookups here, for `ucm simulate`."))
     lookahead_layers: int = field(
         default=8, metadata=_about(partial(_count, low=0, high=256), "Layers in flight beyond a load's oldest one.")
     )
@@ -87,10 +131,10 @@ class Settings:
         metadata=_about(partial(_word, choices=("faster", "always")), "Load a hit if it is faster, or always."),
     )
     load_timeout_s: float = field(
-        default=10.0, metadata=_about(_seconds, "A load that stalls this long becomes a miss.")
+        default=10.0, metadata=_about(parse_seconds, "A load that stalls this long becomes a miss.")
     )
     save_timeout_s: float = field(
-        default=10.0, metadata=_about(_seconds, "A save that finds no room for this long is dropped.")
+        default=10.0, metadata=_about(parse_seconds, "A save that finds no room for this long is dropped.")
     )
     gds: str = field(
         default="auto",
@@ -101,16 +145,18 @@ class Settings:
     )
     remote_ttl_s: float = field(
         default=7 * 86_400.0,
-        metadata=_about(partial(_seconds, most=10**9), "How long Valkey or a shared folder keeps a block."),
+        metadata=_about(partial(parse_seconds, most=MAX_TTL_S), "How long Valkey or a shared folder keeps a block."),
     )
     network_timeout_s: float = field(
-        default=1.5, metadata=_about(_seconds, "A daemon or remote that is silent this long is skipped.")
+        default=1.5, metadata=_about(parse_seconds, "A daemon or remote that is silent this long is skipped.")
     )
     listen: str = field(default="", metadata=_about(_text, "The daemon's address: unix:///PATH or HOST:PORT."))
     bulk_port: int = field(
         default=0, metadata=_about(partial(_count, low=0, high=65535), "The daemon's port for KV bytes over TCP.")
     )
-    idle_exit_s: float = field(default=0, metadata=_about(_seconds, "The daemon ends this long after its last client."))
+    idle_exit_s: float = field(
+        default=0, metadata=_about(parse_seconds, "The daemon ends this long after its last client.")
+    )
     metrics_listen: str = field(default="", metadata=_about(_text, "HOST:PORT for the daemon's Prometheus metrics."))
     log_format: str = field(
         default="text", metadata=_about(partial(_word, choices=("text", "json")), "The daemon's log: text or json.")
@@ -142,9 +188,22 @@ def read_settings(keywords: Mapping[str, object], config: str | os.PathLike[str]
     for setting in fields(Settings):
         variable = f"UCM_{setting.name.upper()}"
         if keywords.get(setting.name) is None and (text := os.environ.get(variable)):
-            value = text.split(_SEPARATORS[setting.name]) if setting.name in _SEPARATORS else text
+            value = text.split(LISTS[setting.name]) if setting.name in LISTS else text
             values[setting.name] = setting.metadata["parse"](variable, value)
     return Settings(**values | _parsed(keywords))
+
+
+def parse_changes(given: Mapping[str, object]) -> dict[str, Any]:
+    """For an open store."""
+    changes = _parsed(given)
+    for name in changes.keys() - CHANGEABLE:
+        raise InvalidArgumentError(f"{name} cannot change while the store is open; these can: {', '.join(CHANGEABLE)}")
+    return changes
+
+
+def check_target(settings: Settings) -> None:
+    if settings.ttft_target_s and not settings.prefill_tokens_per_s:
+        raise InvalidArgumentError("ttft_target_s needs prefill_tokens_per_s, to know how much may be computed in it")
 
 
 def _parsed(given: Mapping[str, object]) -> dict[str, Any]:

@@ -43,7 +43,6 @@ class Drive:
     def __init__(self, folder: Folder, budget_bytes: int) -> None:
         self.folder = folder
         self.budget_bytes = budget_bytes
-        self.region_bytes = min(_MAX_REGION_BYTES, round_up(budget_bytes // _REGIONS_WANTED, SECTOR_BYTES))
         self.direct = allows_direct_io(folder.path / IDENTITY_NAME)
         if not self.direct:
             _log.warning("%s uses %s", folder.path, describe_io(self.direct))
@@ -60,8 +59,12 @@ class Drive:
         self._header_buffer = Mapping(MAX_HEADER_BYTES)
 
     @property
+    def region_bytes(self) -> int:
+        return min(_MAX_REGION_BYTES, round_up(self.budget_bytes // _REGIONS_WANTED, SECTOR_BYTES))
+
+    @property
     def free_bytes(self) -> int:
-        """What new regions may take. Negative after reopening with a smaller budget."""
+        """What new regions may take. Negative after a cut in the budget."""
         index_bytes = max(self.index.file_bytes, _EMPTY_INDEX_BYTES + _INDEX_EXPANSION * self._header_bytes)
         return self.budget_bytes - self._taken_bytes - index_bytes
 
@@ -94,6 +97,13 @@ class Drive:
             if within_budget:
                 self.commit_index()
             yield region, [header for header, _ in found]
+
+    def set_budget(self, budget_bytes: int) -> None:
+        self.budget_bytes = budget_bytes
+        self.seal()
+        self.delete_spares()
+        if self.index.file_bytes > budget_bytes // 4:
+            self.index.discard()
 
     def region_bytes_for(self, family: Family) -> int:
         return max(self.region_bytes, Segment(family, 0, 1).end)

@@ -21,7 +21,7 @@ from ucm.sizes import format_size
 from ucm.storage_backends.memory import available_bytes
 from ucm.storage_backends.nvme import folder
 from ucm.storage_backends.nvme.survey import region_bytes
-from ucm.store.tiers import check_budgets
+from ucm.store.budgets import check_budgets
 from ucm.transfer import routes
 
 _PACKAGES = ("ucm-kv", "torch", "numpy", "lmdb", "transformers", "triton")

@@ -43,9 +43,19 @@ def _show(stats: Stats, last: Stats | None) -> None:
         for name, value in sorted(stats.counters.items())
         if value
     ]
+    policies = [
+        [
+            name,
+            p.policy if p.ranking == p.policy else f"{p.policy}, now {p.ranking}",
+            f"{p.hit_blocks / p.requested_blocks:.1%}" if p.requested_blocks else "",
+            ", ".join(f"{shadow} {ratio:.1%}" for shadow, ratio in p.shadow_hit_ratios.items()),
+        ]
+        for name, p in stats.policies.items()
+    ]
     for headings, rows in [
         (["Path", "In use"], [list(pair) for pair in stats.io_paths.items()]),
         (["Tier", "Blocks", "Used", "Size"], tiers),
+        (["Tier", "Policy", "Hits", "Shadows, lately"], policies),
         (["Model", "KV"], [[model, format_size(size)] for model, size in sorted(stats.bytes_by_model.items())]),
         (["Counter", "Total", ""], counters),
     ]:

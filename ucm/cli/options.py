@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ucm.settings import Settings, cache_home, read_settings
+from ucm.settings import LISTS, Settings, cache_home, read_settings
 from ucm.sizes import GIB
 from ucm.storage_backends.nvme.folder import explained
 from ucm.storage_backends.nvme.survey import region_bytes
@@ -18,6 +18,9 @@ from ucm.storage_backends.nvme.survey import region_bytes
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _DEFAULT_DISK_BYTES = 4 * GIB
+# By the end of a setting's name.
+_METAVARS = {"size": "SIZE", "budget": "SIZE", "path": "FOLDER", "per_s": "RATE", "_s": "SECONDS", "file": "FILE"}
+_METAVARS |= {"remote": "URL", "": "VALUE"}
 
 Command = Callable[..., None]
 
@@ -32,15 +35,19 @@ def setting_flags(command: Command) -> Command:
     def with_settings(config: str | None, folders: tuple[str, ...] = (), **arguments: Any) -> None:
         given = {setting.name: arguments.pop(setting.name) for setting in fields(Settings)}
         given["disk_path"] = [*folders, *given["disk_path"]] or None
-        given["remote"] = given["remote"] or None
+        given |= {name: given[name] or None for name in LISTS}
         command(settings=read_settings(given, config), **arguments)
 
-    for setting in reversed(fields(Settings)):
-        flag, kind = "--" + setting.name.replace("_", "-"), setting.name.rpartition("_")[2]
-        metavar = {"size": "SIZE", "path": "FOLDER", "s": "SECONDS", "file": "FILE", "remote": "URL"}.get(kind, "VALUE")
-        meaning = setting.metadata["meaning"]
-        click.option(flag, metavar=metavar, multiple=kind in ("path", "remote"), help=meaning)(with_settings)
+    add_setting_flags(with_settings, [setting.name for setting in fields(Settings)])
     return click.option("--config", metavar="FILE", help="A TOML file of settings.")(with_settings)
+
+
+def add_setting_flags(command: Command, names: Collection[str]) -> Command:
+    for setting in reversed([setting for setting in fields(Settings) if setting.name in names]):
+        flag, meaning = "--" + setting.name.replace("_", "-"), setting.metadata["meaning"]
+        metavar = next(metavar for end, metavar in _METAVARS.items() if setting.name.endswith(end))
+        click.option(flag, metavar=metavar, multiple=setting.name in LISTS, help=meaning)(command)
+    return command
 
 
 def model_flags(command: Command) -> Command:

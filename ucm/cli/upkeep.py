@@ -116,4 +116,4 @@ def _open_as_it_is(settings: Settings, address: str | None) -> Store:
         existing_identity(path)
     unlimited = replace(settings, disk_path=paths, disk_size=MAX_SIZE_BYTES)
     with progress("Opening"):
-        return Store(replace(unlimited, gpu_size=0, host_size=0, staging_size=MIB, remote=()))
+        return Store(replace(unlimited, gpu_size=0, host_size=0, staging_size=MIB, remote=(), trace_file=""))

@@ -10,6 +10,7 @@ from ucm.settings import Settings, read_settings
 from ucm.store.store import Store
 
 _DAEMONS_OWN: dict[str, Any] = {"host_size": 0, "disk_size": 0, "disk_path": (), "remote": ()}
+_DAEMONS_OWN |= {"disk_write_budget": 0, "trace_file": ""}
 
 
 def connect(address: str | None = None, *, config: str | os.PathLike[str] | None = None, **settings: Any) -> Store:

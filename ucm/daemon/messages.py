@@ -12,7 +12,7 @@ from grpc import StatusCode
 from ucm.arrays import Int64s, Keys
 from ucm.daemon.v1 import store_pb2 as pb
 from ucm.keys import KEY_BYTES, digest_of
-from ucm.metrics import Stats, TierStats
+from ucm.metrics import PolicyStats, Stats, TierStats
 from ucm.sizes import MIB
 from ucm.spec import MAX_DIMENSION, MAX_LAYERS, MAX_MODEL_NAME_BYTES, MAX_PAGE_BYTES
 from ucm.storage_backends.family import Family, family_label
@@ -92,6 +92,12 @@ def stats_of(reply: pb.StatsReply) -> Stats:
     tiers = {
         name: TierStats(tier.blocks, tier.used_bytes, tier.capacity_bytes) for name, tier in sorted(reply.tiers.items())
     }
+    policies = {
+        name: PolicyStats(
+            p.policy, p.requested_blocks, p.hit_blocks, p.ranking, p.switches, dict(sorted(p.shadow_hit_ratios.items()))
+        )
+        for name, p in sorted(reply.policies.items())
+    }
     return Stats(
         tiers,
         reply.blocks,
@@ -103,6 +109,7 @@ def stats_of(reply: pb.StatsReply) -> Stats:
         dict(reply.counters),
         dict(reply.queued),
         dict(reply.fragmented_bytes),
+        policies,
     )
 
 

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from ucm.metrics import PolicyStats
 from ucm.store.store import Store
 
 _BUCKETS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -23,6 +24,8 @@ _PLAIN = {
     "dropped_saves": ("ucm_dropped_saves", "Saves that found no room."),
     "damaged_blocks": ("ucm_checksum_failures", "Blocks that were damaged or could not be read."),
     "disk_bytes_written": ("ucm_disk_written_bytes", "Written to disk, reclaim included."),
+    "disk_blocks_over_budget": ("ucm_disk_blocks_over_budget", "Blocks that disk_write_budget kept off the disk."),
+    "expired_blocks": ("ucm_expired_blocks", "Blocks whose time to live ended."),
     "disk_write_errors": ("ucm_disk_write_errors", "Failed writes."),
     "remote_bytes_written": ("ucm_remote_written_bytes", "Written to remote tiers."),
     "remote_blocks_dropped": ("ucm_remote_dropped_blocks", "Blocks that a remote tier did not get."),
@@ -66,6 +69,27 @@ class Metrics(Collector):
         yield _labelled(GaugeMetricFamily("ucm_queue_depth", "In flight or waiting.", labels=["queue"]), stats.queued)
         yield GaugeMetricFamily("ucm_pinned_blocks", "By clients, or by transfers.", stats.pinned_blocks)
         yield GaugeMetricFamily("ucm_unreachable_bytes", "Of blocks whose prefix is gone.", stats.unreachable_bytes)
+        yield from _policy_metrics(stats.policies)
+
+
+def _policy_metrics(policies: dict[str, PolicyStats]) -> list[Metric]:
+    labels = ["tier", "policy"]
+    counters = {
+        name: CounterMetricFamily(f"ucm_policy_{name}", "Of a tier's blocks under one policy.", labels=labels)
+        for name in ("requested_blocks", "hit_blocks", "switches")
+    }
+    ranking = GaugeMetricFamily("ucm_policy_ranking", "The policy that is followed now.", labels=[*labels, "ranking"])
+    shadows = GaugeMetricFamily(
+        "ucm_shadow_hit_ratio", "What another policy or size would hit.", labels=["tier", "shadow"]
+    )
+    for name, stats in policies.items():
+        tier = name.partition("/")[0]
+        for field, counter in counters.items():
+            counter.add_metric([tier, stats.policy], getattr(stats, field))
+        ranking.add_metric([tier, stats.policy, stats.ranking], 1)
+        for shadow, ratio in stats.shadow_hit_ratios.items():
+            shadows.add_metric([tier, shadow], ratio)
+    return [*counters.values(), ranking, shadows]
 
 
 def _labelled(metric: CounterMetricFamily | GaugeMetricFamily, values: dict[str, int]) -> Metric:

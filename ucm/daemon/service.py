@@ -17,7 +17,7 @@ from ucm.daemon.pins import Pins
 from ucm.daemon.prometheus import Metrics
 from ucm.daemon.v1 import store_pb2 as pb
 from ucm.errors import DiskError, InvalidArgumentError, StoreClosedError
-from ucm.settings import MAX_TIMEOUT_S
+from ucm.settings import LISTS, MAX_TIMEOUT_S, MAX_TTL_S
 from ucm.store.index import DISK, HOST
 from ucm.store.store import Store
 
@@ -54,6 +54,11 @@ class Service:
         finally:
             self.metrics.seconds(call).observe(time.perf_counter() - started_at)
 
+    def keep_house(self) -> None:
+        """What an embedded store leaves until its next call."""
+        with (tiers := self.runtime.tiers).lock:
+            tiers.expire()
+
     def admit(self, tenant: Tenant, blocks: pb.Blocks) -> Batch:
         """For a new transfer."""
         require(not self.is_draining, "the daemon is shutting down", StatusCode.UNAVAILABLE)
@@ -62,14 +67,14 @@ class Service:
     def count_stored(self, batch: Batch) -> int:
         return leading(self.runtime.locate(batch.family, batch.keys, HOST | DISK) != 0)
 
-    def contains(self, tenant: Tenant, request: pb.Blocks) -> pb.LookupReply:
+    def contains(self, tenant: Tenant, request: pb.Blocks, is_lookup: bool = False) -> pb.LookupReply:
         family, keys, _ = batch_of(request, tenant.name)
-        tiers = self.runtime.locate(family, keys, HOST | DISK)
+        tiers = self.runtime.locate(family, keys, HOST | DISK, is_lookup)
         stored = tiers != 0
         return pb.LookupReply(blocks=leading(stored), stored=stored.tobytes(), tiers=tiers.tobytes())
 
     def lookup(self, tenant: Tenant, request: pb.Blocks) -> pb.LookupReply:
-        reply, counters = self.contains(tenant, request), self.runtime.tiers.counters
+        reply, counters = self.contains(tenant, request, is_lookup=True), self.runtime.tiers.counters
         counters.add("lookup_blocks", len(reply.stored))
         counters.add("lookup_hit_blocks", reply.blocks)
         return reply
@@ -89,6 +94,18 @@ class Service:
 
     def unpin(self, tenant: Tenant, request: pb.UnpinRequest) -> pb.Empty:
         self.pins.release(request.pin, tenant.name)
+        return pb.Empty()
+
+    def hint(self, tenant: Tenant, request: pb.HintRequest) -> pb.Count:
+        require(0 <= request.ttl_s <= MAX_TTL_S, f"ttl_s must be from 0 to {MAX_TTL_S}")
+        family, keys, _ = batch_of(request.blocks, tenant.name)
+        return pb.Count(blocks=self.runtime.tiers.hint(family, keys, request.ttl_s, request.ended))
+
+    def configure(self, tenant: Tenant, request: pb.ConfigureRequest) -> pb.Empty:
+        require(tenant.is_admin, "only an administrator may configure the store", StatusCode.PERMISSION_DENIED)
+        changes = {name: text.split("\n") if name in LISTS else text for name, text in request.settings.items()}
+        self._store.configure(**changes)
+        _log.info("configured", extra={"fields": {"by": tenant.name} | changes})
         return pb.Empty()
 
     def delete(self, tenant: Tenant, request: pb.Blocks) -> pb.Count:

@@ -43,7 +43,7 @@ class Session:
         assert isinstance(self._runtime.tiers.arena, SharedMapping)
         self._arena = self._runtime.tiers.arena
         self._tenant = Tenant("")
-        self._shares_arena = False
+        self._shares_arena = self._follows_resizes = False
         self._patience_s: float = GREETING_TIMEOUT_S
         self._inflow: Inflow | None = None
         self._is_inflow_shared = False
@@ -109,10 +109,11 @@ class Session:
     def _greet(self, greeting: fast.Greeting) -> None:
         connected, disk = self.wire.socket, self._runtime.tiers.disk
         require(greeting.instance == self._instance, "this is another daemon", StatusCode.FAILED_PRECONDITION)
+        self._follows_resizes = greeting.follows_resizes
         self._shares_arena = is_same_user(connected)
         welcome = fast.Welcome(max_block_bytes=self._arena.size_bytes, has_disk=disk is not None)
-        if self._shares_arena and greeting.wants_arena:
-            welcome.arena_bytes = self._arena.size_bytes
+        if self._shares_arena and greeting.wants_arena and self._can_map():
+            welcome.arena_bytes, welcome.arena_resizes = self._arena.version
             welcome.folders.update(
                 {str(each.folder.path): each.folder.store_id for each in disk.tier.drives} if disk else {}
             )
@@ -129,7 +130,13 @@ class Session:
     def _begin(self, blocks: pb.Blocks, is_shared: bool) -> Batch:
         require(not (self._inflow or self._lease), "release the last transfer first", StatusCode.FAILED_PRECONDITION)
         require(self._shares_arena or not is_shared, "the arena is not shared with you", StatusCode.PERMISSION_DENIED)
+        require(
+            self._can_map() or not is_shared, "the arena was resized; connect again", StatusCode.FAILED_PRECONDITION
+        )
         return self._service.admit(self._tenant, blocks)
+
+    def _can_map(self) -> bool:
+        return self._follows_resizes or not self._arena.version[1]
 
     def _load(self, request: fast.Load) -> fast.Lease | None:
         batch, layers = self._begin(request.get.blocks, request.shared), layers_of(request.get)
@@ -144,6 +151,7 @@ class Session:
     def _lend(self, lease: TierLease, batch: Batch, layers: range) -> fast.Lease:
         reply = fast.Lease(blocks=lease.count, valid_s=_LEASE_PER_LOAD_TIMEOUT * self._runtime.settings.load_timeout_s)
         self._lease, self._lease_ends_at = (lease, batch, layers), time.monotonic() + reply.valid_s
+        reply.arena.size_bytes, reply.arena.resizes = self._arena.version
         for positions, addresses in lease.in_memory:
             reply.positions, reply.offsets = positions.tobytes(), (addresses - self._arena.address).tobytes()
         for run in lease.runs:
@@ -179,6 +187,7 @@ class Session:
             self._is_inflow_shared = request.shared
         room = fast.Room(full=not self._inflow.reserve(request.ahead_blocks))
         if blocks := self._inflow.room:
+            room.arena.size_bytes, room.arena.resizes = self._arena.version
             room.positions = blocks.positions.tobytes()
             room.offsets = (blocks.addresses - self._arena.address).tobytes() if self._is_inflow_shared else b""
         return room

@@ -9,7 +9,6 @@ from typing import TypeVar
 import numpy as np
 
 from ucm.errors import DiskError, InvalidArgumentError
-from ucm.eviction import POLICIES
 from ucm.metrics import Counters, TierStats
 from ucm.settings import Settings
 from ucm.sizes import format_size
@@ -18,7 +17,8 @@ from ucm.storage_backends.nvme import folder
 from ucm.storage_backends.nvme.drive import Drive
 from ucm.store.disk_io import DiskIO
 from ucm.store.disk_tier import DiskTier
-from ucm.store.index import BlockIndex
+from ucm.store.evictor import Evictor
+from ucm.store.index import DISK, BlockIndex
 from ucm.store.memory_tier import MemoryTier
 from ucm.store.reclaim import Reclaimer
 from ucm.store.write_behind import WriteBehind
@@ -43,16 +43,17 @@ class Disk:
             drives = [Drive(held, settings.disk_size // len(folders)) for held in folders]
             for drive in drives:
                 undo.callback(drive.close)
-            self.tier = DiskTier(drives, index, POLICIES[settings.policy](), counters)
+            self.tier = DiskTier(drives, index, Evictor(DISK, index, settings, settings.disk_size), counters)
             self.io = DiskIO(self.tier, lock, counters)
             undo.callback(self.io.workers.stop, self._stop_timeout_s)
-            reclaimer = Reclaimer(self.io, index, lock, counters, settings.save_timeout_s)
+            self._reclaimer = reclaimer = Reclaimer(self.io, index, lock, counters, settings.save_timeout_s)
             with folder.explained(self._paths):
                 self.tier.recover()
                 for drive in drives:
                     reclaimer.shrink(drive)
                 self.io.update_headers()
             self.writer = WriteBehind(self.io, reclaimer, host, settings.host_size > 0, index, lock, counters)
+            self.writer.set_budget(settings.disk_write_budget)
             undo.pop_all()
 
     def check_fits(self, family: Family) -> None:
@@ -83,6 +84,10 @@ class Disk:
     def verify(self, on_progress: Callable[[int], None]) -> None:
         """Reads every block, drops the damaged ones, and writes all headers afresh."""
         self._on_writer("check", lambda: self._verify(on_progress))
+
+    def resize(self, size_bytes: int) -> None:
+        """Pinned blocks may keep the drives above the new size until they are released and more is written."""
+        self._on_writer("resize", lambda: self._resize(size_bytes))
 
     def close(self) -> bool:
         """False if threads hang on a dead drive. They may still write, so the folders then stay locked."""
@@ -115,6 +120,14 @@ class Disk:
             self.io.sync()
         if failure:
             raise failure
+
+    def _resize(self, size_bytes: int) -> None:
+        self.writer.drain()
+        for drive in self.tier.drives:
+            drive.set_budget(size_bytes // len(self.tier.drives))
+        for drive in self.tier.drives:
+            self._reclaimer.shrink(drive)
+        self.io.update_headers()
 
     def _erase(self, drop: Callable[[], None], whole_model: bool) -> None:
         self.writer.drain()

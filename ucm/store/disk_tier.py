@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ucm.arrays import NO_ROW, Int64s, Mask, Rows, grown
-from ucm.eviction import Policy
 from ucm.metrics import Counters
 from ucm.storage_backends.nvme.drive import Drive
 from ucm.storage_backends.nvme.format import SECTOR_BYTES, Header, Segment, block_tags, cell_bytes, stored_block_bytes
 from ucm.storage_backends.nvme.read import MAX_GAP_BYTES, MAX_SPAN_BYTES, Run
 from ucm.storage_backends.nvme.region import Region
+from ucm.store.evictor import Evictor
 from ucm.store.index import DISK, BlockIndex
 
 # A block's place. With its family, that is enough to work out its segment, so segments need no objects.
@@ -54,9 +54,9 @@ class DiskTier:
     So no forgotten copy of a block is left to come back after a restart. All under the store's lock.
     """
 
-    def __init__(self, drives: list[Drive], index: BlockIndex, policy: Policy, counters: Counters) -> None:
+    def __init__(self, drives: list[Drive], index: BlockIndex, evictor: Evictor, counters: Counters) -> None:
         self.drives = drives
-        self.policy = policy
+        self.evictor = evictor
         self.ledgers: dict[Region, Ledger] = {}
         self.outdated: set[Placed] = set()
         self.blocks = 0
@@ -70,7 +70,7 @@ class DiskTier:
     @property
     def memory_bytes(self) -> int:
         members_bytes = sum(4 * len(ledger.members) for ledger in self.ledgers.values())
-        return self._places.nbytes + members_bytes + self.policy.memory_bytes
+        return self._places.nbytes + members_bytes + self.evictor.memory_bytes
 
     def recover(self) -> None:
         for drive in self.drives:
@@ -79,7 +79,7 @@ class DiskTier:
                     self._replay(self.open_segment(drive, region, header.segment), header)
             self._counters.add("damaged_blocks", drive.lost_blocks)
         for region in sorted(self.ledgers, key=lambda region: region.generation):
-            self.policy.touch(self.ledgers[region].live_rows())  # older writes count as older uses
+            self.evictor.touch(self.ledgers[region].live_rows())  # older writes count as older uses
 
     def open_segment(self, drive: Drive, region: Region, segment: Segment) -> Placed:
         if region not in self.ledgers:
@@ -104,7 +104,7 @@ class DiskTier:
         self.blocks += len(rows)
         new = rows[~moved]
         self._index.enter(new, DISK)
-        self.policy.add(new, self._index.parents[new])
+        self.evictor.add(new)
 
     def header_of(self, placed: Placed) -> Header:
         rows, keys = placed.rows(), self._index.keys
@@ -147,14 +147,14 @@ class DiskTier:
     def drop(self, rows: Rows) -> None:
         """Removes those of the distinct blocks that are here."""
         rows = rows[self.has(rows)]
-        self.policy.remove(rows)
+        self.evictor.remove(rows)
         self._vacate(rows)
         self._index.leave(rows, DISK)
 
     def evict(self, wanted_bytes: int) -> bool:
         pins, family_ids = self._index.pins.data, self._index.family_ids.data
         sizes = [stored_block_bytes(family) for family in self._index.families]
-        victims = self.policy.evict(wanted_bytes, lambda row: 0 if pins[row] else sizes[family_ids[row]])
+        victims = self.evictor.evict(wanted_bytes, lambda row: 0 if pins[row] else sizes[family_ids[row]])
         self._counters.add("evicted_blocks_disk", len(victims))
         self._vacate(victims)
         self._index.leave(victims, DISK)
@@ -208,7 +208,6 @@ class DiskTier:
 
     def _grow(self, row_count: int) -> None:
         self._places = grown(self._places, row_count)
-        self.policy.grow(row_count)
 
 
 def _split(breaks: Mask) -> list[slice]:

@@ -35,7 +35,7 @@ class BlockIndex:
         self.on_grow: list[Callable[[int], None]] = []  # tiers keep columns of their own
         self._family_blocks: Int64s = np.zeros(0, np.int64)
         self._family_ids: dict[Family, int] = {}
-        self._children = np.zeros(1, np.int32)
+        self.children = np.zeros(1, np.int32)
         self._free_rows: Rows = np.zeros(1, np.int32)  # a stack
         self._free_count = 0
         self._slots: Rows = np.zeros(2, np.int32)
@@ -74,10 +74,10 @@ class BlockIndex:
         if not new.any():
             return
         rows, parents = rows[new], parents[new]
-        rejoined = rows[self._children[rows] > 0]
+        rejoined = rows[self.children[rows] > 0]
         self.family_ids[rows] = self._id_of(family)
         self.parents[rows] = parents
-        add_at(self._children, parents, 1)
+        add_at(self.children, parents, 1)
         self._break_cycles(rejoined)
 
     def enter(self, rows: Rows, tier: int) -> None:
@@ -90,7 +90,7 @@ class BlockIndex:
         self._count(gone, stored=False)
         parents = self.parents[gone]
         self.parents[gone] = NO_ROW
-        add_at(self._children, parents, -1)
+        add_at(self.children, parents, -1)
         self._free_unused(np.concatenate([gone, parents]))
 
     def is_in(self, rows: Rows, tiers: int) -> Mask:
@@ -151,11 +151,11 @@ class BlockIndex:
                 # Cut at a block that is not in a tier yet: no policy has seen its parent.
                 while self.tiers[row]:
                     row = parents[row]
-                self._children[parents[row]] -= 1
+                self.children[parents[row]] -= 1
                 parents[row] = NO_ROW
 
     def _free_unused(self, rows: Rows) -> None:
-        unused = (self.tiers[rows] == 0) & (self.pins[rows] == 0) & (self._children[rows] == 0)
+        unused = (self.tiers[rows] == 0) & (self.pins[rows] == 0) & (self.children[rows] == 0)
         if len(rows := rows[unused & (rows != NO_ROW)]):
             rows = np.unique(rows)
             _native.remove_keys(self._slots, self.keys, self._seed, rows)
@@ -168,7 +168,7 @@ class BlockIndex:
 
     def _grow(self, row_count: int) -> None:
         old_count = len(self.keys)
-        for name in ("keys", "parents", "tiers", "pins", "write_states", "family_ids", "_children", "_free_rows"):
+        for name in ("keys", "parents", "tiers", "pins", "write_states", "family_ids", "children", "_free_rows"):
             setattr(self, name, grown(getattr(self, name), row_count))
         self._push_free(np.arange(old_count, row_count, dtype=np.int32))
         if len(self._slots) < 2 * row_count:

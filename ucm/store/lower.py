@@ -1,7 +1,7 @@
 """What lies below a process's own tiers: a daemon, or the cluster's tiers."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from ucm.arrays import Bytes, Keys
 from ucm.metrics import Stats
@@ -27,6 +27,9 @@ class Lower(Protocol):
     def pin(self, family: Family, keys: Keys) -> Callable[[], None]:
         """Returns the function that releases the pin."""
 
+    def hint(self, family: Family, keys: Keys, ttl_s: float, ended: bool) -> None:
+        """A fault loses the hint."""
+
     def check_fits(self, family: Family) -> None: ...
 
     def delete(self, family: Family, keys: Keys) -> None: ...
@@ -41,3 +44,7 @@ class Lower(Protocol):
         """The process's own figures, with these added."""
 
     def close(self) -> None: ...
+
+
+class Daemon(Lower, Protocol):
+    def configure(self, changes: dict[str, Any]) -> None: ...

@@ -1,14 +1,14 @@
 """A tier in one range of memory: the GPU pool or the host arena. It does the books, and touches no byte."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ucm.arrays import Int64s, Mask, Rows, add_at, grown, round_up
-from ucm.eviction import Policy
 from ucm.metrics import Counters, TierStats
 from ucm.storage_backends.extents import Extents
 from ucm.storage_backends.family import Family
+from ucm.store.evictor import Evictor
 from ucm.store.index import DISK, GPU, HOST, BlockIndex
 from ucm.store.lease import Packed
 
@@ -40,18 +40,17 @@ class MemoryTier:
     """Writers reserve, then publish or cancel. Readers hold, then release. All under the store's lock."""
 
     def __init__(
-        self, bit: int, address: int, size_bytes: int, index: BlockIndex, policy: Policy, counters: Counters
+        self, bit: int, address: int, size_bytes: int, index: BlockIndex, evictor: Evictor, counters: Counters
     ) -> None:
         self.bit = bit
         self.name = {GPU: "gpu", HOST: "host"}[bit]
         self.address = address
-        self.size_bytes = size_bytes
-        self.policy = policy
+        self.evictor = evictor
         self.busy_slots = 0  # held or reserved: room that a transfer in flight will give back
         self._tiers_below = {GPU: HOST | DISK, HOST: DISK}[bit]
         self._index = index
         self._counters = counters
-        self._extents = Extents(size_bytes)
+        self.extents = Extents(size_bytes)
         self._offsets = np.zeros(1, np.int64)  # plus one, so that zero means nowhere
         self._readers = np.zeros(1, np.int32)
         self._dropped_while_read: list[tuple[Rows, Int64s, Int64s]] = []
@@ -59,26 +58,30 @@ class MemoryTier:
         index.on_grow.append(self._grow)
 
     @property
+    def size_bytes(self) -> int:
+        return self.extents.limit_bytes
+
+    @property
     def memory_bytes(self) -> int:
-        return self._offsets.nbytes + self._readers.nbytes + self.policy.memory_bytes
+        return self._offsets.nbytes + self._readers.nbytes + self.evictor.memory_bytes
 
     def stats(self) -> TierStats:
-        return TierStats(self._blocks, self.size_bytes - self._extents.free_bytes, self.size_bytes)
+        return TierStats(self._blocks, self.extents.used_bytes, self.size_bytes)
 
     def fragmented_bytes(self) -> int:
         """Free, but in pieces too small for the largest kind of block."""
         slot_bytes = min(self.size_bytes, int(_slot_bytes(self._index.family_bytes).max(initial=1)))
-        return self._extents.leftover_bytes(slot_bytes)
+        return self.extents.leftover_bytes(slot_bytes)
 
     def reserve(self, family: Family, positions: Int64s, rows: Rows) -> Slots:
         """Room for as many leading blocks as eviction can make. The caller keeps the rows pinned."""
         slot_bytes = round_up(family.block_bytes, ALIGN_BYTES)
         wanted = min(len(rows), self.size_bytes // slot_bytes)
-        offsets = self._extents.take(slot_bytes, wanted)
+        offsets = self.extents.take(slot_bytes, wanted)
         while missing := wanted - len(offsets):
-            if not self._evict(max(1, missing * slot_bytes - self._extents.free_bytes)):
+            if not self.evict(max(1, missing * slot_bytes - self.extents.free_bytes)):
                 break
-            offsets = np.append(offsets, self._extents.take(slot_bytes, missing))
+            offsets = np.append(offsets, self.extents.take(slot_bytes, missing))
         self.busy_slots += len(offsets)
         return Slots(self, family, positions[: len(offsets)], rows[: len(offsets)], offsets)
 
@@ -91,12 +94,12 @@ class MemoryTier:
         self._blocks += len(slots)
         self._offsets[slots.rows] = slots.offsets + 1
         self._index.enter(slots.rows, self.bit)
-        self.policy.add(slots.rows, self._index.parents[slots.rows])
+        self.evictor.add(slots.rows)
         return slots
 
     def cancel(self, slots: Slots) -> None:
         self.busy_slots -= len(slots)
-        self._extents.give_back(slots.offsets, round_up(slots.family.block_bytes, ALIGN_BYTES))
+        self.extents.give_back(slots.offsets, round_up(slots.family.block_bytes, ALIGN_BYTES))
 
     def hold(self, family: Family, positions: Int64s, rows: Rows) -> Slots:
         """The blocks' bytes stay as they are until `release`, even if the blocks are deleted."""
@@ -123,10 +126,22 @@ class MemoryTier:
     def drop(self, rows: Rows) -> None:
         """Removes those of the distinct blocks that are here."""
         rows = rows[self._index.is_in(rows, self.bit)]
-        self.policy.remove(rows)
+        self.evictor.remove(rows)
         self._vacate(rows)
 
-    def _evict(self, wanted_bytes: int) -> bool:
+    def movable_rows(self) -> Rows:
+        """Those that reach beyond the tier's size, and that nobody is reading."""
+        rows = np.flatnonzero((self._offsets != 0) & (self._readers == 0)).astype(np.int32)
+        return rows.compress(self._offsets[rows] - 1 + _slot_bytes(self._index.block_bytes(rows)) > self.size_bytes)
+
+    def move(self, held: Slots, copies: Slots) -> bool:
+        """Ends the copies' reservation. A block that someone else holds too stays, or it would look deleted to them."""
+        moves = self.still_has(held) & (self._readers[held.rows] == 1)
+        self._offsets[held.rows[moves]] = copies.offsets[moves] + 1
+        self.cancel(replace(copies, offsets=np.where(moves, held.offsets, copies.offsets)))
+        return bool(moves.any())
+
+    def evict(self, wanted_bytes: int) -> bool:
         index, below = self._index, self._tiers_below
         readers, pins, tiers = self._readers.data, index.pins.data, index.tiers.data
         family_ids, slot_bytes = index.family_ids.data, _slot_bytes(index.family_bytes).tolist()
@@ -136,7 +151,7 @@ class MemoryTier:
             stays = readers[row] or (pins[row] and not tiers[row] & below)
             return 0 if stays else int(slot_bytes[family_ids[row]])
 
-        victims = self.policy.evict(wanted_bytes, bytes_freed_by)
+        victims = self.evictor.evict(wanted_bytes, bytes_freed_by)
         self._counters.add(f"evicted_blocks_{self.name}", len(victims))
         self._vacate(victims)
         return len(victims) > 0
@@ -149,14 +164,13 @@ class MemoryTier:
 
     def _free_unless_read(self, rows: Rows, offsets: Int64s, sizes: Int64s) -> None:
         read = self._readers[rows] > 0
-        self._extents.give_back(offsets[~read], sizes[~read])
+        self.extents.give_back(offsets[~read], sizes[~read])
         if read.any():
             self._dropped_while_read.append((rows[read], offsets[read], sizes[read]))
 
     def _grow(self, row_count: int) -> None:
         self._offsets = grown(self._offsets, row_count)
         self._readers = grown(self._readers, row_count)
-        self.policy.grow(row_count)
 
 
 def _slot_bytes(block_bytes: Int64s) -> Int64s:

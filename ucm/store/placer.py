@@ -45,6 +45,7 @@ class TierPlacer:
 
     def reserve(self, waiting_since: float | None) -> list[Room] | None:
         ahead, progress_at = waiting_since is None, waiting_since or 0.0
+        self._tiers.demand.settle()
         with self._tiers.lock:
             while pending := [placement for placement in self._placements if placement.is_pending()]:
                 stop = min(each.next_position() for each in pending) + (

@@ -64,15 +64,16 @@ class Reclaimer:
         return drive.room_for(family) > 0 and drive.free_bytes >= drive.region_bytes // 2
 
     def shrink(self, drive: Drive) -> None:
-        """Brings a drive that was reopened with a smaller budget within it."""
+        """Brings a drive within a budget that was cut."""
         while drive.free_bytes < 0 and drive.regions:
             drive.seal()
             before_bytes = drive.free_bytes
             with contextlib.suppress(OSError):
                 self._reclaim_one(drive, math.inf)
             drive.seal()
-            if drive.free_bytes <= before_bytes and not self._tier.evict(drive.region_bytes):
-                break
+            with self._lock:
+                if drive.free_bytes <= before_bytes and not self._tier.evict(drive.region_bytes):
+                    break
 
     def _reclaim_one(self, drive: Drive, room_bytes: float) -> bool:
         """Empties a region with at most `room_bytes` of survivors. With no limit, they may exceed the budget."""

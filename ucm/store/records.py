@@ -14,7 +14,7 @@ from ucm.spec import KVSpec, LayerGroup
 
 if TYPE_CHECKING:
     from ucm.store.store import Store
-    from ucm.store.view import KV
+    from ucm.store.view import KV, KVView
 
 MAX_RECORD_BYTES = 64 * GIB
 
@@ -73,12 +73,12 @@ class Records:
 
     def __contains__(self, key: bytes | str) -> bool:
         found = self._find(key)
-        return found is not None and self._store.attach(self._chunks).lookup(found[1]) == len(found[1])
+        return found is not None and _is_stored(self._store.attach(self._chunks), found[1])
 
     def _find(self, key: bytes | str) -> tuple[int, list[bytes]] | None:
         manifest, keys = np.empty(_MANIFEST.size, np.uint8), self._manifests.adopt_keys([key])
         kv = self._attach(self._manifests, manifest)
-        if not (kv.lookup(keys) and kv.load(keys, [0]).wait()):
+        if not (_is_stored(kv, keys) and kv.load(keys, [0]).wait()):
             return None
         length, name = _MANIFEST.unpack(manifest.data)
         return length, self._chunk_keys(length, name)
@@ -90,6 +90,11 @@ class Records:
         import torch
 
         return self._store.attach(spec, [torch.from_numpy(data.reshape(-1, *spec.page_shape()))])
+
+
+def _is_stored(view: "KVView", keys: list[bytes]) -> bool:
+    """A record is no prompt, so this stays out of the hit rate, and of what policies learn."""
+    return view._look_up(keys, is_counted=False).blocks == len(keys)
 
 
 def _opaque_spec(spec: KVSpec, page_bytes: int) -> KVSpec:

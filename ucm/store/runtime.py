@@ -10,10 +10,12 @@ from ucm.arrays import Bytes, Keys, leading
 from ucm.errors import StoreClosedError
 from ucm.settings import Settings
 from ucm.storage_backends.family import Family
+from ucm.store.budgets import check_budgets
 from ucm.store.cluster.cluster import Cluster, open_remotes
 from ucm.store.cost import SharedClock
 from ucm.store.lower import Lower
-from ucm.store.tiers import Sharing, Tiers, check_budgets
+from ucm.store.recorder import Recorder
+from ucm.store.tiers import Sharing, Tiers
 from ucm.transfer import routes
 from ucm.transfer.routes import GpuRoute, Route
 from ucm.workers import Workers
@@ -48,6 +50,8 @@ class Runtime:
         self._transfers: set[Transfer] = set()
         self._process_id = os.getpid()
         self._closed = False
+        self.reconfiguring = threading.Lock()
+        self._recorder = Recorder(settings.trace_file) if settings.trace_file else None
         pool = None
         if settings.gpu_size:
             gpu = routes.open_gpu(None)
@@ -102,10 +106,18 @@ class Runtime:
     def locate(self, family: Family, keys: Keys, reachable: int, is_lookup: bool = False) -> Bytes:
         """For each block, the fastest tier that has it, or 0."""
         tiers = self.tiers.locate(family, keys, reachable) if self.tiers.memory else np.zeros(len(keys), np.uint8)
+        if is_lookup:
+            self.note_lookup(family, keys)
         if self.lower and (start := leading(tiers != 0)) < len(keys):
             own = tiers[start:]
             tiers[start:] = np.where(own, own, self.lower.locate(family, keys[start:], is_lookup))
         return tiers
+
+    def note_lookup(self, family: Family, keys: Keys) -> None:
+        if len(keys) and self.tiers.memory:
+            self.tiers.demand.note(family, keys)
+        if len(keys) and self._recorder:
+            self._recorder.note(family, keys)
 
     def delete(self, family: Family, keys: Keys) -> int:
         try:
@@ -142,6 +154,8 @@ class Runtime:
             pool.stop(self.settings.load_timeout_s)
             for pool in (self.publishers, self.savers, self.readers, self.copiers)
         ]
+        if self._recorder:
+            self._recorder.close(self.settings.load_timeout_s)
         if self.lower:
             self.lower.close()
         stopped.append(self.tiers.disk.close() if self.tiers.disk else True)

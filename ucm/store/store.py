@@ -8,9 +8,10 @@ from typing import Any, overload
 from ucm import checks
 from ucm.errors import InvalidArgumentError
 from ucm.metrics import Stats
-from ucm.settings import Settings, read_settings
+from ucm.settings import POLICY_SETTINGS, Settings, parse_changes, read_settings
 from ucm.spec import KVSpec
-from ucm.store.lower import Lower
+from ucm.store.lower import Daemon
+from ucm.store.reconfigure import reconfigure
 from ucm.store.records import Records
 from ucm.store.runtime import Runtime
 from ucm.store.tiers import Sharing
@@ -20,8 +21,9 @@ from ucm.store.view import KV, KVView
 class Store:
     """A store, embedded or reached through its daemon. Any number of threads may use it."""
 
-    def __init__(self, settings: Settings, daemon: Lower | None = None, sharing: Sharing | None = None) -> None:
+    def __init__(self, settings: Settings, daemon: Daemon | None = None, sharing: Sharing | None = None) -> None:
         self._runtime = Runtime(settings, daemon, sharing)
+        self._configure_daemon = daemon.configure if daemon else None
         self._failure_reported = False
         atexit.register(self.close)
 
@@ -59,6 +61,16 @@ class Store:
             tiers.disk.verify(on_progress or (lambda _: None))
         below = self._runtime.lower.check() if self._runtime.lower else 0
         return tiers.counters.snapshot()["damaged_blocks"] - before + below
+
+    def configure(self, /, **settings: Any) -> None:
+        """Changes policies, sizes or the write budget, here or in the daemon, until it closes. No tier is emptied."""
+        self._runtime.check_usable()
+        changes = parse_changes(settings)
+        if self._configure_daemon:
+            self._configure_daemon(changes)
+            changes = {name: value for name, value in changes.items() if name in POLICY_SETTINGS}
+        if self._runtime.tiers.memory:
+            reconfigure(self._runtime, changes)
 
     def stats(self) -> Stats:
         runtime = self._runtime

@@ -19,6 +19,7 @@ class TierLease(Lease):
         self._held: list[Slots] = []
         index = tiers.index
         with tiers.lock:
+            tiers.expire()
             rows = index.find(keys)
             self._rows = rows = rows[: leading(index.is_in(rows, reachable) & index.are_of(rows, family))]
             index.pin(rows)
@@ -62,9 +63,10 @@ class Promotion:
         self._family = family
         self._reserved: list[Slots] = []
         index = tiers.index
+        tiers.demand.settle()
         with tiers.lock:
             self._rows: Rows = index.pin_keys(keys)
-            tiers.quotas.touch(self._rows)
+            tiers.note_use(self._rows)
             lacking = np.sort(np.unique(self._rows, return_index=True)[1])
             for bit, tier in tiers.memory.items():
                 if bit & into:

@@ -1,6 +1,6 @@
 """The tier manager: one index and one lock over the GPU pool, the host arena and the drives."""
 
-import logging
+import functools
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -11,20 +11,21 @@ import numpy as np
 
 from ucm.arrays import Bytes, Int64s, Keys, Mask, Rows
 from ucm.errors import InvalidArgumentError
-from ucm.eviction import POLICIES
+from ucm.eviction.policy import marks_of
 from ucm.metrics import Counters, Stats
-from ucm.settings import Settings
+from ucm.settings import Settings, check_target
 from ucm.sizes import format_size
 from ucm.storage_backends.family import Family
-from ucm.storage_backends.memory import Mapping, SharedMapping, available_bytes
-from ucm.storage_backends.nvme.drive import MIN_BUDGET_BYTES
+from ucm.storage_backends.memory import Mapping, SharedMapping
+from ucm.store.budgets import needs_staging
+from ucm.store.demand import Demand
 from ucm.store.disk import Disk
-from ucm.store.index import DISK, GPU, HOST, BlockIndex
+from ucm.store.evictor import Evictor
+from ucm.store.expiry import Expiry
+from ucm.store.index import DISK, GPU, HOST, TIER_NAMES, BlockIndex
 from ucm.store.memory_tier import ALIGN_BYTES, MemoryTier, Slots
 from ucm.store.quotas import Quotas, charge_bytes
 from ucm.transfer.device import GpuMemory
-
-_log = logging.getLogger(__name__)
 
 
 class Sharing(NamedTuple):
@@ -52,12 +53,16 @@ class Tiers:
         self.deletions = 0
         self.on_saved: Callable[[Family, Rows], None] | None = None  # called under the lock
         self.on_saved_again: Callable[[Family, Keys], None] | None = None
-        self.quotas = Quotas(sharing.quotas_bytes if sharing else {}, self.index, self.memory, self._evict_for_quota)
+        over_quota = functools.partial(self._evict_everywhere, counter="evicted_blocks_quota")
+        self.quotas = Quotas(sharing.quotas_bytes if sharing else {}, self.index, self.memory, over_quota)
+        self.demand = Demand(self.lock, self._request)
+        self._expiry = Expiry(self.index)
+        check_target(settings)
         if gpu_pool:
-            self._add_memory(GPU, gpu_pool.address, settings.gpu_size, settings.policy)
-        if arena_bytes := settings.staging_size if _needs_staging(settings) else settings.host_size:
+            self._add_memory(GPU, gpu_pool.address, settings.gpu_size, settings)
+        if arena_bytes := settings.staging_size if needs_staging(settings) else settings.host_size:
             self.arena = SharedMapping(arena_bytes) if sharing else Mapping(arena_bytes)
-            self._add_memory(HOST, self.arena.address, arena_bytes, settings.policy)
+            self._add_memory(HOST, self.arena.address, arena_bytes, settings)
         if settings.disk_size:
             self.disk = Disk(settings, self.memory[HOST], self.index, self.lock, self.counters)
         if self.arena:
@@ -77,6 +82,7 @@ class Tiers:
     def locate(self, family: Family, keys: Keys, tiers: int) -> Bytes:
         """For each block, the fastest of these tiers that has it, or 0."""
         with self.lock:
+            self.expire()
             rows = self.index.find(keys)
             bits: Bytes = (self.index.tiers[rows] & tiers) * self.index.are_of(rows, family)
         return bits & -bits
@@ -101,11 +107,37 @@ class Tiers:
 
     def touch(self, rows: Rows) -> None:
         with self.lock:
-            self.quotas.touch(rows)
-            for bit, tier in self.memory.items():
-                tier.policy.touch(rows[self.index.is_in(rows, bit)])
-            if self.disk:
-                self.disk.tier.policy.touch(rows[self.index.is_in(rows, DISK)])
+            self.note_use(rows)
+            for bit, evictor in self._evictors().items():
+                evictor.touch(rows[self.index.is_in(rows, bit)])
+
+    def note_use(self, rows: Rows) -> None:
+        """Needs the lock. For those who count time, without the policies."""
+        self.quotas.touch(rows)
+        self._expiry.touch(rows)
+
+    def hint(self, family: Family, keys: Keys, ttl_s: float, ended: bool) -> int:
+        """Returns how many of the blocks are stored. A `ttl_s` of 0 leaves their time as it is."""
+        with self.lock:
+            rows = self.index.find(keys)
+            rows = rows[(self.index.tiers[rows] != 0) & self.index.are_of(rows, family)]
+            if ttl_s:
+                self._expiry.set(rows, ttl_s)
+            for bit, evictor in self._evictors().items() if ended else []:
+                evictor.end(rows[self.index.is_in(rows, bit)])
+        return len(rows)
+
+    def expire(self) -> None:
+        """Needs the lock."""
+        if self._expiry.is_due and len(rows := self._expiry.take_expired()):
+            self._evict_everywhere(rows, "expired_blocks")
+
+    def set_policies(self, settings: Settings) -> None:
+        self.demand.settle()
+        with self.lock:
+            for bit, evictor in self._evictors().items():
+                size_bytes = settings.disk_size if bit == DISK else self.memory[bit].size_bytes
+                evictor.configure(self._settings_for(bit, settings), size_bytes)
 
     def unpin(self, rows: Rows) -> None:
         with self.lock:
@@ -131,7 +163,9 @@ class Tiers:
         return deleted
 
     def stats(self, io_paths: dict[str, str], transfers: int) -> Stats:
+        self.demand.settle()
         with self.lock:
+            self.expire()
             index, queued = self.index, {"transfers": transfers}
             named = {
                 "staging" if self.is_staging and bit == HOST else tier.name: tier for bit, tier in self.memory.items()
@@ -144,6 +178,9 @@ class Tiers:
                 index_bytes += self.disk.tier.memory_bytes
                 io_paths = self.disk.io_paths() | io_paths
                 queued["disk_blocks"] = self.disk.writer.queued_blocks
+            policies = {}
+            for bit, evictor in self._evictors().items():
+                policies |= evictor.stats(TIER_NAMES[bit]) if TIER_NAMES[bit] in tiers else {}
             blocks, bytes_by_model = self.holdings(lambda _: True)
             return Stats(
                 tiers=tiers,
@@ -156,6 +193,7 @@ class Tiers:
                 counters=self.counters.snapshot(),
                 queued=queued,
                 fragmented_bytes=fragmented_bytes,
+                policies=policies,
             )
 
     def holdings(self, is_wanted: Callable[[Family], bool]) -> tuple[int, dict[str, int]]:
@@ -179,34 +217,27 @@ class Tiers:
             self.disk.tier.drop(rows)
         self.unpin(rows)
 
-    def _evict_for_quota(self, rows: Rows) -> None:
-        self.counters.add("evicted_blocks_quota", len(rows))
+    def _evict_everywhere(self, rows: Rows, counter: str) -> None:
+        self.counters.add(counter, len(rows))
         self._drop(rows)
         if self.disk:
             self.disk.writer.wake()
 
-    def _add_memory(self, bit: int, address: int, size_bytes: int, policy: str) -> None:
-        self.memory[bit] = MemoryTier(bit, address, size_bytes, self.index, POLICIES[policy](), self.counters)
+    def _request(self, family: Family, keys: Keys) -> None:
+        marks, rows = marks_of(keys), self.index.find(keys)
+        for evictor in self._evictors().values():
+            evictor.request(family, marks, rows)
+        if self.disk:
+            self.disk.writer.request(family, marks, rows)
 
+    def _evictors(self) -> dict[int, Evictor]:
+        in_memory = {bit: tier.evictor for bit, tier in self.memory.items()}
+        return in_memory | {DISK: self.disk.tier.evictor} if self.disk else in_memory
 
-def check_budgets(settings: Settings) -> None:
-    if not (settings.gpu_size or settings.host_size or settings.disk_size or settings.remote):
-        raise InvalidArgumentError("no tier has a size: set host_size, disk_size with disk_path, or gpu_size")
-    if settings.disk_size and not settings.disk_path:
-        raise InvalidArgumentError("disk_size is set, but disk_path names no folder")
-    if 0 < settings.disk_size < MIN_BUDGET_BYTES * len(settings.disk_path):
-        raise InvalidArgumentError(f"disk_size must be at least {format_size(MIN_BUDGET_BYTES)} for each folder")
-    if settings.disk_path and not settings.disk_size:
-        _log.warning("disk_path is set but disk_size is not, so the disk tier is off")
-    name = "staging_size" if _needs_staging(settings) else "host_size"
-    if name == "staging_size" and not settings.staging_size:
-        raise InvalidArgumentError("staging_size cannot be 0 when there is a disk or remote tier and no host tier")
-    if (size_bytes := getattr(settings, name)) > (limit_bytes := available_bytes()):
-        raise InvalidArgumentError(
-            f"{name} is {format_size(size_bytes)}, but only {format_size(limit_bytes)} of memory is available "
-            "to this process (free memory, or its cgroup's limit)"
-        )
+    def _settings_for(self, bit: int, settings: Settings) -> Settings:
+        """Staging has nothing to learn."""
+        return Settings(policy="lru") if bit == HOST and self.is_staging else settings
 
-
-def _needs_staging(settings: Settings) -> bool:
-    return bool(settings.disk_size or settings.remote) and not settings.host_size
+    def _add_memory(self, bit: int, address: int, size_bytes: int, settings: Settings) -> None:
+        evictor = Evictor(bit, self.index, self._settings_for(bit, settings), size_bytes)
+        self.memory[bit] = MemoryTier(bit, address, size_bytes, self.index, evictor, self.counters)

@@ -12,6 +12,7 @@ from ucm import checks
 from ucm.arrays import Bytes, Keys, leading
 from ucm.errors import InvalidArgumentError
 from ucm.keys import digest_of, key_array
+from ucm.settings import MAX_TTL_S, parse_seconds
 from ucm.spec import KVSpec
 from ucm.storage_backends.family import Family, family_label
 from ucm.store.index import DISK, GPU, HOST
@@ -79,6 +80,20 @@ class KVView:
             releases += [lower.pin(part.family, part.keys)] if lower else []
         return Pin(self._count_stored(array), releases)  # some may have gone before the pin held
 
+    def hint(self, keys: Sequence[bytes], *, ttl_s: float | None = None, ended: bool = False) -> None:
+        """Says what will become of stored blocks. Those that other blocks follow stay for as long as those do.
+
+        With `ttl_s` they are dropped once unused for that long. With `ended` they are the first to be evicted.
+        """
+        self._runtime.check_usable()
+        array, seconds = key_array(keys), 0 if ttl_s is None else parse_seconds("ttl_s", ttl_s, MAX_TTL_S)
+        if not isinstance(ended, bool) or not (seconds or ended):
+            raise InvalidArgumentError("a hint needs ttl_s, or ended=True")
+        for family in self._families:
+            self._runtime.tiers.hint(family, family.stored_keys(array), seconds, ended)
+            if self._runtime.lower:
+                self._runtime.lower.hint(family, family.stored_keys(array), seconds, ended)
+
     def delete(self, keys: Sequence[bytes]) -> None:
         """Removes the blocks from every tier for good, pinned or not."""
         self._runtime.check_usable()
@@ -111,7 +126,7 @@ class KVView:
     def _match(self, keys: Keys, is_lookup: bool) -> Match:
         matches: list[Match] = []
         for family, group in zip(self._families, self.spec._page_groups, strict=True):
-            wanted = keys[: matches[-1].blocks] if matches else keys
+            wanted = keys[: matches[-1].blocks] if matches and not is_lookup else keys  # policies need all
             tiers = self._runtime.locate(family, family.stored_keys(wanted), self._reachable, is_lookup)
             matches.append(Match.of(tiers, group.window_blocks))
         return Match.common(matches)

@@ -5,12 +5,15 @@ import errno
 import itertools
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
 import numpy as np
 
-from ucm.arrays import Rows
+from ucm.arrays import NO_ROW, Rows
+from ucm.eviction.admission import WriteBudget
+from ucm.eviction.policy import Marks, marks_of
 from ucm.metrics import Counters
 from ucm.sizes import MIB
 from ucm.storage_backends.family import Family
@@ -65,6 +68,8 @@ class WriteBehind:
         self._queued: deque[tuple[Slots, Rows]] = deque()  # with their parents, pinned so that they stay on disk
         self._in_flight: deque[tuple[SegmentWrite, Slots, Rows]] = deque()
         self._refused: deque[tuple[Family, Rows]] = deque(maxlen=_MAX_REFUSED_BATCHES)  # for a flush to retry
+        self._budget: WriteBudget | None = None
+        self._paid_bytes = 0  # of all that was written, or is admitted and about to be
         self._queued_total = 0
         self._taken_total = 0
         self._drives = itertools.cycle(io.tier.drives)
@@ -77,6 +82,8 @@ class WriteBehind:
         """Queues those of the blocks that are in host memory and neither on disk nor on their way there."""
         due = self._index.tiers[rows] & (HOST | DISK) == HOST
         rows = rows[due if just_published else due & (self._index.write_states[rows] != _QUEUED)]
+        if self._budget and len(rows):
+            rows = self._admit(self._budget, family, rows)
         if len(rows):
             self._index.write_states[rows] = _QUEUED
             parents = self._index.parents[rows]
@@ -84,6 +91,21 @@ class WriteBehind:
             self._queued.append((self._host.hold(family, np.arange(len(rows)), rows), parents))
             self._queued_total += len(rows)
             self.wake()
+
+    def set_budget(self, bytes_per_day: int) -> None:
+        """0 is none."""
+        with self._lock:
+            if bytes_per_day and self._budget:
+                self._budget.bytes_per_day = bytes_per_day
+            else:
+                self._budget = WriteBudget(bytes_per_day) if bytes_per_day else None
+                self._paid_bytes = self._counters.snapshot()["disk_bytes_written"]
+
+    def request(self, family: Family, marks: Marks, rows: Rows) -> None:
+        """Needs the lock. Blocks that the budget kept off the disk get another chance when they are asked for."""
+        if self._budget:
+            self._budget.request(marks)
+            self.queue(family, rows[self._index.are_of(rows, family)], just_published=False)
 
     def wake(self) -> None:
         self.thread.start(self._pump)
@@ -111,6 +133,23 @@ class WriteBehind:
             failure = self._failure or failure or self._why_refused()
         self._failure, self._failed_blocks = None, 0
         return failure
+
+    def _admit(self, budget: WriteBudget, family: Family, rows: Rows) -> Rows:
+        index, size_bytes = self._index, stored_block_bytes(family)
+        rows = rows[np.sort(np.unique(rows, return_index=True)[1])]
+        overhead_bytes = max(0, self._counters.snapshot()["disk_bytes_written"] - self._paid_bytes)
+        budget.charge(overhead_bytes)  # headers, and blocks that reclaim has moved
+        parent = index.parents[rows[0]]
+        is_stranded = (
+            parent != NO_ROW and index.tiers[parent] & (HOST | DISK) == HOST and index.write_states[parent] != _QUEUED
+        )
+        count = 0 if is_stranded else budget.admit(marks_of(index.keys[rows]), size_bytes, time.monotonic())
+        self._paid_bytes += overhead_bytes + count * size_bytes
+        self._counters.add("disk_blocks_over_budget", len(rows) - count)
+        index.write_states[rows[count:]] = _IDLE
+        if not self._keep_in_host:
+            self._host.drop(rows[count:])
+        return rows[:count]
 
     def _queue_failed(self) -> int:
         rows = np.flatnonzero(self._index.write_states == _FAILED).astype(np.int32)

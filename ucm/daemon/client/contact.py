@@ -103,6 +103,19 @@ class Contact:
         kind = "a Unix socket" if self._is_local else "TLS" if self._tls else "TCP"
         return f"streaming over {kind}, because {self.why_no_arena}"
 
+    def current_arena(self, known: SharedMapping, told: fast.Arena) -> SharedMapping:
+        """A mapping that covers the offsets which came with `told`. Transfers in flight keep their older ones.
+
+        After any resize it is a new one: a GPU would otherwise go on using the pages that it had pinned.
+        """
+        if told.resizes == known.version[1]:
+            return known
+        with self._lock:
+            if (arena := self.arena) is None or arena.version[1] < told.resizes:
+                arena = SharedMapping(told.size_bytes, os.dup(known.descriptor), told.resizes)
+                self.arena, self.max_block_bytes = arena if self.is_alive else None, told.size_bytes
+            return arena
+
     def take(self, patience_s: float = math.inf) -> Connection:
         """Raises if all connections stay busy for a timeout."""
         if not self._free_connections.acquire(timeout=self.settings.network_timeout_s):
@@ -189,7 +202,8 @@ class Contact:
                 if self._tls:
                     connected = self._tls.context.wrap_socket(connected, server_hostname=self._address.host)
             undo.callback((connection := Connection(connected, self)).close)
-            greeting = fast.Greeting(token=self.settings.token, instance=self._hello.instance, wants_arena=wants_arena)
+            greeting = fast.Greeting(token=self.settings.token, instance=self._hello.instance, follows_resizes=True)
+            greeting.wants_arena = wants_arena
             welcome = connection.ask(greet=greeting).welcome
             undo.pop_all()
         return connection, welcome
@@ -204,7 +218,7 @@ class Contact:
         if not descriptors:
             raise ConnectionResetError("the arena did not come")
         os.set_inheritable(descriptors[0], False)
-        arena = SharedMapping(welcome.arena_bytes, descriptors[0])
+        arena = SharedMapping(welcome.arena_bytes, descriptors[0], welcome.arena_resizes)
         for path, store_id in welcome.folders.items():
             if not _shows(Path(path), store_id):
                 self.why_no_arena = f"this process cannot read the daemon's folder {path}"

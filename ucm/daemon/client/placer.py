@@ -83,6 +83,8 @@ class DaemonPlacer:
                     b"" if self._part.parent is None else family.stored_keys(self._part.parent).tobytes()
                 )
             room = self._connection.ask(reserve=request).room
+            if self._arena and room.offsets:
+                self._arena = self._contact.current_arena(self._arena, room.arena)
             return None if room.full else self._rooms(int64s(room.positions), int64s(room.offsets))
         except FAULTS as error:
             self._fail(error)

@@ -22,7 +22,7 @@ from ucm.daemon.v1 import fast_path_pb2 as fast
 from ucm.daemon.v1 import store_pb2 as pb
 from ucm.errors import DaemonError, DiskError, InvalidArgumentError
 from ucm.metrics import Counters, Stats
-from ucm.settings import Settings
+from ucm.settings import LISTS, Settings
 from ucm.sizes import format_size
 from ucm.storage_backends.family import Family
 from ucm.store.lease import Lease
@@ -66,6 +66,8 @@ class DaemonTier:
                 undo.callback((connection := contact.take(self._quick_s)).close)
                 asked_at = time.monotonic()
                 lent = connection.ask(load=fast.Load(get=get, shared=arena is not None)).lease
+                if arena and not lent.streamed:
+                    device.pin(arena := contact.current_arena(arena, lent.arena))
                 undo.pop_all()
         except FAULTS as error:
             self._count_fault(error)
@@ -96,6 +98,15 @@ class DaemonTier:
                     contact.ask_on_own(unpin=pb.UnpinRequest(pin=name))
 
         return release
+
+    def hint(self, family: Family, keys: Keys, ttl_s: float, ended: bool) -> None:
+        self._try(
+            self._quick_s, hint=pb.HintRequest(blocks=blocks_message(family, keys[:MAX_KEYS]), ttl_s=ttl_s, ended=ended)
+        )
+
+    def configure(self, changes: dict[str, Any]) -> None:
+        texts = {name: "\n".join(value) if name in LISTS else str(value) for name, value in changes.items()}
+        self._insist("configure", configure=pb.ConfigureRequest(settings=texts))
 
     def check_fits(self, family: Family) -> None:
         if (contact := self._link.contact) and family.block_bytes > contact.max_block_bytes:
@@ -143,6 +154,7 @@ class DaemonTier:
             tiers=own.tiers | theirs.tiers,
             io_paths=path | theirs.io_paths | own.io_paths,
             counters=dict(counters),
+            policies=own.policies | theirs.policies,
         )
 
     def close(self) -> None:
@@ -173,6 +185,8 @@ class DaemonTier:
         except FAULTS as error:
             if isinstance(error, RefusalError) and error.code == StatusCode.DATA_LOSS:
                 raise DiskError(str(error)) from error
+            if isinstance(error, RefusalError) and error.code == StatusCode.INVALID_ARGUMENT and "configure" in call:
+                raise InvalidArgumentError(str(error)) from error
             raise DaemonError(f"cannot {doing} through the daemon at {self._link.address}: {error}") from error
 
     def _count_fault(self, error: Exception) -> None:

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Call(_message.Message):
-    __slots__ = ("greet", "ping", "load", "release", "reserve", "publish", "lookup", "prefetch", "pin", "unpin", "delete", "clear", "flush", "check", "stats", "contains")
+    __slots__ = ("greet", "ping", "load", "release", "reserve", "publish", "lookup", "prefetch", "pin", "unpin", "delete", "clear", "flush", "check", "stats", "hint", "configure", "contains")
     GREET_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,8 @@ class Call(_message.Message):
     FLUSH_FIELD_NUMBER: _ClassVar[int]
     CHECK_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
+    CONFIGURE_FIELD_NUMBER: _ClassVar[int]
     CONTAINS_FIELD_NUMBER: _ClassVar[int]
     greet: Greeting
     ping: _store_pb2.Empty
@@ -40,8 +42,10 @@ class Call(_message.Message):
     flush: _store_pb2.Empty
     check: _store_pb2.Empty
     stats: _store_pb2.Empty
+    hint: _store_pb2.HintRequest
+    configure: _store_pb2.ConfigureRequest
     contains: _store_pb2.Blocks
-    def __init__(self, greet: _Optional[_Union[Greeting, _Mapping]] = ..., ping: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., publish: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., prefetch: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., unpin: _Optional[_Union[_store_pb2.UnpinRequest, _Mapping]] = ..., delete: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., clear: _Optional[_Union[_store_pb2.ClearRequest, _Mapping]] = ..., flush: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., check: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., contains: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ...) -> None: ...
+    def __init__(self, greet: _Optional[_Union[Greeting, _Mapping]] = ..., ping: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., publish: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., prefetch: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., unpin: _Optional[_Union[_store_pb2.UnpinRequest, _Mapping]] = ..., delete: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., clear: _Optional[_Union[_store_pb2.ClearRequest, _Mapping]] = ..., flush: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., check: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., hint: _Optional[_Union[_store_pb2.HintRequest, _Mapping]] = ..., configure: _Optional[_Union[_store_pb2.ConfigureRequest, _Mapping]] = ..., contains: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("code", "error", "welcome", "lease", "room", "empty", "count", "lookup", "pin", "stats")
@@ -68,17 +72,27 @@ class Answer(_message.Message):
     def __init__(self, code: _Optional[int] = ..., error: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., empty: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., count: _Optional[_Union[_store_pb2.Count, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.LookupReply, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinReply, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.StatsReply, _Mapping]] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("token", "instance", "wants_arena")
+    __slots__ = ("token", "instance", "wants_arena", "follows_resizes")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     WANTS_ARENA_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_RESIZES_FIELD_NUMBER: _ClassVar[int]
     token: str
     instance: bytes
     wants_arena: bool
-    def __init__(self, token: _Optional[str] = ..., instance: _Optional[bytes] = ..., wants_arena: _Optional[bool] = ...) -> None: ...
+    follows_resizes: bool
+    def __init__(self, token: _Optional[str] = ..., instance: _Optional[bytes] = ..., wants_arena: _Optional[bool] = ..., follows_resizes: _Optional[bool] = ...) -> None: ...
+
+class Arena(_message.Message):
+    __slots__ = ("size_bytes", "resizes")
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESIZES_FIELD_NUMBER: _ClassVar[int]
+    size_bytes: int
+    resizes: int
+    def __init__(self, size_bytes: _Optional[int] = ..., resizes: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("arena_bytes", "folders", "max_block_bytes", "has_disk")
+    __slots__ = ("arena_bytes", "folders", "max_block_bytes", "has_disk", "arena_resizes")
     class FoldersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -90,11 +104,13 @@ class Welcome(_message.Message):
     FOLDERS_FIELD_NUMBER: _ClassVar[int]
     MAX_BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     HAS_DISK_FIELD_NUMBER: _ClassVar[int]
+    ARENA_RESIZES_FIELD_NUMBER: _ClassVar[int]
     arena_bytes: int
     folders: _containers.ScalarMap[str, bytes]
     max_block_bytes: int
     has_disk: bool
-    def __init__(self, arena_bytes: _Optional[int] = ..., folders: _Optional[_Mapping[str, bytes]] = ..., max_block_bytes: _Optional[int] = ..., has_disk: _Optional[bool] = ...) -> None: ...
+    arena_resizes: int
+    def __init__(self, arena_bytes: _Optional[int] = ..., folders: _Optional[_Mapping[str, bytes]] = ..., max_block_bytes: _Optional[int] = ..., has_disk: _Optional[bool] = ..., arena_resizes: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("get", "shared")
@@ -105,7 +121,7 @@ class Load(_message.Message):
     def __init__(self, get: _Optional[_Union[_store_pb2.GetRequest, _Mapping]] = ..., shared: _Optional[bool] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("streamed", "blocks", "positions", "offsets", "runs", "valid_s")
+    __slots__ = ("streamed", "blocks", "positions", "offsets", "runs", "valid_s", "arena")
     class Run(_message.Message):
         __slots__ = ("path", "direct", "cells_offset", "segment_blocks", "slots", "tags", "positions")
         PATH_FIELD_NUMBER: _ClassVar[int]
@@ -129,13 +145,15 @@ class Lease(_message.Message):
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
     VALID_S_FIELD_NUMBER: _ClassVar[int]
+    ARENA_FIELD_NUMBER: _ClassVar[int]
     streamed: bool
     blocks: int
     positions: bytes
     offsets: bytes
     runs: _containers.RepeatedCompositeFieldContainer[Lease.Run]
     valid_s: float
-    def __init__(self, streamed: _Optional[bool] = ..., blocks: _Optional[int] = ..., positions: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., runs: _Optional[_Iterable[_Union[Lease.Run, _Mapping]]] = ..., valid_s: _Optional[float] = ...) -> None: ...
+    arena: Arena
+    def __init__(self, streamed: _Optional[bool] = ..., blocks: _Optional[int] = ..., positions: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., runs: _Optional[_Iterable[_Union[Lease.Run, _Mapping]]] = ..., valid_s: _Optional[float] = ..., arena: _Optional[_Union[Arena, _Mapping]] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("first_layer", "layer_count", "positions", "ready_layers", "intact_blocks")
@@ -170,11 +188,13 @@ class Reserve(_message.Message):
     def __init__(self, put: _Optional[_Union[_store_pb2.PutRequest, _Mapping]] = ..., shared: _Optional[bool] = ..., ahead_blocks: _Optional[int] = ...) -> None: ...
 
 class Room(_message.Message):
-    __slots__ = ("positions", "offsets", "full")
+    __slots__ = ("positions", "offsets", "full", "arena")
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     FULL_FIELD_NUMBER: _ClassVar[int]
+    ARENA_FIELD_NUMBER: _ClassVar[int]
     positions: bytes
     offsets: bytes
     full: bool
-    def __init__(self, positions: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., full: _Optional[bool] = ...) -> None: ...
+    arena: Arena
+    def __init__(self, positions: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., full: _Optional[bool] = ..., arena: _Optional[_Union[Arena, _Mapping]] = ...) -> None: ...

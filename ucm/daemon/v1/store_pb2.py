@@ -15,13 +15,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19ucm/daemon/v1/store.proto\x12\x06ucm.v1\"\x07\n\x05\x45mpty\"\x17\n\x05\x43ount\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\"w\n\x06\x46\x61mily\x12\x11\n\tnamespace\x18\x01 \x01(\x0c\x12\x0e\n\x06layers\x18\x02 \x01(\r\x12\x12\n\npage_bytes\x18\x03 \x01(\r\x12\r\n\x05model\x18\x04 \x01(\t\x12\x14\n\x0c\x62lock_tokens\x18\x05 \x01(\r\x12\x11\n\tunchained\x18\x06 \x01(\x08\"6\n\x06\x42locks\x12\x1e\n\x06\x66\x61mily\x18\x01 \x01(\x0b\x32\x0e.ucm.v1.Family\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\"<\n\x0bLookupReply\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\x12\x0e\n\x06stored\x18\x02 \x01(\x0c\x12\r\n\x05tiers\x18\x03 \x01(\x0c\"j\n\nPutRequest\x12\x1e\n\x06\x62locks\x18\x01 \x01(\x0b\x32\x0e.ucm.v1.Blocks\x12\x0e\n\x06parent\x18\x02 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x13\n\x06\x63rc32c\x18\x04 \x01(\x07H\x00\x88\x01\x01\x42\t\n\x07_crc32c\"V\n\nGetRequest\x12\x1e\n\x06\x62locks\x18\x01 \x01(\x0b\x32\x0e.ucm.v1.Blocks\x12\x13\n\x0b\x66irst_layer\x18\x02 \x01(\r\x12\x13\n\x0blayer_count\x18\x03 \x01(\r\"\x92\x01\n\x08GetReply\x12\x13\n\x0b\x66irst_layer\x18\x01 \x01(\r\x12\x13\n\x0blayer_count\x18\x02 \x01(\r\x12\x11\n\tpositions\x18\x03 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0e\n\x06\x63rc32c\x18\x05 \x01(\x07\x12\x14\n\x0cready_layers\x18\x06 \x01(\r\x12\x15\n\rintact_blocks\x18\x07 \x01(\r\";\n\nPinRequest\x12\x1e\n\x06\x62locks\x18\x01 \x01(\x0b\x32\x0e.ucm.v1.Blocks\x12\r\n\x05ttl_s\x18\x02 \x01(\x01\"\'\n\x08PinReply\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\x12\x0b\n\x03pin\x18\x02 \x01(\x0c\"\x1b\n\x0cUnpinRequest\x12\x0b\n\x03pin\x18\x01 \x01(\x0c\"L\n\x0c\x43learRequest\x12\x12\n\x05model\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06tenant\x18\x02 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_modelB\t\n\x07_tenant\"\xb1\x06\n\nStatsReply\x12,\n\x05tiers\x18\x01 \x03(\x0b\x32\x1d.ucm.v1.StatsReply.TiersEntry\x12\x0e\n\x06\x62locks\x18\x02 \x01(\x04\x12<\n\x0e\x62ytes_by_model\x18\x03 \x03(\x0b\x32$.ucm.v1.StatsReply.BytesByModelEntry\x12\x15\n\rpinned_blocks\x18\x04 \x01(\x04\x12\x19\n\x11unreachable_bytes\x18\x05 \x01(\x04\x12\x13\n\x0bindex_bytes\x18\x06 \x01(\x04\x12\x31\n\x08io_paths\x18\x07 \x03(\x0b\x32\x1f.ucm.v1.StatsReply.IoPathsEntry\x12\x32\n\x08\x63ounters\x18\x08 \x03(\x0b\x32 .ucm.v1.StatsReply.CountersEntry\x12.\n\x06queued\x18\t \x03(\x0b\x32\x1e.ucm.v1.StatsReply.QueuedEntry\x12\x41\n\x10\x66ragmented_bytes\x18\n \x03(\x0b\x32\'.ucm.v1.StatsReply.FragmentedBytesEntry\x1a\x42\n\x04Tier\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x04\x1a\x45\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.ucm.v1.StatsReply.Tier:\x02\x38\x01\x1a\x33\n\x11\x42ytesByModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a.\n\x0cIoPathsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a-\n\x0bQueuedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x36\n\x14\x46ragmentedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x80\x01\n\x05\x45vent\x12 \n\x04kind\x18\x01 \x01(\x0e\x32\x12.ucm.v1.Event.Kind\x12\x1e\n\x06\x62locks\x18\x02 \x01(\x0b\x32\x0e.ucm.v1.Blocks\"5\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\n\n\x06STORED\x10\x01\x12\x0b\n\x07\x45VICTED\x10\x02\"G\n\nHelloReply\x12\x14\n\x0clocal_socket\x18\x01 \x01(\t\x12\x11\n\tbulk_port\x18\x02 \x01(\r\x12\x10\n\x08instance\x18\x03 \x01(\x0c\x32\xbd\x04\n\x05Store\x12-\n\x06Lookup\x12\x0e.ucm.v1.Blocks\x1a\x13.ucm.v1.LookupReply\x12*\n\x03Put\x12\x12.ucm.v1.PutRequest\x1a\r.ucm.v1.Count(\x01\x12-\n\x03Get\x12\x12.ucm.v1.GetRequest\x1a\x10.ucm.v1.GetReply0\x01\x12)\n\x08Prefetch\x12\x0e.ucm.v1.Blocks\x1a\r.ucm.v1.Count\x12+\n\x03Pin\x12\x12.ucm.v1.PinRequest\x1a\x10.ucm.v1.PinReply\x12,\n\x05Unpin\x12\x14.ucm.v1.UnpinRequest\x1a\r.ucm.v1.Empty\x12\'\n\x06\x44\x65lete\x12\x0e.ucm.v1.Blocks\x1a\r.ucm.v1.Count\x12,\n\x05\x43lear\x12\x14.ucm.v1.ClearRequest\x1a\r.ucm.v1.Count\x12%\n\x05\x46lush\x12\r.ucm.v1.Empty\x1a\r.ucm.v1.Empty\x12%\n\x05\x43heck\x12\r.ucm.v1.Empty\x1a\r.ucm.v1.Count\x12*\n\x05Stats\x12\r.ucm.v1.Empty\x1a\x12.ucm.v1.StatsReply\x12\'\n\x05Watch\x12\r.ucm.v1.Empty\x1a\r.ucm.v1.Event0\x01\x12*\n\x05Hello\x12\r.ucm.v1.Empty\x1a\x12.ucm.v1.HelloReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19ucm/daemon/v1/store.proto\x12\x06ucm.v1\"\x07\n\x05\x45mpty\"\x17\n\x05\x43ount\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\"w\n\x06\x46\x61mily\x12\x11\n\tnamespace\x18\x01 \x01(\x0c\x12\x0e\n\x06layers\x18\x02 \x01(\r\x12\x12\n\npage_bytes\x18\x03 \x01(\r\x12\r\n\x05model\x18\x04 \x01(\t\x12\x14\n\x0c\x62lock_tokens\x18\x05 \x01(\r\x12\x11\n\tunchained\x18\x06 \x01(\x08\"6\n\x06\x42locks\x12\x1e\n\x06\x66\x61mily\x18\x01 \x01(\x0b\x32\x0e.ucm.v1.Family\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\"<\n\x0bLookupReply\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\x12\x0e\n\x06stored\x18\x02 \x01(\x0c\x12\r\n\x05tiers\x18\x03 \x01(\x0c\"j\n\nPutRequest\x12\x1e\n\x06\x62locks\x18\x01 \x01(\x0b\x32\x0e.ucm.v1.Blocks\x12\x0e\n\x06parent\x18\x02 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x13\n\x06\x63rc32c\x18\x04 \x01(\x07H\x00\x88\x01\x01\x42\t\n\x07_crc32c\"V\n\nGetRequest\x12\x1e\n\x06\x62locks\x18\x01 \x01(\x0b\x32\x0e.ucm.v1.Blocks\x12\x13\n\x0b\x66irst_layer\x18\x02 \x01(\r\x12\x13\n\x0blayer_count\x18\x03 \x01(\r\"\x92\x01\n\x08GetReply\x12\x13\n\x0b\x66irst_layer\x18\x01 \x01(\r\x12\x13\n\x0blayer_count\x18\x02 \x01(\r\x12\x11\n\tpositions\x18\x03 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0e\n\x06\x63rc32c\x18\x05 \x01(\x07\x12\x14\n\x0cready_layers\x18\x06 \x01(\r\x12\x15\n\rintact_blocks\x18\x07 \x01(\r\";\n\nPinRequest\x12\x1e\n\x06\x62locks\x18\x01 \x01(\x0b\x32\x0e.ucm.v1.Blocks\x12\r\n\x05ttl_s\x18\x02 \x01(\x01\"\'\n\x08PinReply\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\x12\x0b\n\x03pin\x18\x02 \x01(\x0c\"\x1b\n\x0cUnpinRequest\x12\x0b\n\x03pin\x18\x01 \x01(\x0c\"K\n\x0bHintRequest\x12\x1e\n\x06\x62locks\x18\x01 \x01(\x0b\x32\x0e.ucm.v1.Blocks\x12\r\n\x05ttl_s\x18\x02 \x01(\x01\x12\r\n\x05\x65nded\x18\x03 \x01(\x08\"}\n\x10\x43onfigureRequest\x12\x38\n\x08settings\x18\x01 \x03(\x0b\x32&.ucm.v1.ConfigureRequest.SettingsEntry\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"L\n\x0c\x43learRequest\x12\x12\n\x05model\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06tenant\x18\x02 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_modelB\t\n\x07_tenant\"\xa0\t\n\nStatsReply\x12,\n\x05tiers\x18\x01 \x03(\x0b\x32\x1d.ucm.v1.StatsReply.TiersEntry\x12\x0e\n\x06\x62locks\x18\x02 \x01(\x04\x12<\n\x0e\x62ytes_by_model\x18\x03 \x03(\x0b\x32$.ucm.v1.StatsReply.BytesByModelEntry\x12\x15\n\rpinned_blocks\x18\x04 \x01(\x04\x12\x19\n\x11unreachable_bytes\x18\x05 \x01(\x04\x12\x13\n\x0bindex_bytes\x18\x06 \x01(\x04\x12\x31\n\x08io_paths\x18\x07 \x03(\x0b\x32\x1f.ucm.v1.StatsReply.IoPathsEntry\x12\x32\n\x08\x63ounters\x18\x08 \x03(\x0b\x32 .ucm.v1.StatsReply.CountersEntry\x12.\n\x06queued\x18\t \x03(\x0b\x32\x1e.ucm.v1.StatsReply.QueuedEntry\x12\x41\n\x10\x66ragmented_bytes\x18\n \x03(\x0b\x32\'.ucm.v1.StatsReply.FragmentedBytesEntry\x12\x32\n\x08policies\x18\x0b \x03(\x0b\x32 .ucm.v1.StatsReply.PoliciesEntry\x1a\x42\n\x04Tier\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x04\x1a\xec\x01\n\x06Policy\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x18\n\x10requested_blocks\x18\x02 \x01(\x04\x12\x12\n\nhit_blocks\x18\x03 \x01(\x04\x12\x0f\n\x07ranking\x18\x04 \x01(\t\x12\x10\n\x08switches\x18\x05 \x01(\x04\x12I\n\x11shadow_hit_ratios\x18\x06 \x03(\x0b\x32..ucm.v1.StatsReply.Policy.ShadowHitRatiosEntry\x1a\x36\n\x14ShadowHitRatiosEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x45\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.ucm.v1.StatsReply.Tier:\x02\x38\x01\x1a\x33\n\x11\x42ytesByModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a.\n\x0cIoPathsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a-\n\x0bQueuedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x36\n\x14\x46ragmentedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1aJ\n\rPoliciesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.ucm.v1.StatsReply.Policy:\x02\x38\x01\"\x80\x01\n\x05\x45vent\x12 \n\x04kind\x18\x01 \x01(\x0e\x32\x12.ucm.v1.Event.Kind\x12\x1e\n\x06\x62locks\x18\x02 \x01(\x0b\x32\x0e.ucm.v1.Blocks\"5\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\n\n\x06STORED\x10\x01\x12\x0b\n\x07\x45VICTED\x10\x02\"G\n\nHelloReply\x12\x14\n\x0clocal_socket\x18\x01 \x01(\t\x12\x11\n\tbulk_port\x18\x02 \x01(\r\x12\x10\n\x08instance\x18\x03 \x01(\x0c\x32\x9f\x05\n\x05Store\x12-\n\x06Lookup\x12\x0e.ucm.v1.Blocks\x1a\x13.ucm.v1.LookupReply\x12*\n\x03Put\x12\x12.ucm.v1.PutRequest\x1a\r.ucm.v1.Count(\x01\x12-\n\x03Get\x12\x12.ucm.v1.GetRequest\x1a\x10.ucm.v1.GetReply0\x01\x12)\n\x08Prefetch\x12\x0e.ucm.v1.Blocks\x1a\r.ucm.v1.Count\x12+\n\x03Pin\x12\x12.ucm.v1.PinRequest\x1a\x10.ucm.v1.PinReply\x12,\n\x05Unpin\x12\x14.ucm.v1.UnpinRequest\x1a\r.ucm.v1.Empty\x12*\n\x04Hint\x12\x13.ucm.v1.HintRequest\x1a\r.ucm.v1.Count\x12\'\n\x06\x44\x65lete\x12\x0e.ucm.v1.Blocks\x1a\r.ucm.v1.Count\x12,\n\x05\x43lear\x12\x14.ucm.v1.ClearRequest\x1a\r.ucm.v1.Count\x12%\n\x05\x46lush\x12\r.ucm.v1.Empty\x1a\r.ucm.v1.Empty\x12%\n\x05\x43heck\x12\r.ucm.v1.Empty\x1a\r.ucm.v1.Count\x12\x34\n\tConfigure\x12\x18.ucm.v1.ConfigureRequest\x1a\r.ucm.v1.Empty\x12*\n\x05Stats\x12\r.ucm.v1.Empty\x1a\x12.ucm.v1.StatsReply\x12\'\n\x05Watch\x12\r.ucm.v1.Empty\x1a\r.ucm.v1.Event0\x01\x12*\n\x05Hello\x12\r.ucm.v1.Empty\x1a\x12.ucm.v1.HelloReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ucm.daemon.v1.store_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_CONFIGUREREQUEST_SETTINGSENTRY']._loaded_options = None
+  _globals['_CONFIGUREREQUEST_SETTINGSENTRY']._serialized_options = b'8\001'
+  _globals['_STATSREPLY_POLICY_SHADOWHITRATIOSENTRY']._loaded_options = None
+  _globals['_STATSREPLY_POLICY_SHADOWHITRATIOSENTRY']._serialized_options = b'8\001'
   _globals['_STATSREPLY_TIERSENTRY']._loaded_options = None
   _globals['_STATSREPLY_TIERSENTRY']._serialized_options = b'8\001'
   _globals['_STATSREPLY_BYTESBYMODELENTRY']._loaded_options = None
@@ -34,6 +38,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATSREPLY_QUEUEDENTRY']._serialized_options = b'8\001'
   _globals['_STATSREPLY_FRAGMENTEDBYTESENTRY']._loaded_options = None
   _globals['_STATSREPLY_FRAGMENTEDBYTESENTRY']._serialized_options = b'8\001'
+  _globals['_STATSREPLY_POLICIESENTRY']._loaded_options = None
+  _globals['_STATSREPLY_POLICIESENTRY']._serialized_options = b'8\001'
   _globals['_EMPTY']._serialized_start=37
   _globals['_EMPTY']._serialized_end=44
   _globals['_COUNT']._serialized_start=46
@@ -56,30 +62,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PINREPLY']._serialized_end=755
   _globals['_UNPINREQUEST']._serialized_start=757
   _globals['_UNPINREQUEST']._serialized_end=784
-  _globals['_CLEARREQUEST']._serialized_start=786
-  _globals['_CLEARREQUEST']._serialized_end=862
-  _globals['_STATSREPLY']._serialized_start=865
-  _globals['_STATSREPLY']._serialized_end=1682
-  _globals['_STATSREPLY_TIER']._serialized_start=1292
-  _globals['_STATSREPLY_TIER']._serialized_end=1358
-  _globals['_STATSREPLY_TIERSENTRY']._serialized_start=1360
-  _globals['_STATSREPLY_TIERSENTRY']._serialized_end=1429
-  _globals['_STATSREPLY_BYTESBYMODELENTRY']._serialized_start=1431
-  _globals['_STATSREPLY_BYTESBYMODELENTRY']._serialized_end=1482
-  _globals['_STATSREPLY_IOPATHSENTRY']._serialized_start=1484
-  _globals['_STATSREPLY_IOPATHSENTRY']._serialized_end=1530
-  _globals['_STATSREPLY_COUNTERSENTRY']._serialized_start=1532
-  _globals['_STATSREPLY_COUNTERSENTRY']._serialized_end=1579
-  _globals['_STATSREPLY_QUEUEDENTRY']._serialized_start=1581
-  _globals['_STATSREPLY_QUEUEDENTRY']._serialized_end=1626
-  _globals['_STATSREPLY_FRAGMENTEDBYTESENTRY']._serialized_start=1628
-  _globals['_STATSREPLY_FRAGMENTEDBYTESENTRY']._serialized_end=1682
-  _globals['_EVENT']._serialized_start=1685
-  _globals['_EVENT']._serialized_end=1813
-  _globals['_EVENT_KIND']._serialized_start=1760
-  _globals['_EVENT_KIND']._serialized_end=1813
-  _globals['_HELLOREPLY']._serialized_start=1815
-  _globals['_HELLOREPLY']._serialized_end=1886
-  _globals['_STORE']._serialized_start=1889
-  _globals['_STORE']._serialized_end=2462
+  _globals['_HINTREQUEST']._serialized_start=786
+  _globals['_HINTREQUEST']._serialized_end=861
+  _globals['_CONFIGUREREQUEST']._serialized_start=863
+  _globals['_CONFIGUREREQUEST']._serialized_end=988
+  _globals['_CONFIGUREREQUEST_SETTINGSENTRY']._serialized_start=941
+  _globals['_CONFIGUREREQUEST_SETTINGSENTRY']._serialized_end=988
+  _globals['_CLEARREQUEST']._serialized_start=990
+  _globals['_CLEARREQUEST']._serialized_end=1066
+  _globals['_STATSREPLY']._serialized_start=1069
+  _globals['_STATSREPLY']._serialized_end=2253
+  _globals['_STATSREPLY_TIER']._serialized_start=1548
+  _globals['_STATSREPLY_TIER']._serialized_end=1614
+  _globals['_STATSREPLY_POLICY']._serialized_start=1617
+  _globals['_STATSREPLY_POLICY']._serialized_end=1853
+  _globals['_STATSREPLY_POLICY_SHADOWHITRATIOSENTRY']._serialized_start=1799
+  _globals['_STATSREPLY_POLICY_SHADOWHITRATIOSENTRY']._serialized_end=1853
+  _globals['_STATSREPLY_TIERSENTRY']._serialized_start=1855
+  _globals['_STATSREPLY_TIERSENTRY']._serialized_end=1924
+  _globals['_STATSREPLY_BYTESBYMODELENTRY']._serialized_start=1926
+  _globals['_STATSREPLY_BYTESBYMODELENTRY']._serialized_end=1977
+  _globals['_STATSREPLY_IOPATHSENTRY']._serialized_start=1979
+  _globals['_STATSREPLY_IOPATHSENTRY']._serialized_end=2025
+  _globals['_STATSREPLY_COUNTERSENTRY']._serialized_start=2027
+  _globals['_STATSREPLY_COUNTERSENTRY']._serialized_end=2074
+  _globals['_STATSREPLY_QUEUEDENTRY']._serialized_start=2076
+  _globals['_STATSREPLY_QUEUEDENTRY']._serialized_end=2121
+  _globals['_STATSREPLY_FRAGMENTEDBYTESENTRY']._serialized_start=2123
+  _globals['_STATSREPLY_FRAGMENTEDBYTESENTRY']._serialized_end=2177
+  _globals['_STATSREPLY_POLICIESENTRY']._serialized_start=2179
+  _globals['_STATSREPLY_POLICIESENTRY']._serialized_end=2253
+  _globals['_EVENT']._serialized_start=2256
+  _globals['_EVENT']._serialized_end=2384
+  _globals['_EVENT_KIND']._serialized_start=2331
+  _globals['_EVENT_KIND']._serialized_end=2384
+  _globals['_HELLOREPLY']._serialized_start=2386
+  _globals['_HELLOREPLY']._serialized_end=2457
+  _globals['_STORE']._serialized_start=2460
+  _globals['_STORE']._serialized_end=3131
 # @@protoc_insertion_point(module_scope)

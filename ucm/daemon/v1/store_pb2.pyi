@@ -113,6 +113,29 @@ class UnpinRequest(_message.Message):
     pin: bytes
     def __init__(self, pin: _Optional[bytes] = ...) -> None: ...
 
+class HintRequest(_message.Message):
+    __slots__ = ("blocks", "ttl_s", "ended")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    TTL_S_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    blocks: Blocks
+    ttl_s: float
+    ended: bool
+    def __init__(self, blocks: _Optional[_Union[Blocks, _Mapping]] = ..., ttl_s: _Optional[float] = ..., ended: _Optional[bool] = ...) -> None: ...
+
+class ConfigureRequest(_message.Message):
+    __slots__ = ("settings",)
+    class SettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    settings: _containers.ScalarMap[str, str]
+    def __init__(self, settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
 class ClearRequest(_message.Message):
     __slots__ = ("model", "tenant")
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -122,7 +145,7 @@ class ClearRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class StatsReply(_message.Message):
-    __slots__ = ("tiers", "blocks", "bytes_by_model", "pinned_blocks", "unreachable_bytes", "index_bytes", "io_paths", "counters", "queued", "fragmented_bytes")
+    __slots__ = ("tiers", "blocks", "bytes_by_model", "pinned_blocks", "unreachable_bytes", "index_bytes", "io_paths", "counters", "queued", "fragmented_bytes", "policies")
     class Tier(_message.Message):
         __slots__ = ("blocks", "used_bytes", "capacity_bytes")
         BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -132,6 +155,28 @@ class StatsReply(_message.Message):
         used_bytes: int
         capacity_bytes: int
         def __init__(self, blocks: _Optional[int] = ..., used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ...) -> None: ...
+    class Policy(_message.Message):
+        __slots__ = ("policy", "requested_blocks", "hit_blocks", "ranking", "switches", "shadow_hit_ratios")
+        class ShadowHitRatiosEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: float
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+        POLICY_FIELD_NUMBER: _ClassVar[int]
+        REQUESTED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        HIT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        RANKING_FIELD_NUMBER: _ClassVar[int]
+        SWITCHES_FIELD_NUMBER: _ClassVar[int]
+        SHADOW_HIT_RATIOS_FIELD_NUMBER: _ClassVar[int]
+        policy: str
+        requested_blocks: int
+        hit_blocks: int
+        ranking: str
+        switches: int
+        shadow_hit_ratios: _containers.ScalarMap[str, float]
+        def __init__(self, policy: _Optional[str] = ..., requested_blocks: _Optional[int] = ..., hit_blocks: _Optional[int] = ..., ranking: _Optional[str] = ..., switches: _Optional[int] = ..., shadow_hit_ratios: _Optional[_Mapping[str, float]] = ...) -> None: ...
     class TiersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +219,13 @@ class StatsReply(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class PoliciesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: StatsReply.Policy
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[StatsReply.Policy, _Mapping]] = ...) -> None: ...
     TIERS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BYTES_BY_MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +236,7 @@ class StatsReply(_message.Message):
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     FRAGMENTED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    POLICIES_FIELD_NUMBER: _ClassVar[int]
     tiers: _containers.MessageMap[str, StatsReply.Tier]
     blocks: int
     bytes_by_model: _containers.ScalarMap[str, int]
@@ -194,7 +247,8 @@ class StatsReply(_message.Message):
     counters: _containers.ScalarMap[str, int]
     queued: _containers.ScalarMap[str, int]
     fragmented_bytes: _containers.ScalarMap[str, int]
-    def __init__(self, tiers: _Optional[_Mapping[str, StatsReply.Tier]] = ..., blocks: _Optional[int] = ..., bytes_by_model: _Optional[_Mapping[str, int]] = ..., pinned_blocks: _Optional[int] = ..., unreachable_bytes: _Optional[int] = ..., index_bytes: _Optional[int] = ..., io_paths: _Optional[_Mapping[str, str]] = ..., counters: _Optional[_Mapping[str, int]] = ..., queued: _Optional[_Mapping[str, int]] = ..., fragmented_bytes: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    policies: _containers.MessageMap[str, StatsReply.Policy]
+    def __init__(self, tiers: _Optional[_Mapping[str, StatsReply.Tier]] = ..., blocks: _Optional[int] = ..., bytes_by_model: _Optional[_Mapping[str, int]] = ..., pinned_blocks: _Optional[int] = ..., unreachable_bytes: _Optional[int] = ..., index_bytes: _Optional[int] = ..., io_paths: _Optional[_Mapping[str, str]] = ..., counters: _Optional[_Mapping[str, int]] = ..., queued: _Optional[_Mapping[str, int]] = ..., fragmented_bytes: _Optional[_Mapping[str, int]] = ..., policies: _Optional[_Mapping[str, StatsReply.Policy]] = ...) -> None: ...
 
 class Event(_message.Message):
     __slots__ = ("kind", "blocks")

@@ -72,6 +72,9 @@ class Cluster:
     def pin(self, family: Family, keys: Keys) -> Callable[[], None]:
         return lambda: None  # remotes evict as they please
 
+    def hint(self, family: Family, keys: Keys, ttl_s: float, ended: bool) -> None:
+        """Other hosts may want the blocks, and remotes have `remote_ttl_s`."""
+
     def check_fits(self, family: Family) -> None:
         """A remote's own limits show as failed uploads."""
 
