@@ -110,12 +110,13 @@ def _prefix_hashes(ids: _Hashes, blocks: Counts, scopes: _Hashes) -> _Hashes:
     """The sum, modulo 2^64, of a hash of each (scope, depth, id) so far. Unlike a chain, a sum needs no loop."""
     places = _mixed(np.repeat(_mixed(scopes), blocks) + depths(blocks).astype(np.uint64))
     sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(_mixed(_mixed(ids) + _mixed(places)))])
-    return sums[1:] - np.repeat(sums[_starts(blocks)[:-1]], blocks)
+    hashes: _Hashes = sums[1:] - np.repeat(sums[_starts(blocks)[:-1]], blocks)
+    return hashes
 
 
 def _mixed(values: _Hashes) -> _Hashes:
     """One step of SplitMix64."""
-    mixed = values + np.uint64(0x9E3779B97F4A7C15)
+    mixed: _Hashes = values + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed ^= mixed >> np.uint64(shift)
         mixed *= np.uint64(factor)

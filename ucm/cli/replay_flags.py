@@ -1,0 +1,134 @@
+"""What `ucm simulate` and `ucm plan` share: the flags for a trace, a model, hardware and policies."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import click
+
+from ucm.cli.options import Command
+from ucm.cli.output import print_table, printable
+from ucm.planner.amounts import parse_amount
+from ucm.planner.deployment import Deployment, assumed_model
+from ucm.planner.hardware import PRESETS, Hardware, read_hardware
+from ucm.planner.models import read_model
+from ucm.planner.models.shape import KV_DTYPE_BITS, kv_dtype_name
+from ucm.planner.numbers import parse_count
+from ucm.planner.replay import POLICY_NAMES
+from ucm.planner.tables import Table, setup_lines
+from ucm.planner.tier_settings import TierSettings, read_tier_settings
+from ucm.planner.traces import WORKLOADS, Trace, generate, read_trace
+from ucm.planner.traces.trace import MAX_BLOCK_TOKENS, MAX_REQUESTS
+from ucm.planner.traces.workloads import DEFAULT_BLOCK_TOKENS
+
+_DEFAULT_REQUESTS = 5000
+_METAVARS = {"bytes_per_s": "RATE", "tokens_per_s": "N", "_s": "SECONDS", "_size": "SIZE", "accelerator": "NAME"}
+
+
+def replay_flags(for_plans: bool) -> Callable[[Command], Command]:
+    flags = [
+        click.argument("traces", nargs=-1, metavar="[TRACE]..."),
+        click.option("--workload", type=click.Choice(list(WORKLOADS), False), help="Generate traffic, with no trace."),
+        click.option("--requests", metavar="N", help=f"Requests to generate.  [default: {_DEFAULT_REQUESTS}]"),
+        click.option("--requests-per-s", metavar="N", help="Their pace.  [default: 2; 1 for agents]"),
+        click.option("--seed", metavar="N", help="Of the generated traffic.  [default: 0]"),
+        click.option("--block-tokens", metavar="N", help="Block size of a workload, or of a trace that states none."),
+        click.option("--model", metavar="CONFIG", required=for_plans, help="A config.json, a folder or a hub name."),
+        click.option("--kv-dtype", default="bf16", metavar="DTYPE", help=f"One of {', '.join(KV_DTYPE_BITS)}."),
+        click.option("--policy", metavar="NAME", help=f"One of {', '.join(POLICY_NAMES)}.  [default: auto]"),
+        click.option("--gpu-policy", metavar="NAME", help="For the GPU tier." + for_plans * "  [default: lru]"),
+        click.option("--host-policy", metavar="NAME", help="For the host tier."),
+        click.option("--disk-policy", metavar="NAME", help="For the disk tier."),
+        click.option("--disk-write-budget", metavar="SIZE", help="Most bytes to write to disk in a day."),
+        click.option("--ttft-target-s", metavar="SECONDS", help="The P90 TTFT to aim for; it also sets t-lru."),
+        click.option(
+            "--hardware",
+            multiple=True,
+            metavar="NAME|FILE",
+            help=f"A TOML file of the flags below, the output of `ucm bench --json`, or one of {', '.join(PRESETS)}. "
+            "May be repeated; later ones win.",
+        ),
+    ]
+    for assumption in fields(Hardware):
+        if for_plans or not assumption.metadata["for_plans"]:
+            metavar = next((word for end, word in _METAVARS.items() if assumption.name.endswith(end)), "N")
+            flag = "--" + assumption.name.replace("_", "-")
+            flags.append(click.option(flag, metavar=metavar, help=assumption.metadata["meaning"]))
+
+    def decorate(command: Command) -> Command:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return decorate
+
+
+@dataclass(frozen=True)
+class Setup:
+    trace_name: str
+    deployment: Deployment
+    settings: TierSettings
+    origins: dict[str, str]  # of the assumptions that are no defaults
+
+    @property
+    def lines(self) -> list[str]:
+        return [printable(line) for line in setup_lines(self.deployment, self.trace_name)]
+
+    def as_json(self) -> dict[str, object]:
+        deployment, trace = self.deployment, self.deployment.trace
+        facts = ("requests", "duration_s", "block_tokens", "distinct_blocks")
+        return {
+            "trace": {"name": self.trace_name, **{name: getattr(trace, name) for name in facts}},
+            "model": {
+                "name": deployment.model.name,
+                "kv_dtype": deployment.kv_dtype,
+                "block_bytes": deployment.block_bytes,
+            },
+            "assumptions": asdict(deployment.hardware),
+        }
+
+
+def read_setup(flags: Mapping[str, Any]) -> Setup:
+    """The trace comes last, so that a slip in a flag shows before a long read."""
+    settings = read_tier_settings(
+        {field.name: flags.get(field.name) for field in fields(TierSettings)}, flags.get("config")
+    )
+    given = {field.name: flags.get(field.name) for field in fields(Hardware)}
+    hardware, origins = read_hardware(
+        flags["hardware"], given | {"prefill_tokens_per_s": settings.prefill_tokens_per_s}
+    )
+    kv_dtype = kv_dtype_name(flags["kv_dtype"])
+    model = assumed_model() if flags["model"] is None else read_model(flags["model"])
+    name = f"generated {flags['workload']} workload" if flags["workload"] else ", ".join(flags["traces"])
+    return Setup(name, Deployment(model, kv_dtype, hardware, _trace(flags)), settings, origins)
+
+
+def _trace(flags: Mapping[str, Any]) -> Trace:
+    if bool(flags["traces"]) == bool(flags["workload"]):
+        raise click.UsageError("give either a trace, as files or a folder, or --workload")
+    block_tokens = None
+    if flags["block_tokens"] is not None:
+        block_tokens = parse_count("--block-tokens", flags["block_tokens"], 1, MAX_BLOCK_TOKENS)
+    if flags["traces"]:
+        if any(flags[name] is not None for name in ("requests", "requests_per_s", "seed")):
+            raise click.UsageError("--requests, --requests-per-s and --seed are for --workload")
+        return read_trace(flags["traces"], block_tokens)
+    rate = flags["requests_per_s"]
+    return generate(
+        flags["workload"],
+        parse_count("--requests", flags["requests"] or _DEFAULT_REQUESTS, 1, MAX_REQUESTS),
+        parse_count("--seed", flags["seed"] or 0),
+        requests_per_s=None if rate is None else parse_amount("--requests-per-s", rate),
+        block_tokens=block_tokens or DEFAULT_BLOCK_TOKENS,
+    )
+
+
+def show(parts: Iterable[Table | list[str]]) -> None:
+    """Tables and runs of lines, with an empty line between them."""
+    for number, part in enumerate(part for part in parts if (part.rows if isinstance(part, Table) else part)):
+        if number:
+            click.echo()
+        if isinstance(part, Table):
+            print_table(part.headings, part.rows)
+        else:
+            click.echo("\n".join(map(printable, part)))
