@@ -7,11 +7,15 @@ import sys
 import click
 
 from ucm.cli.bench.command import bench
+from ucm.cli.configure import configure
 from ucm.cli.demo import demo
 from ucm.cli.doctor import doctor
 from ucm.cli.generate import generate
 from ucm.cli.output import printable
+from ucm.cli.plan import plan
 from ucm.cli.serve import serve
+from ucm.cli.simulate import simulate
+from ucm.cli.size import size
 from ucm.cli.upkeep import check, clear, stat
 from ucm.errors import UCMError
 
@@ -19,7 +23,7 @@ _EXIT_ERROR = 2  # as for a wrong flag; 1 is a finding, such as damage
 
 
 @click.group(
-    commands=[demo, generate, serve, stat, check, clear, doctor, bench],
+    commands=[demo, generate, serve, configure, stat, check, clear, doctor, bench, size, simulate, plan],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="ucm-kv", prog_name="ucm")

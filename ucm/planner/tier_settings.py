@@ -30,7 +30,7 @@ class TierSettings:
     prefill_tokens_per_s: float | None = None
 
     def rules(self, deployment: Deployment) -> dict[str, TierRules]:
-        target_tokens = int((self.ttft_target_s or 0) * round_speed(deployment.prefill_tokens_per_s))
+        target_tokens = round((self.ttft_target_s or 0) * round_speed(deployment.prefill_tokens_per_s))
         return {
             name: TierRules(
                 name,
