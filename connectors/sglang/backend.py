@@ -63,7 +63,12 @@ class UCMStorage(HiCacheStorage):
         shard += f" layers {os.environ.get('SGLANG_PP_LAYER_PARTITION', '')}" * (config.pp_size > 1)
         spec = KVSpec(self._identity.model, 1, 1, 1, "uint8", variant=f"sglang {VERSIONS[-1]} {name} {shard}")
         spec = replace(spec, pp_rank=config.pp_rank, pp_size=config.pp_size)
-        if config.is_mla_model and config.tp_size > 1 and name in _DRAFTS and isinstance(host_pool, MHATokenToKVPoolHost):
+        if (
+            config.is_mla_model
+            and config.tp_size > 1
+            and name in _DRAFTS
+            and isinstance(host_pool, MHATokenToKVPoolHost)
+        ):
             raise UnsupportedModelError(
                 "beside an MLA model, SGLang saves only the first rank's part of this draft model's KV, so nothing "
                 "would hit. Use --tp-size 1, the model's own MTP layers, or no draft"

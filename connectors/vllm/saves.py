@@ -62,6 +62,9 @@ class Saves:
         saves = (save.job.groups for save in self._pending.values() if not save.is_cancelled)
         return any(group in groups and key in groups[group].keys for groups in saves)
 
+    def has_any_of(self, request_id: str) -> bool:
+        return any(save.job.request_id == request_id for save in self._pending.values())
+
     def outlive(self, request_id: str) -> None:
         """The request is about to free its blocks."""
         for save in self._pending.values():

@@ -12,6 +12,7 @@ from vllm.v1.request import Request
 
 from ucm.connectors.vllm.adapters import Adapters
 from ucm.connectors.vllm.events import Events
+from ucm.connectors.vllm.hints import Hints
 from ucm.connectors.vllm.loads import Loads
 from ucm.connectors.vllm.messages import Plan, Report
 from ucm.connectors.vllm.saves import PendingSave, Saves
@@ -46,6 +47,7 @@ class Scheduler:
         self.counts = Counter[str]()
         self.saves = Saves(manager.block_pool, shards.workers, shards.has_windows or cache.needs_kv_cache_zeroing)
         self.loads = Loads(manager, self._requests, shards, self.saves, cost, self.counts, load_mode)
+        self._hints = Hints(shards, self.saves, self.loads.lookups.threads)
         self.events: Events | None = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
             hash_tokens, has_disk = manager.block_pool.hash_block_size, "disk" in store.stats().tiers
@@ -79,6 +81,7 @@ class Scheduler:
         for number, is_whole in report.saves:
             if save := self.saves.take_report(number, is_whole):
                 self._end_save(save)
+                self._hints.send_if_saved(save.job.request_id)
 
     def finish(self, request: Request) -> None:
         """vLLM calls this before it passes on the step's reports, but after it has acted on any failed load."""
@@ -91,6 +94,7 @@ class Scheduler:
             self.loads.forget_locally(request.request_id, hit.start_token)
         self.saves.set_idle(not self._requests)
         self.saves.outlive(request.request_id)
+        self._hints.add(tracked)
 
     def reset(self) -> None:
         """vLLM resets after a change of weights, and says nothing of the new ones."""

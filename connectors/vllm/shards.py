@@ -34,6 +34,10 @@ class Shards:
         tiers = [view._locate(keys) for its_group, view in self._views if its_group == group]
         return [int(place) for place in np.flatnonzero(~np.all(tiers, axis=0))]
 
+    def hint(self, keys: dict[int, list[bytes]], /, ttl_s: float | None = None, ended: bool = False) -> None:
+        for group, view in self._views:
+            view.hint(keys[group], ttl_s=ttl_s, ended=ended)
+
     def delete(self, groups: dict[int, Blocks]) -> None:
         for group, view in self._views:
             view.delete(groups[group].keys if group in groups else [])

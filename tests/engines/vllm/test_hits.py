@@ -137,6 +137,17 @@ def test_the_connector_adds_no_work_to_plain_prefix_caching(start, checkpoint, c
     assert engine.counted("ucm_saved_tokens") == conversations * (1 + turns) * BLOCK
 
 
+def test_a_requests_hint_reaches_its_blocks_and_a_wrong_one_does_no_harm(start, store):
+    engine = start()
+    for seed, hint in enumerate([{"ttl_s": "soon"}, ["ended"], {"other": 1}, {"ttl_s": 0.01}]):
+        sampling = greedy(1)
+        sampling.extra_args = {"kv_transfer_params": {"ucm": hint}}
+        engine.llm.generate([{"prompt_token_ids": tokens(2 * BLOCK + 1, seed)}], sampling, use_tqdm=False)
+    engine.drain()
+    eventually(lambda: store.stats().blocks == 3 * 2)
+    assert [engine.ask(tokens(2 * BLOCK + 1, seed))[1] for seed in range(4)] == [2 * BLOCK] * 3 + [0]
+
+
 def test_routers_hear_of_blocks_that_come_and_go(start, store, monkeypatch):
     engine = start(enable_prefix_caching=True, kv_events_config=KVEventsConfig(True, "null"))
     events, prompt = [], tokens(3 * BLOCK + 1)

@@ -39,7 +39,11 @@ class TestServer(Scenarios):
         prompts = [story(f"Teak{number}", facts=6) for number in range(3)]
         with ThreadPoolExecutor(3) as pool:
             roomy, tight = (
-                list(pool.map(lambda prompt, server=server: self.ask(server, prompt, 40, salt=str(server.port))[0], prompts))
+                list(
+                    pool.map(
+                        lambda prompt, server=server: self.ask(server, prompt, 40, salt=str(server.port))[0], prompts
+                    )
+                )
                 for server in (site.first, site.second)
             )
         assert tight == roomy and site.second.metric("vllm:num_preemptions_total") > 0
