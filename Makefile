@@ -18,7 +18,7 @@ bench-vllm: $(ENGINES)/vllm/.ucm
 	$(ENGINE_TESTS) PYTHONPATH="$(CURDIR)" $(ENGINES)/vllm/bin/python tools/vllm_figures.py $(CASES)
 
 test: $(VENV)/.ucm $(VENV)/.test
-	$(VENV)/bin/pytest
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses=2
 
 test-engines:
 	$(MAKE) --jobs=2 --keep-going --output-sync=target test-vllm test-sglang test-vllm-0.32

@@ -75,8 +75,8 @@ def test_auto_leaves_the_learned_policy_when_what_it_learned_stops_holding():
 
     trace = trace_of([*traffic(3, 20, range(600)), *traffic(9, 4, range(1000, 1600))])
     auto, learned, lru = (replay(trace, 100, policy) for policy in ("auto", "hit-density", "lru"))
-    (left_at, _), (returned_at, _) = auto.switches[-2:]
-    assert 1800 < left_at < 2000 < returned_at
+    assert [policy for _, policy in auto.switches[:2]] == ["hit-density", "lru"]
+    assert auto.switches[0][0] < 1800 < auto.switches[1][0] < 2000
     assert auto.hit_blocks.sum() > max(learned.hit_blocks.sum(), lru.hit_blocks.sum())
 
 

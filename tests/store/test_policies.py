@@ -208,7 +208,7 @@ def test_the_command_line_changes_a_daemon_and_shows_the_result(start_daemon, co
     engine = Engine(connect(daemon), spec_with(model="other"))
     assert [ask(engine, engine.keys(4)) for _ in range(2)] == [0, 4]
     assert daemon.metrics()['ucm_shadow_hit_ratio{shadow="twice",tier="host"}'] == 0.5
-    assert "auto, now hit-density" in run_ucm("stat", "--connect", daemon.address).stdout
+    assert "auto, now lru" in run_ucm("stat", "--connect", daemon.address).stdout
 
 
 def test_a_recorded_trace_replays_and_survives_a_cut(open_store, tmp_path):

@@ -18,6 +18,7 @@ _ERRORS = 2  # standard errors that count as evidence
 # Shares of all requested bytes: the lead that it takes to switch either way, and the most that a switch may risk.
 _LEAST_LEAD, _MOST_RISK = 0.001, 0.003
 _RECENT_SPANS = 4
+_SPANS_TO_LEARN = 20  # until then, blocks stay longer than the history is old
 
 _SIZES = {"lru": 1.0, "hit-density": 1.0, "half": 0.5, "twice": 2.0}
 
@@ -31,12 +32,13 @@ class _Span:
 
 
 class Auto(HitDensity):
-    """It starts with the learned policy, which is LRU until it has evidence. It drops that as soon as it falls
-    behind, and takes it again only on a clear lead."""
+    """It starts as LRU. It takes the learned policy on a clear lead, or on trial once that has had time to learn, and
+    drops it as soon as it falls behind."""
 
     def __init__(self, tuning: Tuning, sizes_too: bool = True) -> None:
         """The shadows of other sizes decide nothing."""
         super().__init__(tuning)
+        self.is_ranking = False
         self.switches = 0
         self.share = 1.0  # of the tier, if other policies have the rest
         self._shadows = {
@@ -83,7 +85,7 @@ class Auto(HitDensity):
         spans = list(self._window)
         lead, error = _lead(spans)
         recent_lead, recent_error = _lead(spans[-_RECENT_SPANS:])
-        if self.is_ranking:
+        if self.is_ranking or (not self.switches and len(spans) >= _SPANS_TO_LEARN):
             is_learned_better = lead > -_LEAST_LEAD and recent_lead >= -_ERRORS * recent_error
         else:
             is_learned_better = lead > max(_LEAST_LEAD, _ERRORS * error - _MOST_RISK) and recent_lead > 0

@@ -71,14 +71,14 @@ class History:
         return np.append(classes, self._class(Traits(_OWN, *shape)))[np.searchsorted(places, np.arange(len(marks)))]
 
     def ages(self, used_at: np.ndarray) -> np.ndarray:
-        return np.uint32(self.now % 2**32) - used_at
+        return np.asarray(np.uint32(self.now % 2**32) - used_at)
 
     def densities(self) -> np.ndarray:
         """[classes, age bins], from all that is known now."""
         slots, count = np.flatnonzero(self._votes), len(self._traits)
         cells = self._class_of[slots].astype(np.int64) * AGE_BINS + age_bins(self.ages(self._used_at[slots]))
         waiting = np.bincount(cells, self._votes[slots], count * AGE_BINS).reshape(count, AGE_BINS)
-        return self.survival.densities(np.array(self._traits), waiting)
+        return self.survival.densities(np.array(self._traits), waiting.astype(np.float64))
 
     def fade(self, factor: float) -> None:
         self._votes *= factor

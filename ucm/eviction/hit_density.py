@@ -81,7 +81,8 @@ class HitDensity(Policy):
     def _levels(self, rows: Rows) -> Int64s:
         """Of blocks that are used now."""
         self._used_at[rows] = self.learner.history.now % 2**32
-        return self.learner.levels[self._classes[rows], 0] * np.int64(self.is_ranking)
+        levels: Int64s = self.learner.levels[self._classes[rows], 0] * np.int64(self.is_ranking)
+        return levels
 
     def _rank_all(self) -> None:
         ranks, rows = self.leaves.ranks, np.flatnonzero(self.leaves.ranks)

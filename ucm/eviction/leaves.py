@@ -40,10 +40,10 @@ class Leaves:
         self.forget_order()
 
     def grow(self, row_count: int) -> None:
-        columns = [grown(column, row_count) for column in (self.ranks, self.parents, self.children)]
-        self.ranks, self.parents, self.children = columns
+        self.ranks, self.parents = grown(self.ranks, row_count), grown(self.parents, row_count)
+        self.children = grown(self.children, row_count)
         # Single items are several times faster to reach through a memoryview than through numpy.
-        self._views = [column.data for column in columns]
+        self._views = self.ranks.data, self.parents.data, self.children.data
         self._candidates = max(_MIN_CANDIDATES, row_count // _CANDIDATE_SHARE)
 
     def forget_order(self) -> None:

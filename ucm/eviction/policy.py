@@ -103,8 +103,10 @@ def marks_of(keys: Keys) -> Marks:
     """Evenly spread, even if the caller made its keys up."""
     mixed: Marks = keys @ _MULTIPLIERS
     for multiplier in _MULTIPLIERS[:2]:
-        mixed = (mixed ^ mixed >> 32) * multiplier
-    return mixed ^ mixed >> 32
+        mixed ^= mixed >> 32
+        mixed *= multiplier
+    mixed ^= mixed >> 32
+    return mixed
 
 
 def sampled(marks: Marks, share: float) -> Int64s:

@@ -68,4 +68,4 @@ def _hazards(traits: Int64s, reused: Table, at_risk: Table) -> Table:
     hazards[:, 1:-1] = (
         hazards[:, :-2] + 2 * hazards[:, 1:-1] + hazards[:, 2:]
     ) / 4  # or the best horizon is a lucky bin
-    return np.minimum(hazards, _MAX_HAZARD)
+    return np.asarray(np.minimum(hazards, _MAX_HAZARD))

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -107,11 +107,10 @@ class Evictor:
     def stats(self, tier_name: str) -> dict[str, PolicyStats]:
         stats = {}
         for name, group in self._groups.items():
-            policy, counts = group.policy, (group.requested_blocks, group.hit_blocks)
-            chosen = (
-                (policy.leader, policy.switches, policy.hit_ratios()) if isinstance(policy, Auto) else (name, 0, {})
-            )
-            stats[tier_name if name == self._own else f"{tier_name}/{name}"] = PolicyStats(name, *counts, *chosen)
+            own = PolicyStats(name, group.requested_blocks, group.hit_blocks, name, 0, {})
+            if isinstance(auto := group.policy, Auto):
+                own = replace(own, ranking=auto.leader, switches=auto.switches, shadow_hit_ratios=auto.hit_ratios())
+            stats[tier_name if name == self._own else f"{tier_name}/{name}"] = own
         return stats
 
     def _take_ended(self, wanted_bytes: int, bytes_freed_by: BytesFreedBy) -> Rows:

@@ -12,7 +12,7 @@ import numpy as np
 from ucm.arrays import Bytes, Int64s, Keys, Mask, Rows
 from ucm.errors import InvalidArgumentError
 from ucm.eviction.policy import marks_of
-from ucm.metrics import Counters, Stats
+from ucm.metrics import Counters, PolicyStats, Stats
 from ucm.settings import Settings, check_target
 from ucm.sizes import format_size
 from ucm.storage_backends.family import Family
@@ -178,7 +178,7 @@ class Tiers:
                 index_bytes += self.disk.tier.memory_bytes
                 io_paths = self.disk.io_paths() | io_paths
                 queued["disk_blocks"] = self.disk.writer.queued_blocks
-            policies = {}
+            policies: dict[str, PolicyStats] = {}
             for bit, evictor in self._evictors().items():
                 policies |= evictor.stats(TIER_NAMES[bit]) if TIER_NAMES[bit] in tiers else {}
             blocks, bytes_by_model = self.holdings(lambda _: True)
