@@ -1,0 +1,35 @@
+"""Generates the cases of each task from a seed. More cases leave the earlier ones as they were."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ucm.cli.evaluate.cases import Case
+from ucm.cli.evaluate.dialogs import dialog_case
+from ucm.cli.evaluate.needle import needle_case
+from ucm.cli.evaluate.passages import reference_passages
+
+TASKS = ("needle", "perplexity", "dialog")
+
+
+@dataclass(frozen=True)
+class Shape:
+    cases: int
+    seed: int
+    context_tokens: int
+    scored_tokens: int
+    kinds: tuple[str, ...]
+    turns: int
+
+
+def generated_cases(task: str, shape: Shape, count_tokens: Callable[[str], int]) -> dict[str, Case]:
+    """By the name that an error gives each."""
+    rngs = [random.Random(f"{shape.seed}/{number}") for number in range(shape.cases)]
+    cases: list[Case] = []
+    if task == "needle":
+        cases += [needle_case(rng, shape.context_tokens, count_tokens) for rng in rngs]
+    elif task == "dialog":
+        cases += [dialog_case(rng, shape.kinds[n % len(shape.kinds)], shape.turns) for n, rng in enumerate(rngs)]
+    else:
+        cases += reference_passages(shape.seed, shape.cases, shape.context_tokens + shape.scored_tokens + 1)
+    return {f"case {number}": case for number, case in enumerate(cases, 1)}
