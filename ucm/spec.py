@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ucm import checks
+from ucm.codec import ENCODABLE_DTYPES, FORMATS, Encoding
 from ucm.errors import InvalidArgumentError
 from ucm.keys import Media, chain, digest_of, key_array, label_bytes, pack_tokens
 from ucm.sizes import MIB, format_size
@@ -78,10 +79,15 @@ class PageGroup:
     dtype: str
     key_dim: int  # where K ends in a packed page; 0 for opaque pages
     window_blocks: int  # 0 where every block is needed
+    encoding: Encoding | None = None  # None for pages that are stored as they are
 
     @property
     def page_bytes(self) -> int:
         return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.encoding.page_bytes if self.encoding else self.page_bytes
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,8 @@ class KVSpec:
     """All that shapes the bytes of a model's KV. Specs that differ in any of it share no key.
 
     `value_dim` defaults to `head_dim`; MLA is `kv_heads=1, value_dim=0`. `weights` names the revision behind
-    `model`, and `variant` anything else that changes the bytes, such as a lossy codec.
+    `model`, and `variant` anything else that changes the bytes. A `codec` stores attention KV of 16 or 32 bits in
+    fewer, with a loss; other groups stay exact, under keys that name the codec too.
     """
 
     model: str
@@ -104,6 +111,7 @@ class KVSpec:
     groups: Sequence[LayerGroup] = ()
     weights: str = ""
     variant: str = ""
+    codec: str | None = None
     tp_rank: int = 0
     tp_size: int = 1
     pp_rank: int = 0
@@ -115,6 +123,8 @@ class KVSpec:
         checks.text("weights", self.weights)
         checks.text("variant", self.variant)
         checks.one_of("layout", self.layout, LAYOUTS)
+        if self.codec is not None:
+            checks.one_of("codec", self.codec, FORMATS)
         normal: dict[str, object] = {
             "dtype": dtype_name(self.dtype),
             "layers": checks.whole_number("layers", self.layers, 1, MAX_LAYERS),
@@ -128,6 +138,11 @@ class KVSpec:
             object.__setattr__(self, name, value)
         if sorted(layer for group in self._page_groups for layer in group.layers) != list(range(self.layers)):
             raise InvalidArgumentError(f"groups must name each of the {self.layers} layers exactly once")
+        if self.codec and not any(group.encoding for group in self._page_groups):
+            raise InvalidArgumentError(
+                f"codec {self.codec!r} has nothing to encode: it needs attention KV in {', '.join(ENCODABLE_DTYPES)}, "
+                "not integer, FP8 or opaque pages"
+            )
 
     def keys(
         self,
@@ -169,8 +184,8 @@ class KVSpec:
 
     @property
     def block_bytes(self) -> int:
-        """The size of one block, over all layers."""
-        return sum(len(group.layers) * group.page_bytes for group in self._page_groups)
+        """The size of one block in the store, over all layers."""
+        return sum(len(group.layers) * group.stored_bytes for group in self._page_groups)
 
     @cached_property
     def _page_groups(self) -> tuple[PageGroup, ...]:
@@ -179,11 +194,13 @@ class KVSpec:
     @cached_property
     def _namespace(self) -> bytes:
         # Stored keys depend on this list. A new field may join it only where it is not at its default.
-        described = [
+        described: list[object] = [
             [self.model, self.weights, self.variant, self.layout, self.block_tokens],
             [self.tp_rank, self.tp_size, self.pp_rank, self.pp_size],
             [[g.layers, g.shape, g.dtype, g.key_dim, g.window_blocks] for g in self._page_groups],
         ]
+        if self.codec:
+            described.append(["codec-1", self.codec, [group.encoding for group in self._page_groups]])
         return digest_of(b"ucm-spec-1", json.dumps(described, separators=(",", ":")).encode())
 
     def _filled_in(self, group: LayerGroup) -> PageGroup:
@@ -204,14 +221,28 @@ class KVSpec:
                 f"a page of shape {shape} takes {format_size(filled.page_bytes)}, and the limit is "
                 f"{format_size(MAX_PAGE_BYTES)}; lower block_tokens"
             )
+        if self.codec and group.page_shape is None and dtype in ENCODABLE_DTYPES:
+            return replace(filled, encoding=self._encoding(self.codec, filled))
         return filled
+
+    def _encoding(self, codec: str, group: PageGroup) -> Encoding:
+        heads = group.shape[LAYOUTS[self.layout].index("kv_heads")]
+        value_dim = group.key_dim if self.layout.startswith("split") else group.shape[-1] - group.key_dim
+        encoding = Encoding.of(codec, heads, self.block_tokens, group.key_dim, value_dim)
+        if encoding.page_bytes >= group.page_bytes:
+            raise InvalidArgumentError(
+                f"with its scales, codec {codec!r} would store a page of {group.page_bytes} bytes in "
+                f"{encoding.page_bytes}; use blocks of 16 tokens or more, or 'fp8'"
+            )
+        return encoding
 
     def _attention_shape(self, group: LayerGroup) -> tuple[tuple[int, ...], int]:
         def size(name: str, low: int, *choices: int | None) -> int:
             return checks.whole_number(name, next(n for n in choices if n is not None), low, MAX_DIMENSION)
 
-        key_dim = size("head_dim", 1, group.head_dim, self.head_dim)
-        value_dim = size("value_dim", 0, group.value_dim, self.value_dim, key_dim)
+        may_lack_keys = self.codec and group.head_dim == 0  # a codec treats values otherwise, so it must be told
+        key_dim = size("head_dim", 0 if may_lack_keys else 1, group.head_dim, self.head_dim)
+        value_dim = size("value_dim", 0 if key_dim else 1, group.value_dim, self.value_dim, key_dim)
         if self.layout.startswith("split") and value_dim != key_dim:
             raise InvalidArgumentError(f"layout {self.layout!r} needs value_dim to equal head_dim")
         lengths = {

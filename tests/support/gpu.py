@@ -31,6 +31,9 @@ class SimulatedStream:
         self._gpu.check_reachable(table.packed.flat())
         self.launch(lambda: _native.copy(table))
 
+    def run(self, work):
+        self.launch(lambda: work(_native.copy))
+
     def synchronize(self):
         with self._gpu.lock:
             while self.finished < len(self.queued):

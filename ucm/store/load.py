@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ucm import checks
+from ucm.store.coded_loader import CodedLoader
 from ucm.store.index import GPU, HOST
 from ucm.store.lease import Lease
 from ucm.store.part_loader import Outlet, PartLoader
@@ -46,10 +47,9 @@ class Load:
         self._started_s, self._took_s = runtime.load_clock.join(), 0.0
         for part in parts if self._pipeline.intact else []:
             leases = self._lease(part, reachable, route)
-            starts = (0, leases[0].count)
+            starts, kind = (0, leases[0].count), CodedLoader if part.is_encoded else PartLoader
             loaders = [
-                PartLoader(route, fence, self._pipeline, part, *pair, outlet)
-                for pair in zip(leases, starts, strict=False)
+                kind(route, fence, self._pipeline, part, *pair, outlet) for pair in zip(leases, starts, strict=False)
             ]
             self._pipeline.cut(part.first + sum(lease.count for lease in leases))
             if promote:

@@ -10,6 +10,7 @@ from ucm.sizes import KIB, MIB
 from ucm.storage_backends.family import Family
 from ucm.transfer.device import Stream
 from ucm.transfer.pages import GroupPages
+from ucm.transfer.table import CopyTable, Runs
 
 # A step costs about 50 us in Python. Steps of half this size were 4% slower, and larger ones no faster.
 _STEP_BYTES = 8 * MIB
@@ -24,9 +25,11 @@ class Tile(NamedTuple):
     positions: Int64s
     page_ids: Int64s
     packed: Grid
+    source: Grid | None = None  # packed bytes that stand in for the pages
 
     def blocks(self, chosen: Mask) -> "Tile":
-        return Tile(self.layers, self.positions[chosen], self.page_ids[chosen], self.packed.blocks(chosen))
+        source = self.source and self.source.blocks(chosen)
+        return Tile(self.layers, self.positions[chosen], self.page_ids[chosen], self.packed.blocks(chosen), source)
 
 
 @dataclass(frozen=True)
@@ -41,19 +44,23 @@ class Part:
     keys: Keys
     page_ids: Int64s
     parent: Keys | None = None  # of a save's first block
+    is_encoded: bool = False
 
     def own_layers(self, layers: range) -> range:
         """The same layers, counted within the group."""
         return range(bisect.bisect_left(self.layers, layers.start), bisect.bisect_left(self.layers, layers.stop))
 
     def copy(self, stream: Stream, tile: Tile, to_pages: bool) -> None:
-        if self.pages and len(tile.page_ids):
-            for table in self.pages.tables(tile.layers, tile.page_ids, tile.packed, to_pages):
-                stream.copy(table)
+        if not self.pages or not len(tile.page_ids):
+            return
+        if tile.source:
+            stream.copy(CopyTable(tile.source, tile.packed, Runs.contiguous(self.family.page_bytes), to_pages))
+        else:
+            self.pages.copy(stream, tile.layers, tile.page_ids, tile.packed, to_pages)
 
     def tiles(self, positions: Int64s, addresses: Int64s, layers: range) -> Iterator[Tile]:
         """Cuts the copy of whole blocks in memory into steps."""
-        step_pages = max(1, _STEP_BYTES // self.family.page_bytes)
+        step_pages = (self.pages and self.pages.step_pages) or max(1, _STEP_BYTES // self.family.page_bytes)
         by_layer = self.family.pages_at(addresses).by_layer
         page_ids, longest = self.page_ids[positions], _GOOD_RUN_BYTES // self.family.page_bytes
         for some in spans(layers, step_pages // max(1, len(positions)), longest):

@@ -54,7 +54,7 @@ class KVView:
         for number, group in enumerate(spec._page_groups):
             label = family_label(spec.model, 0 if number else spec.block_tokens, unchained=group.window_blocks > 0)
             self._families.append(
-                Family(digest_of(spec._namespace, b"%d" % number), len(group.layers), group.page_bytes, label)
+                Family(digest_of(spec._namespace, b"%d" % number), len(group.layers), group.stored_bytes, label)
             )
 
     def lookup(self, keys: Sequence[bytes]) -> int:
@@ -227,7 +227,8 @@ class KV(KVView):
         first = len(keys) - len(ids)
         if first < 0 or (first and not (may_be_short and group.window_blocks)):
             raise InvalidArgumentError(f"there are {len(keys)} keys but {len(ids)} page ids")
-        return Part(family, group.layers, group.window_blocks, pages, first, family.stored_keys(keys[first:]), ids)
+        stored_keys, is_encoded = family.stored_keys(keys[first:]), group.encoding is not None
+        return Part(family, group.layers, group.window_blocks, pages, first, stored_keys, ids, is_encoded=is_encoded)
 
 
 def _length(value: Any) -> int | None:

@@ -14,7 +14,7 @@ from ucm.sizes import GIB, format_size
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import SECTOR_BYTES
 from ucm.storage_backends.nvme.read import Check
-from ucm.transfer.device import GpuMemory
+from ucm.transfer.device import GpuMemory, Work
 from ucm.transfer.table import CopyTable
 
 _REGISTER_PORTABLE_AND_MAPPED = 0x1 | 0x2
@@ -54,6 +54,10 @@ class CudaStream:
         # The table's tensors are allocated on this stream, so torch reuses them only behind the kernel.
         with torch.cuda.stream(self.torch_stream):
             kernels.copy(table, self.torch_stream.device)
+
+    def run(self, work: Work) -> None:
+        with torch.cuda.stream(self.torch_stream):  # as above, for the work's own tensors
+            work(self.copy)
 
     def synchronize(self) -> None:
         self._finished.record(self.torch_stream)  # a blocking event sleeps where a stream would spin

@@ -1,12 +1,15 @@
 """The little that transfers need of a device. On a CPU, a stream is just the calling thread."""
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ucm import _native
 from ucm.arrays import Grid
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.read import Check
 from ucm.transfer.table import CopyTable
+
+Work: TypeAlias = Callable[[Callable[[CopyTable], None]], None]
 
 
 class Stream(Protocol):
@@ -15,6 +18,9 @@ class Stream(Protocol):
     def wait(self, fence: Any) -> None: ...
 
     def copy(self, table: CopyTable) -> None: ...
+
+    def run(self, work: Work) -> None:
+        """`work` mixes torch's operations with copies, made by the function that it is given. They keep their order."""
 
     def synchronize(self) -> None: ...
 
@@ -63,6 +69,9 @@ class Cpu:
 
     def copy(self, table: CopyTable) -> None:
         _native.copy(table)
+
+    def run(self, work: Work) -> None:
+        work(self.copy)
 
     def synchronize(self) -> None:
         """Each copy is done when it returns."""

@@ -9,6 +9,7 @@ import numpy as np
 from ucm.arrays import Grid, Int64s
 from ucm.errors import InvalidArgumentError
 from ucm.spec import DTYPE_BYTES, KVSpec, PageGroup
+from ucm.transfer.device import Stream
 from ucm.transfer.table import CopyTable, Runs
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 class GroupPages:
     """The tensors of one layer group. Layers are counted within the group."""
+
+    step_pages: int | None = None  # where a step's time does not follow from its bytes
 
     def __init__(self, group: PageGroup, tensors: Sequence["torch.Tensor"]) -> None:
         self._tensors = [tensor.detach() for tensor in tensors]  # own views: the caller's may be resized
@@ -46,6 +49,10 @@ class GroupPages:
             raise InvalidArgumentError(f"page id {ordered[1:][repeated][0]} is given twice in one load")
         return ids.astype(np.int64)
 
+    def copy(self, stream: Stream, layers: range, page_ids: Int64s, packed: Grid, to_pages: bool) -> None:
+        for table in self.tables(layers, page_ids, packed, to_pages):
+            stream.copy(table)
+
     def tables(self, layers: range, page_ids: Int64s, packed: Grid, to_pages: bool) -> list[CopyTable]:
         """Just one if all layers have the same strides. `packed` has these layers; the ids are checked ones."""
         if len(layers) > 1 and not self.is_uniform:
@@ -63,6 +70,8 @@ def check_pages(spec: KVSpec, pages: Any) -> tuple[list[GroupPages], str]:
     """Each group's pages, and the name of their device."""
     import torch
 
+    from ucm.transfer.coded_pages import CodedPages
+
     if isinstance(pages, str | bytes) or not hasattr(pages, "__len__") or len(pages) != spec.layers:
         given = len(pages) if hasattr(pages, "__len__") else type(pages).__name__
         raise InvalidArgumentError(f"pages must hold one tensor for each of {spec.layers} layers, not {given}")
@@ -75,7 +84,10 @@ def check_pages(spec: KVSpec, pages: Any) -> tuple[list[GroupPages], str]:
     devices = sorted({str(tensor.device) for tensor in tensors})
     if len(devices) > 1 or devices[0].partition(":")[0] not in ("cpu", "cuda"):
         raise InvalidArgumentError(f"pages must be on the CPU or on one CUDA device, not {', '.join(devices)}")
-    groups = [GroupPages(group, [tensors[layer] for layer in group.layers]) for group in spec._page_groups]
+    groups = []
+    for group in spec._page_groups:
+        own = [tensors[layer] for layer in group.layers]
+        groups.append(CodedPages(group, own, group.encoding, spec.layout) if group.encoding else GroupPages(group, own))
     return groups, devices[0]
 
 
