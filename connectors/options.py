@@ -7,18 +7,20 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ucm import checks
+from ucm.codec import FORMATS
 from ucm.daemon.connect import connect
 from ucm.errors import InvalidArgumentError
 from ucm.settings import Settings, read_settings
 from ucm.store.store import Store
 
-_SHARED_OPTIONS = ("address", "config", "weights")
+_SHARED_OPTIONS = ("address", "config", "weights", "codec")
 
 
 @dataclass(frozen=True)
 class Options:
     address: str | None  # of a daemon that someone else runs
     weights: str | None  # names the checkpoint, in place of a hash of its files
+    codec: str | None
     settings: Settings
     _keywords: dict[str, Any]
 
@@ -28,9 +30,11 @@ class Options:
         setting_names = [setting.name for setting in fields(Settings)]
         for name in given:
             checks.one_of("UCM option", name, [*_SHARED_OPTIONS, *own_options, *setting_names])
-        address, config, weights = (
+        address, config, weights, codec = (
             None if given.get(name) is None else checks.text(name, given[name]) for name in _SHARED_OPTIONS
         )
+        if codec is not None:
+            checks.one_of("codec", codec, FORMATS)
         keywords = {name: value for name, value in given.items() if name in setting_names}
         settings = read_settings(keywords, config)
         if settings.gpu_size:
@@ -39,7 +43,7 @@ class Options:
             raise InvalidArgumentError("disk_path needs a disk_size")
         if address is None and not (settings.host_size or settings.disk_size or settings.remote or settings.listen):
             raise InvalidArgumentError("give UCM a host_size, a disk_path with a disk_size, or a daemon's address")
-        return cls(address, weights or None, settings, keywords | {"config": config})
+        return cls(address, weights or None, codec, settings, keywords | {"config": config})
 
     @property
     def starts_daemon(self) -> bool:

@@ -24,6 +24,7 @@ from sglang.srt.observability.metrics_collector import StorageMetrics
 
 from ucm.connectors.options import Options
 from ucm.connectors.sglang import VERSIONS
+from ucm.connectors.sglang.coded import CodedPool, why_not_encodable
 from ucm.connectors.sglang.identity import Identity
 from ucm.connectors.sglang.pools import Pool, holds_bytes
 from ucm.errors import InvalidArgumentError, UCMError, UnsupportedModelError
@@ -48,6 +49,7 @@ class UCMStorage(HiCacheStorage):
         options = Options.read(given, [*_SGLANGS_OWN, "embedded"])
         given["interface_v1"] = 1  # SGLang reads this next, and then makes the zero-copy calls
         self._identity = Identity(config.model_name, options.weights)
+        self._codec = options.codec
         self._store = _open(options, config, given.get("embedded", False))
         self._pools: dict[str, Pool | None] = {}  # None for one that holds no bytes
         self._samples = {kind: deque[tuple[int, float]](maxlen=_MAX_SAMPLES) for kind in ("load", "save")}
@@ -76,8 +78,7 @@ class UCMStorage(HiCacheStorage):
         # All ranks have the same MLA state, which the first of them saves.
         if not config.is_mla_model or isinstance(host_pool, MambaPoolHost | MHATokenToKVPoolHost):
             spec = replace(spec, tp_rank=config.tp_rank, tp_size=config.tp_size)
-        is_trailing = any(word in name for word in _TRAILING_POOLS)
-        self._pools[name] = Pool(self._store, host_pool, spec, is_trailing) if holds_bytes(host_pool) else None
+        self._pools[name] = self._describe(name, host_pool, spec)
 
     def batch_exists(self, keys: list[str], extra_info: _Extra = None) -> int:
         return self._match(PoolName.KV, keys).blocks
@@ -147,6 +148,16 @@ class UCMStorage(HiCacheStorage):
             self._store.close()
         except UCMError as error:
             _log.warning("the last pages were not flushed: %s", error)
+
+    def _describe(self, name: str, host_pool: Any, spec: KVSpec) -> Pool | None:
+        is_trailing = any(word in name for word in _TRAILING_POOLS)
+        if self._codec:
+            if (reason := why_not_encodable(host_pool)) is None:
+                return CodedPool(self._store, host_pool, spec, is_trailing, self._codec)
+            if name == PoolName.KV:
+                raise UnsupportedModelError(f"UCM's codec cannot encode this model's KV: {reason}. Remove the codec")
+            spec = replace(spec, variant=f"{spec.variant} on {self._codec}")  # exact, but computed on lossy KV
+        return Pool(self._store, host_pool, spec, is_trailing) if holds_bytes(host_pool) else None
 
     def _keys(self, pool: Pool, hashes: list[str]) -> list[bytes]:
         salt = self._identity.salt()

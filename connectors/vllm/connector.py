@@ -21,7 +21,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ucm.connectors.options import Options, check_version
-from ucm.connectors.vllm import VERSIONS, keys, support
+from ucm.connectors.vllm import VERSIONS, coded, keys, support
 from ucm.connectors.vllm.messages import Handshake, Plan, Report
 from ucm.connectors.vllm.metrics import Metrics, Stats
 from ucm.connectors.vllm.scheduler import Scheduler
@@ -47,7 +47,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
         self._store = self._options.connect()
         if role == KVConnectorRole.WORKER:
-            self._worker = Worker(vllm_config, kv_cache_config, self._store)
+            self._worker = Worker(vllm_config, kv_cache_config, self._store, self._options.codec)
 
     def shutdown(self) -> None:
         if hasattr(self, "_scheduler") and self._store._runtime.is_usable:
@@ -134,6 +134,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     # The workers' calls
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        if self._options.codec:
+            coded.check_alone(self)
         self._worker.register(kv_caches)
 
     def unregister_kv_caches(self) -> None:

@@ -1,6 +1,7 @@
 """Describes a worker's KV tensors to the store."""
 
 import itertools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig, iter_layer_specs
 
 from ucm.connectors.checkpoint import short_name
+from ucm.connectors.vllm import coded
 from ucm.connectors.vllm.support import window_tokens
 from ucm.errors import UnsupportedModelError
 from ucm.spec import KVSpec, LayerGroup
@@ -24,13 +26,17 @@ class GroupPages(NamedTuple):
     pages: list[torch.Tensor]
 
 
-def describe(config: VllmConfig, cache: KVCacheConfig, tensors: dict[str, Any]) -> dict[int, GroupPages]:
-    """Pages are opaque bytes, stored in the order in which they lie, so that every layout copies in long runs."""
+def describe(
+    config: VllmConfig, cache: KVCacheConfig, tensors: dict[str, Any], codec: str | None
+) -> dict[int, GroupPages]:
+    """With no codec, pages are opaque bytes in the order in which they lie, so every layout copies in long runs."""
     described = {}
     for number, group in enumerate(cache.kv_cache_groups):
         if names := sorted(group.layer_names, key=_place_in_model):
             pages = [_as_pages(name, tensors.get(name), cache.num_blocks) for name in names]
             described[number] = GroupPages(_spec(config, cache, number, names, pages), names, pages)
+            if codec:
+                described[number] = _with_codec(config, group.kv_cache_spec, described[number], tensors, codec)
     return described
 
 
@@ -56,6 +62,28 @@ def _as_pages(name: str, tensor: Any, blocks: int) -> torch.Tensor:
     split = torch.unflatten(tensor.view(torch.uint8), 0, (blocks, -1))  # a block may be several of the kernel's
     axes = sorted((axis for axis in range(1, 5) if split.shape[axis] > 1), key=lambda axis: -split.stride()[axis])
     return split.permute(0, *(axis for axis in range(1, 5) if axis not in axes), *axes)
+
+
+def _with_codec(
+    config: VllmConfig, group_spec: Any, opaque: GroupPages, tensors: dict[str, Any], codec: str
+) -> GroupPages:
+    """Attention KV becomes numbers. What stays opaque gets other keys all the same: it is computed on lossy KV."""
+    modules, layout = config.compilation_config.static_forward_context, coded.layout_of(tensors[opaque.names[0]])
+    pages = list(opaque.pages)
+    heads: dict[coded.Heads, list[int]] = {}
+    for layer, name in enumerate(opaque.names):
+        if not coded.stays_exact(backend := modules[name].get_attn_backend().get_name()):
+            layer_spec = getattr(group_spec, "kv_cache_specs", {}).get(name, group_spec)
+            kind, pages[layer] = coded.as_numbers(name, tensors[name], layer_spec, backend, layout)
+            heads.setdefault(kind, []).append(layer)
+    if not heads:
+        return opaque._replace(spec=replace(opaque.spec, variant=f"{opaque.spec.variant} on {codec}"))
+    encoded, window = set(itertools.chain(*heads.values())), opaque.spec.groups[0].window_tokens
+    groups = [LayerGroup(layers, **kind._asdict(), window_tokens=window) for kind, layers in heads.items()]
+    for group in opaque.spec.groups:
+        if exact := [layer for layer in group.layers if layer not in encoded]:
+            groups.append(replace(group, layers=exact))
+    return GroupPages(replace(opaque.spec, groups=groups, layout=layout, codec=codec), opaque.names, pages)
 
 
 def _spec(config: VllmConfig, cache: KVCacheConfig, number: int, names: list[str], pages: list[torch.Tensor]) -> KVSpec:

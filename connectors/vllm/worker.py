@@ -24,10 +24,11 @@ class _Loading(NamedTuple):
 
 
 class Worker:
-    def __init__(self, config: VllmConfig, cache: KVCacheConfig, store: Store) -> None:
+    def __init__(self, config: VllmConfig, cache: KVCacheConfig, store: Store, codec: str | None = None) -> None:
         self._config = config
         self._cache = cache
         self._store = store
+        self._codec = codec
         self._keeps_intact_part = can_keep_part_of_load(cache)
         self._groups: dict[int, KV] = {}
         self._layers: dict[str, int] = {}
@@ -41,7 +42,7 @@ class Worker:
         self._report = Report()
 
     def register(self, tensors: dict[str, Any]) -> None:
-        described = pages.describe(self._config, self._cache, tensors)
+        described = pages.describe(self._config, self._cache, tensors, self._codec)
         self._groups = {number: self._store.attach(each.spec, each.pages) for number, each in described.items()}
         self._layers = {name: layer for each in described.values() for layer, name in enumerate(each.names)}
         # Other layers, such as sparse attention's indexers, read their cache without asking first.

@@ -22,11 +22,13 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import build_kv_host_pool
 from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost, make_dsa_indexer_pool_decl
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
+from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.server_args import ServerArgs
 
 import ucm
 from tests.engines.sglang.test_server import BACKEND
+from tests.support.bounds import CODECS, is_within_bounds, like_kv
 from tests.support.daemon import Daemon
 from tests.support.models import tiny_model
 
@@ -233,6 +235,88 @@ def test_new_weights_behind_an_adapter_of_the_command_line_miss(attach, tmp_path
             hits.append((backend := attach(pool)).batch_exists(KEYS))
             save(backend, pool)
     assert hits == [0, 0, 4]
+
+
+def by_token(pool):
+    """The keys, and any values, as views of [pages, ..., tokens, dim]."""
+    buffer = pool.kv_buffer
+    if pool.layout == "page_unified":
+        return [buffer[:, :, None]] if buffer.ndim == 4 else [side.transpose(3, 4) for side in buffer.unbind(3)]
+    views = {
+        "layer_first": lambda side: side.unflatten(1, (-1, PAGE)).permute(1, 0, 3, 2, 4),
+        "page_first": lambda side: side.unflatten(0, (-1, PAGE)).permute(0, 2, 3, 1, 4),
+        "page_first_direct": lambda side: side.transpose(2, 3),
+        "page_head": lambda side: side.permute(0, 3, 1, 2, 4),
+    }
+    return [views[pool.layout](side) for side in (buffer if hasattr(pool, "head_num") else [buffer])]
+
+
+def in_two_groups_of_heads():
+    (info,) = mha()._buffer_infos
+    place = {"device_capacity_tokens": 4 * PAGE, "start_layer": 0, "end_layer": 3}
+    return MHATokenToKVPoolHost(info, 2, 0, PAGE, "page_unified", pin_memory=False, head_group_num=2, **place)
+
+
+def fill(pool):
+    for seed, side in enumerate(by_token(pool)):
+        side.copy_(like_kv(side.shape, seed))
+    return [side[SAVED] for side in by_token(pool)]
+
+
+def is_near(pool, codec, saved):
+    loaded = [side[LOADED] for side in by_token(pool)]
+    return all(
+        is_within_bounds(codec, not number, exact, lossy) and not torch.equal(exact, lossy)
+        for number, (exact, lossy) in enumerate(zip(saved, loaded, strict=True))
+    )
+
+
+@pytest.mark.parametrize(("codec", "least_gain"), list(zip(CODECS, (1.99, 1.85, 3, 4.9), strict=True)))
+def test_a_codec_encodes_each_layout_and_meets_no_exact_page(attach, daemon, store, codec, least_gain):
+    layouts = ["layer_first", "page_first", "page_first_direct", "page_unified"]
+    pools = [*map(mha, [*layouts, "page_head"]), *map(mla, layouts), in_two_groups_of_heads()]
+    for pool in [*pools, *(mha(layout, v_head_dim=64) for layout in layouts[1:3])]:
+        store.clear()
+        backend, saved = attach(pool, options={"address": daemon.address, "codec": codec}), fill(pool)
+        assert backend.batch_set_v1(KEYS, indices(pool, SAVED)) == [True] * 4
+        assert sum(side.nbytes for side in saved) >= least_gain * store.stats().tiers["host"].used_bytes
+        scramble(pool)
+        assert backend.batch_get_v1(KEYS, indices(pool, LOADED)) == [True] * 4 and is_near(pool, codec, saved)
+        assert attach(pool).batch_exists(KEYS) == 0
+
+
+@pytest.mark.parametrize("layout", ["layer_first", "page_first", "page_first_direct"])
+@pytest.mark.parametrize("make", [mha, mla])
+def test_a_codec_serves_the_copying_calls_too(attach, daemon, make, layout):
+    backend = attach(pool := make(layout), options={"address": daemon.address, "codec": "kivi4"})
+    saved = fill(pool)
+    assert backend.batch_set(KEYS, [pool.get_data_page(page * PAGE) for page in SAVED])
+    loaded = load(backend, pool)
+    assert is_near(pool, "kivi4", saved)
+    assert [page.view(torch.uint8).numpy().tobytes() for page in backend.batch_get(KEYS)] == loaded
+
+
+def test_under_a_codec_windows_are_encoded_and_other_state_is_exact_but_kept_apart(attach, daemon):
+    pools = {PoolName.MAMBA: (state := mamba()), PoolName.SWA: (window := mha())}
+    backend = attach(pool := mla(), pools, options={"address": daemon.address, "codec": "int8"})
+    scramble(state)
+    saved_state, saved_window = contents(state, SAVED), fill(window)
+    backend.batch_set_v2([PoolTransfer(name, indices(each, SAVED), keys=KEYS) for name, each in pools.items()])
+    scramble(state)
+    wanted = [PoolTransfer(name, indices(each, LOADED), keys=KEYS) for name, each in pools.items()]
+    assert backend.batch_get_v2(wanted) == {name: [True] * 4 for name in pools}
+    assert contents(state, LOADED) == saved_state and is_near(window, "int8", saved_window)
+    for codec in (None, "fp8"):
+        other = attach(pool, pools, options={"address": daemon.address, "codec": codec})
+        assert other.batch_get_v2(wanted) == {name: [False] * 4 for name in pools}
+
+
+def test_a_codec_refuses_kv_that_it_does_not_understand(attach, daemon):
+    options = {"address": daemon.address, "codec": "int8"}
+    with pytest.raises(ucm.UnsupportedModelError, match="quantized already"):
+        attach(mha(dtype=torch.float8_e4m3fn), options=options)
+    with pytest.raises(ucm.UnsupportedModelError, match="not a pool of plain attention KV"):
+        attach(mamba(), options=options)
 
 
 def test_a_wrong_option_or_version_is_refused(attach, monkeypatch):

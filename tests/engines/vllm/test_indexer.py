@@ -2,18 +2,21 @@
 
 import copy
 
+import pytest
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 from vllm.v1.kv_cache_interface import KVCacheGroupSpec, KVCacheTensor, UniformTypeKVCacheSpecs, create_kv_cache_views
 
 from tests.engines.vllm.engine import MLA
+from tests.support.bounds import holds_within_bounds
 from ucm.connectors.vllm.messages import Blocks, LoadJob, Plan, SaveJob
 from ucm.connectors.vllm.support import check_engine
 from ucm.connectors.vllm.worker import Worker
 
 
-def test_an_indexers_state_is_restored_before_the_pass_begins(start, checkpoint, store):
+@pytest.mark.parametrize("codec", [None, "int8"])
+def test_an_indexers_state_is_restored_before_the_pass_begins(start, checkpoint, store, codec):
     engine = start(checkpoint("deepseek_v3", **MLA)[0])
     config, cache = engine.core.vllm_config, copy.copy(engine.scheduler.kv_cache_config)
     layers = config.compilation_config.static_forward_context
@@ -28,8 +31,11 @@ def test_an_indexers_state_is_restored_before_the_pass_begins(start, checkpoint,
         raw = torch.randint(256, (8 * spec.page_size_bytes,), dtype=torch.uint8)
         place = KVCacheTensor(len(raw), [name], len(raw), spec.page_size_bytes)
         (tensors[name],) = create_kv_cache_views(raw, spec, 8, layout, place)
+    latents = [name for name, tensor in tensors.items() if codec and tensor.is_floating_point()]
+    for name in latents:
+        tensors[name].normal_()
     check_engine(config, cache)
-    (worker := Worker(config, cache, store)).register(tensors)
+    (worker := Worker(config, cache, store, codec)).register(tensors)
 
     keys = [bytes([number]) * 32 for number in range(3)]
     expected = {name: tensor[[1, 2, 3]].view(torch.uint8) for name, tensor in tensors.items()}
@@ -39,5 +45,8 @@ def test_an_indexers_state_is_restored_before_the_pass_begins(start, checkpoint,
         tensor.fill_(7)
     context = type("Context", (), {"attn_metadata": {}, "cudagraph_runtime_mode": None})
     worker.start_loads(Plan(loads=[LoadJob("loader", {0: Blocks(keys, [6, 4, 5])}, 48, is_async=False)]), context)
-    assert len(tensors) == 6
+    assert len(tensors) == 6 and len(latents) == (3 if codec else 0)
+    for name in latents:
+        lossy = tensors.pop(name)[[6, 4, 5]]
+        assert holds_within_bounds(codec, 576, expected[name].view(lossy.dtype), lossy)
     assert all(torch.equal(tensor[[6, 4, 5]].view(torch.uint8), expected[name]) for name, tensor in tensors.items())
