@@ -126,7 +126,7 @@ def _libc() -> ctypes.CDLL:
 def available_bytes(root: Path = Path("/")) -> int:
     """How much more memory this process can take, by the machine's free memory and its cgroups' limits."""
     machine = _kib_field(root / "proc/meminfo", "MemAvailable")
-    own = _kib_field(root / "proc/self/status", "RssAnon") or 0
+    own = sum(_kib_field(root / "proc/self/status", name) or 0 for name in ("RssAnon", "RssShmem"))
     return min([machine or 1 << 62, *(max(0, limit - own) for limit in _cgroup_limits(root))])
 
 

@@ -155,7 +155,7 @@ class Settings:
         default=0, metadata=_about(partial(_count, low=0, high=65535), "The daemon's port for KV bytes over TCP.")
     )
     idle_exit_s: float = field(
-        default=0, metadata=_about(parse_seconds, "The daemon ends this long after its last client.")
+        default=0, metadata=_about(_seconds_or_zero, "The daemon ends this long after its last client.")
     )
     metrics_listen: str = field(default="", metadata=_about(_text, "HOST:PORT for the daemon's Prometheus metrics."))
     log_format: str = field(

@@ -67,9 +67,16 @@ def test_lru_keeps_its_order_among_more_leaves_than_one_scan_takes():
 def test_a_tight_budget_is_kept_for_blocks_that_come_back():
     budget, chains = WriteBudget(24 * 100), MARKS[:400].reshape(10, 40)  # 100 bytes an hour
     for chain in chains:
-        budget.request(chain)
+        budget.request(chain, 1)
     assert [budget.admit(chain, 1, now_s=0) for chain in chains[:3]] == [40, 10, 0]
-    budget.request(chains[2])
-    budget.request(chains[3])
+    budget.request(chains[2], 1)
+    budget.request(chains[3], 1)
     assert [budget.admit(chain, 1, now_s=0) for chain in chains[2:5]] == [40, 10, 0]
     assert budget.admit(chains[5], 1, now_s=0.75 * 3600) == 25
+
+
+def test_the_ranks_of_a_prompt_get_equal_parts_of_a_tight_budget():
+    budget, ranks = WriteBudget(24 * 100), list(enumerate(MARKS[:80].reshape(2, 40)))
+    for rank, chain in ranks:
+        budget.request(chain, 1, rank)
+    assert [budget.admit(chain, 1, 0, rank) for rank, chain in ranks] == [25, 25]

@@ -41,6 +41,33 @@ def test_an_ended_conversation_goes_first_but_not_what_others_share(open_store, 
     assert [engine.load(keys) for keys in (older, ended, revived, newer)] == [6, 2, 6, 6]
 
 
+def test_an_ended_hint_outlasts_a_pin_and_reaches_blocks_on_their_way_to_disk(open_store, drive):
+    engine = Engine(store := open_store(host_size="8MiB", disk_size="4MiB", policy="lru"))
+    engine.save(older := engine.keys(8, "older"))
+    store.flush()
+    drive.before_write = drive.stall
+    engine.save(ended := engine.keys(64, "ended"))
+    engine.kv.hint(ended, ended=True)
+    drive.heal()
+    store.flush()
+    disk = store._runtime.tiers.disk.tier
+    with engine.kv.pin(ended), engine.kv.pin(older), store._runtime.tiers.lock:
+        assert not disk.evict(1)
+    with store._runtime.tiers.lock:
+        disk.evict(64 * SPEC.block_bytes)
+    store.close()
+    engine = Engine(open_store(disk_size="4MiB"))
+    assert engine.load(older) == 8 and engine.load(ended) < 4
+
+
+def test_what_the_budget_keeps_off_the_disk_reaches_a_remote_right_or_not_at_all(open_store, tmp_path):
+    remote = f"file://{tmp_path}/shared"
+    (tmp_path / "shared").mkdir()
+    with open_store(disk_size="32MiB", disk_write_budget=2 * MIB, remote=remote) as store:
+        (engine := Engine(store)).save(keys := engine.keys(16))
+    assert Engine(open_store(host_size="8MiB", remote=remote)).load(keys) >= 2
+
+
 def test_blocks_expire_unless_others_follow_them_or_they_are_pinned(store):
     engine = Engine(store)
     lasting, brief, pinned, later = (branch(engine, 2, 3, name) for name in range(1, 5))
@@ -169,9 +196,12 @@ def test_a_daemons_host_tier_grows_and_shrinks_under_its_clients(start_daemon, c
 def test_pins_can_keep_a_tier_from_shrinking(start_daemon, connect):
     engine = Engine(store := connect(start_daemon(host_size="2MiB", save_timeout_s=0.2)))
     engine.save(keys := engine.keys(64))
+    engine.save(other := engine.keys(8, "other"))
+    with pytest.raises(ucm.InvalidArgumentError, match="not 96 bytes"):
+        store.configure(host_size=96)
     with engine.kv.pin(keys), pytest.raises(ucm.InvalidArgumentError, match="pins or stalled"):
         store.configure(host_size="512KiB")
-    assert engine.load(keys) == 64 and store.stats().tiers["host"].capacity_bytes == 2 * MIB
+    assert (engine.load(keys), engine.load(other)) == (64, 8) and store.stats().tiers["host"].capacity_bytes == 2 * MIB
 
 
 def test_no_wrong_byte_while_sizes_and_policies_change(start_daemon, connect):
@@ -228,7 +258,7 @@ def test_a_recorded_trace_replays_and_survives_a_cut(open_store, tmp_path):
 
 
 def test_another_file_is_not_taken_for_a_trace(open_store, tmp_path):
-    (path := tmp_path / "notes.txt").write_text("mine")
+    (path := tmp_path / "other.jsonl").write_text(text := '{"timestamp": 0, "input_length": 1, "hash_ids": [1]}')
     with pytest.raises(ucm.InvalidArgumentError, match="other than a trace"):
         open_store(host_size="1MiB", trace_file=path)
-    assert path.read_text() == "mine"
+    assert path.read_text() == text

@@ -58,6 +58,7 @@ class Service:
         """What an embedded store leaves until its next call."""
         with (tiers := self.runtime.tiers).lock:
             tiers.expire()
+        tiers.demand.settle()
 
     def admit(self, tenant: Tenant, blocks: pb.Blocks) -> Batch:
         """For a new transfer."""

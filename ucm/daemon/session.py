@@ -130,10 +130,12 @@ class Session:
     def _begin(self, blocks: pb.Blocks, is_shared: bool) -> Batch:
         require(not (self._inflow or self._lease), "release the last transfer first", StatusCode.FAILED_PRECONDITION)
         require(self._shares_arena or not is_shared, "the arena is not shared with you", StatusCode.PERMISSION_DENIED)
-        require(
-            self._can_map() or not is_shared, "the arena was resized; connect again", StatusCode.FAILED_PRECONDITION
-        )
         return self._service.admit(self._tenant, blocks)
+
+    def _describe_arena(self, arena: fast.Arena) -> None:
+        """After the offsets are chosen, so that it covers them. A refused client closes its connection."""
+        arena.size_bytes, arena.resizes = self._arena.version
+        require(self._can_map(), "the arena was resized; connect again", StatusCode.FAILED_PRECONDITION)
 
     def _can_map(self) -> bool:
         return self._follows_resizes or not self._arena.version[1]
@@ -151,7 +153,7 @@ class Session:
     def _lend(self, lease: TierLease, batch: Batch, layers: range) -> fast.Lease:
         reply = fast.Lease(blocks=lease.count, valid_s=_LEASE_PER_LOAD_TIMEOUT * self._runtime.settings.load_timeout_s)
         self._lease, self._lease_ends_at = (lease, batch, layers), time.monotonic() + reply.valid_s
-        reply.arena.size_bytes, reply.arena.resizes = self._arena.version
+        self._describe_arena(reply.arena)
         for positions, addresses in lease.in_memory:
             reply.positions, reply.offsets = positions.tobytes(), (addresses - self._arena.address).tobytes()
         for run in lease.runs:
@@ -187,7 +189,8 @@ class Session:
             self._is_inflow_shared = request.shared
         room = fast.Room(full=not self._inflow.reserve(request.ahead_blocks))
         if blocks := self._inflow.room:
-            room.arena.size_bytes, room.arena.resizes = self._arena.version
+            if self._is_inflow_shared:
+                self._describe_arena(room.arena)
             room.positions = blocks.positions.tobytes()
             room.offsets = (blocks.addresses - self._arena.address).tobytes() if self._is_inflow_shared else b""
         return room

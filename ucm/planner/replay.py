@@ -53,7 +53,7 @@ def replay(
         result.hit_blocks[number] = hit = hit_blocks(rows)
         chooser.request(Request(marks, rows, _BLOCK_BYTES, trace.block_tokens))
         if budget:
-            budget.request(marks)
+            budget.request(marks, _BLOCK_BYTES)
             admitted = hit + budget.admit(marks[hit:], _BLOCK_BYTES, arrival_s)
             result.refused_blocks += count - admitted
             marks, rows = marks[:admitted], rows[:admitted]

@@ -1,6 +1,7 @@
 """Tells the policies of lookups. That costs more than a lookup does, so it waits until room is needed."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -9,6 +10,8 @@ from ucm.storage_backends.family import Family
 
 MAX_WAITING_LOOKUPS = 256  # beyond either, the oldest go uncounted
 MAX_WAITING_KEYS = 1 << 18
+
+_SETTLE_S = 0.01
 
 
 class Demand:
@@ -27,8 +30,9 @@ class Demand:
                 self._take()
 
     def settle(self) -> None:
-        """Call it without the lock, so that others get their turn between two lookups."""
-        for _ in range(len(self._waiting)):
+        """Tells as many as it can in a short while. Call it without the lock, so that others get their turn."""
+        ends_at = time.thread_time() + _SETTLE_S
+        while self._waiting and time.thread_time() < ends_at:
             with self._lock:
                 if self._waiting:
                     self._tell(*self._take())

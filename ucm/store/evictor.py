@@ -80,19 +80,22 @@ class Evictor:
             self._add(group, own)
 
     def touch(self, rows: Rows) -> None:
-        self._revive(rows)
         for group, own in self._split(rows):
             group.policy.touch(own)
             self._count_use(group, own)
 
     def remove(self, rows: Rows) -> None:
-        self._revive(rows)
+        self.revive(rows)
         for group, own in self._split(rows):
             self._remove(group, own)
 
     def end(self, rows: Rows) -> None:
         """These go before all others, unless they are used again or other blocks follow them."""
         self._ended |= dict.fromkeys(rows[::-1][: _MAX_ENDED_BLOCKS - len(self._ended)].tolist())
+
+    def revive(self, rows: Rows) -> None:
+        for row in rows.tolist() if self._ended else []:
+            self._ended.pop(row, None)
 
     def evict(self, wanted_bytes: int, bytes_freed_by: BytesFreedBy) -> Rows:
         victims = [self._take_ended(wanted_bytes, bytes_freed_by)]
@@ -101,7 +104,7 @@ class Evictor:
                 break
             victims.append(rows := group.policy.evict(wanted_bytes, bytes_freed_by))
             group.held_bytes -= int(self._index.block_bytes(rows).sum())
-            self._revive(rows)
+            self.revive(rows)
         return np.concatenate(victims)
 
     def stats(self, tier_name: str) -> dict[str, PolicyStats]:
@@ -114,25 +117,27 @@ class Evictor:
         return stats
 
     def _take_ended(self, wanted_bytes: int, bytes_freed_by: BytesFreedBy) -> Rows:
-        """Each hint is acted on once. What must stay then is left to the policy."""
+        """Blocks that others follow are left to the policy, unless some of those are only busy for now."""
         victims: list[int] = []
+        tried: list[int] = []
+        is_any_busy = False
         while self._ended and wanted_bytes > 0:
             free, free_bytes = [], 0
             while self._ended and free_bytes < wanted_bytes:
                 row, _ = self._ended.popitem(last=False)
-                if size_bytes := bytes_freed_by(row):
-                    free.append(row)
-                    free_bytes += size_bytes
+                if tiers := self._index.tiers[row]:
+                    tried.append(row)
+                    size_bytes = bytes_freed_by(row) if tiers & self._bit else 0
+                    free += [row] * bool(size_bytes)
+                    free_bytes, is_any_busy = free_bytes + size_bytes, is_any_busy or not size_bytes
             for group, rows in self._split(np.array(free, np.int32)):
                 tails = whole_tails(rows.tolist(), group.policy.leaves.parents, group.policy.leaves.children)
                 self._remove(group, np.array(tails, np.int32))
                 wanted_bytes -= sum(map(bytes_freed_by, tails))
                 victims += tails
+        gone = set(victims)
+        self._ended |= dict.fromkeys(row for row in tried if is_any_busy and row not in gone)
         return np.array(victims, np.int32)
-
-    def _revive(self, rows: Rows) -> None:
-        for row in rows.tolist() if self._ended else []:
-            self._ended.pop(row, None)
 
     def _add(self, group: _Group, rows: Rows) -> None:
         group.policy.add(rows, self._index.parents[rows], marks_of(self._index.keys[rows]))

@@ -103,6 +103,7 @@ class MemoryTier:
 
     def hold(self, family: Family, positions: Int64s, rows: Rows) -> Slots:
         """The blocks' bytes stay as they are until `release`, even if the blocks are deleted."""
+        assert self._offsets[rows].all(), "a block that is not here has no bytes to hold"
         add_at(self._readers, rows, 1)
         self._index.pin(rows)
         self.busy_slots += len(rows)
@@ -128,6 +129,14 @@ class MemoryTier:
         rows = rows[self._index.is_in(rows, self.bit)]
         self.evictor.remove(rows)
         self._vacate(rows)
+
+    def pinned_bytes(self) -> int:
+        """Of the blocks that pins keep here, because no lower tier has them."""
+        index = self._index
+        rows = np.flatnonzero(
+            (self._offsets != 0) & (index.pins > self._readers) & (index.tiers & self._tiers_below == 0)
+        )
+        return int(_slot_bytes(index.block_bytes(rows.astype(np.int32))).sum())
 
     def movable_rows(self) -> Rows:
         """Those that reach beyond the tier's size, and that nobody is reading."""

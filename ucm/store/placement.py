@@ -79,11 +79,11 @@ class Placement:
                     slots, ~index.is_in(slots.rows, self._stored_in) & index.are_of(slots.rows, slots.family)
                 )
                 self._tiers.counters.add("saved_blocks", len(new))
-                if writer:
-                    writer.queue(slots.family, new.rows, just_published=True)
                 if self._tiers.on_saved:
                     self._tiers.on_saved(slots.family, new.rows)
                     self._uploading = np.append(self._uploading, new.rows)
+                if writer:  # last, since it drops from staging what the write budget refuses
+                    writer.queue(slots.family, new.rows, just_published=True)
             else:
                 self._tiers.publish(slots, index.tiers[slots.rows] != 0)
         self.reserved = []

@@ -9,7 +9,7 @@ import numpy as np
 
 from ucm.errors import InvalidArgumentError
 from ucm.settings import check_target
-from ucm.sizes import MIB, format_size
+from ucm.sizes import KIB, MIB, format_size
 from ucm.storage_backends.memory import SharedMapping, available_bytes
 from ucm.store.budgets import check_disk_size
 from ucm.store.index import HOST
@@ -17,6 +17,7 @@ from ucm.store.memory_tier import MemoryTier
 from ucm.store.runtime import Runtime
 from ucm.store.tiers import Tiers
 
+_LEAST_BYTES = 64 * KIB  # less is a unit left out
 _MOVE_BYTES = 64 * MIB
 _RETRY_S = 0.05
 
@@ -30,6 +31,17 @@ def reconfigure(runtime: Runtime, changes: dict[str, Any]) -> None:
                 raise InvalidArgumentError(f"a tier cannot be turned on or off by {name} without a restart")
         check_disk_size(new)
         check_target(new)
+        with tiers.lock:
+            largest_bytes = max((family.block_bytes for family, count in tiers.index.counts() if count), default=0)
+        for name in changes.keys() & {"host_size", "disk_size"}:
+            if (
+                0
+                < changes[name]
+                < (least_bytes := max(_LEAST_BYTES, largest_bytes * (1 if name == "host_size" else 4)))
+            ):
+                raise InvalidArgumentError(
+                    f"{name} must be at least {format_size(least_bytes)}, not {changes[name]} bytes"
+                )
         if new.host_size != old.host_size:
             _resize_host(tiers, new.host_size, new.save_timeout_s)
         runtime.settings = new
@@ -60,7 +72,12 @@ def _resize_host(tiers: Tiers, size_bytes: int, timeout_s: float) -> None:
 def _clear_beyond(tiers: Tiers, tier: MemoryTier, size_bytes: int, timeout_s: float) -> None:
     """The policy says what goes. What it keeps beyond the new end is moved."""
     deadline = time.monotonic() + timeout_s
+    refusal = InvalidArgumentError(
+        f"pins or stalled transfers hold more of the host tier than {format_size(size_bytes)}"
+    )
     with tiers.lock:
+        if not tiers.disk and tier.pinned_bytes() > size_bytes:
+            raise refusal
         tier.extents.limit_bytes = size_bytes
     while True:
         with tiers.lock:
@@ -72,9 +89,7 @@ def _clear_beyond(tiers: Tiers, tier: MemoryTier, size_bytes: int, timeout_s: fl
         elif time.monotonic() < deadline:
             time.sleep(_RETRY_S)
         else:
-            raise InvalidArgumentError(
-                f"pins or stalled transfers hold more of the host tier than {format_size(size_bytes)}"
-            )
+            raise refusal
 
 
 def _move_some(tiers: Tiers, tier: MemoryTier) -> bool:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import threading
 import time
 
@@ -20,6 +21,7 @@ MAX_TRACE_BYTES = GIB
 _MAX_WAITING_LOOKUPS = 256
 _MAX_MODELS = 4096
 _SILENCE_S = 60
+_OWN_START = re.compile(rb'{"timestamp":[\d.]+,"input_length":\d+,"block_size":')
 
 
 class Recorder:
@@ -32,9 +34,11 @@ class Recorder:
         except OSError as error:
             raise InvalidArgumentError(f"cannot write trace_file {path}: {error.strerror}") from error
         self._size_bytes = os.fstat(self._descriptor).st_size
-        if self._size_bytes and os.pread(self._descriptor, len(start := b'{"timestamp":'), 0) != start:
+        if self._size_bytes and not _OWN_START.match(os.pread(self._descriptor, 128, 0)):
             os.close(self._descriptor)
-            raise InvalidArgumentError(f"trace_file {path} holds something other than a trace; name a new file")
+            raise InvalidArgumentError(
+                f"trace_file {path} holds something other than a trace of UCM's; name a new file"
+            )
         self._drop_unfinished_line()
         self._followed: dict[tuple[str, str], tuple[Family, float]] = {}
         self._free_places = threading.Semaphore(_MAX_WAITING_LOOKUPS)

@@ -50,6 +50,7 @@ class Runtime:
         self._transfers: set[Transfer] = set()
         self._process_id = os.getpid()
         self._closed = False
+        self._has_daemon = daemon is not None
         self.reconfiguring = threading.Lock()
         self._recorder = Recorder(settings.trace_file) if settings.trace_file else None
         pool = None
@@ -108,7 +109,8 @@ class Runtime:
         tiers = self.tiers.locate(family, keys, reachable) if self.tiers.memory else np.zeros(len(keys), np.uint8)
         if is_lookup:
             self.note_lookup(family, keys)
-        if self.lower and (start := leading(tiers != 0)) < len(keys):
+        # A daemon's policies learn from whole prompts.
+        if self.lower and (start := 0 if is_lookup and self._has_daemon else leading(tiers != 0)) < len(keys):
             own = tiers[start:]
             tiers[start:] = np.where(own, own, self.lower.locate(family, keys[start:], is_lookup))
         return tiers

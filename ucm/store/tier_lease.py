@@ -63,7 +63,6 @@ class Promotion:
         self._family = family
         self._reserved: list[Slots] = []
         index = tiers.index
-        tiers.demand.settle()
         with tiers.lock:
             self._rows: Rows = index.pin_keys(keys)
             tiers.note_use(self._rows)
@@ -82,6 +81,8 @@ class Promotion:
     def end(self, intact: int, filled: int) -> None:
         """`filled` names the tiers whose room was filled for the `intact` leading blocks."""
         tiers, index = self._tiers, self._tiers.index
+        if self._reserved:
+            tiers.demand.settle()
         with tiers.lock:
             for slots in self._reserved:
                 # After a deletion, a key may stand for other bytes than those that were read.

@@ -112,9 +112,11 @@ class Tiers:
                 evictor.touch(rows[self.index.is_in(rows, bit)])
 
     def note_use(self, rows: Rows) -> None:
-        """Needs the lock. For those who count time, without the policies."""
+        """Needs the lock. For quotas and hints, and not the policies. The rows need not be stored yet."""
         self.quotas.touch(rows)
         self._expiry.touch(rows)
+        for evictor in self._evictors().values():
+            evictor.revive(rows)
 
     def hint(self, family: Family, keys: Keys, ttl_s: float, ended: bool) -> int:
         """Returns how many of the blocks are stored. A `ttl_s` of 0 leaves their time as it is."""
@@ -124,7 +126,7 @@ class Tiers:
             if ttl_s:
                 self._expiry.set(rows, ttl_s)
             for bit, evictor in self._evictors().items() if ended else []:
-                evictor.end(rows[self.index.is_in(rows, bit)])
+                evictor.end(rows[self.index.is_in(rows, bit | HOST * (bit == DISK))])  # or on their way there
         return len(rows)
 
     def expire(self) -> None:

@@ -83,7 +83,8 @@ class WriteBehind:
         due = self._index.tiers[rows] & (HOST | DISK) == HOST
         rows = rows[due if just_published else due & (self._index.write_states[rows] != _QUEUED)]
         if self._budget and len(rows):
-            rows = self._admit(self._budget, family, rows)
+            due_count, rows = len(rows), self._admit(self._budget, family, rows)
+            self._counters.add("disk_blocks_over_budget", (due_count - len(rows)) * just_published)
         if len(rows):
             self._index.write_states[rows] = _QUEUED
             parents = self._index.parents[rows]
@@ -104,7 +105,7 @@ class WriteBehind:
     def request(self, family: Family, marks: Marks, rows: Rows) -> None:
         """Needs the lock. Blocks that the budget kept off the disk get another chance when they are asked for."""
         if self._budget:
-            self._budget.request(marks)
+            self._budget.request(marks, stored_block_bytes(family), family)
             self.queue(family, rows[self._index.are_of(rows, family)], just_published=False)
 
     def wake(self) -> None:
@@ -143,9 +144,8 @@ class WriteBehind:
         is_stranded = (
             parent != NO_ROW and index.tiers[parent] & (HOST | DISK) == HOST and index.write_states[parent] != _QUEUED
         )
-        count = 0 if is_stranded else budget.admit(marks_of(index.keys[rows]), size_bytes, time.monotonic())
+        count = 0 if is_stranded else budget.admit(marks_of(index.keys[rows]), size_bytes, time.monotonic(), family)
         self._paid_bytes += overhead_bytes + count * size_bytes
-        self._counters.add("disk_blocks_over_budget", len(rows) - count)
         index.write_states[rows[count:]] = _IDLE
         if not self._keep_in_host:
             self._host.drop(rows[count:])
