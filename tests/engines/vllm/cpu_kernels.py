@@ -7,8 +7,9 @@ import itertools
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
-from vllm import _custom_ops
+from vllm import __version__, _custom_ops
 from vllm.v1.attention.backends import cpu_attn
+from vllm.v1.worker.block_table import ComputeSlotMappingKernel
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -16,6 +17,10 @@ def map_slots(starts, positions, block_table, slots, block_tokens):
     rows = torch.repeat_interleave(starts.diff().long())
     own = positions[: len(rows)]
     slots[: len(rows)] = block_table[rows, own // block_tokens] * block_tokens + own % block_tokens
+
+
+def launch_map_slots(self, requests, tokens, most_tokens, starts, positions, table, stride, slots, block_tokens, *_):
+    map_slots(starts, positions, table, slots, block_tokens)
 
 
 def write_cache(self, layer, keys, values, cache, slots):
@@ -71,3 +76,5 @@ _custom_ops.mla_decode_kvcache_cpu = decode_latent
 cpu_attn.CPUAttentionBackend.supported_kv_cache_layouts = classmethod(lambda _: None)
 cpu_attn.CPUAttentionBackendImpl.do_kv_cache_update = write_cache
 cpu_attn.CPUAttentionBackendImpl.forward = attend
+if __version__.startswith("0.32"):  # its CPU version of this kernel takes other arguments than it is given
+    ComputeSlotMappingKernel.__call__ = launch_map_slots

@@ -48,7 +48,7 @@ def test_the_v2_runner_gets_no_layerwise_loads(start, monkeypatch):
 
 
 def test_recurrent_state_is_refused(start, checkpoint):
-    folder, _ = checkpoint("lfm2", full_attn_idxs=range(1, 2))
+    folder, _ = checkpoint("lfm2", full_attn_idxs=range(1, 2), conv_dim=128, block_dim=128)
     with pytest.raises(ucm.UnsupportedModelError, match="recurrent layers"):
         start(folder)
 
