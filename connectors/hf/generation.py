@@ -14,6 +14,7 @@ class Result:
     reused_tokens: int = 0  # prompt tokens that were loaded and not computed
     ttft_s: float = 0.0  # from the call to the first token
     kv_bytes: int = 0  # of this sequence, in the model's own memory at the end
+    log_probs: list[float] = field(default_factory=list)  # only from `Runner.log_probs`
 
 
 class Decoder(Protocol):

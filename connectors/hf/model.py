@@ -123,15 +123,26 @@ class Model:
         position_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """The logits after each row's last token, [rows, vocabulary]."""
+        return self.logits(token_ids, cache, 1, attention_mask, position_ids)[:, -1]
+
+    def logits(
+        self,
+        token_ids: list[list[int]],
+        cache: Cache,
+        count: int,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """After each row's last `count` tokens, [rows, count, vocabulary]."""
         if position_ids is None:  # as generate() does: some models count differently by themselves
             start = cache.get_seq_length()
             position_ids = torch.arange(start, start + len(token_ids[0]), device=self.module.device)[None]
-        optional = {"attention_mask": attention_mask, "position_ids": position_ids, "logits_to_keep": 1}
+        optional = {"attention_mask": attention_mask, "position_ids": position_ids, "logits_to_keep": count}
         arguments = {name: value for name, value in optional.items() if name in self._arguments}
         with torch.inference_mode():
             inputs = torch.tensor(token_ids, device=self.module.device)
             output = self.module(input_ids=inputs, use_cache=True, **{self.cache_argument: cache}, **arguments)
-        logits: torch.Tensor = output.logits[:, -1]
+        logits: torch.Tensor = output.logits[:, -count:]
         return logits
 
     def _check_deterministic(self) -> None:
@@ -165,7 +176,7 @@ class Model:
         return shapes
 
     def _check_causal(self) -> None:
-        if not _are_close(self._last_values([1, 2])[:, 0], self._last_values([1, 3])[:, 0]):
+        if not are_close(self._last_values([1, 2])[:, 0], self._last_values([1, 3])[:, 0]):
             raise UnsupportedModelError(
                 f"{type(self.module).__name__} lets tokens see later ones, so no prefix is shared"
             )
@@ -173,7 +184,7 @@ class Model:
     def _probe_padding(self) -> bool:
         mask = torch.tensor([[0, 0, 0, 1, 1]], device=self.module.device)
         padded = self._last_values([3, 3, 3, 1, 2], mask, (mask.cumsum(1) - 1).clamp(min=0))
-        return "position_ids" in self._arguments and _are_close(padded[:, 3:], self._last_values([1, 2]))
+        return "position_ids" in self._arguments and are_close(padded[:, 3:], self._last_values([1, 2]))
 
     def _last_values(self, tokens: list[int], *mask_and_positions: torch.Tensor) -> torch.Tensor:
         """Of the last layer, [kv_heads, tokens, value_dim]."""
@@ -198,7 +209,7 @@ class Model:
         return KVSpec(name, *sizes, first.dtype, self._block_tokens, groups=groups, weights=weights.digest(self.module))
 
 
-def _are_close(one: torch.Tensor, other: torch.Tensor) -> bool:
+def are_close(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Up to rounding, which differs with the shape of a batch."""
     tolerance = max(1e-3, 16 * torch.finfo(one.dtype).eps)
     return bool((one.float() - other.float()).norm() <= tolerance * other.float().norm())

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import copy
+import itertools
 import time
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
@@ -10,14 +12,20 @@ import numpy as np
 import torch
 
 from ucm import checks
+from ucm.compression import Compress, Guard
+from ucm.compression.entries import LayerTraits
 from ucm.connectors.hf import generation
 from ucm.connectors.hf.buffers import Allocator
 from ucm.connectors.hf.cache import UCMCache
+from ucm.connectors.hf.compressed import CompressedCache
+from ucm.connectors.hf.compressing import CompressingDecoder, SampledDecoder
+from ucm.connectors.hf.compressor import Compressor
 from ucm.connectors.hf.exact import ExactDecoder
 from ucm.connectors.hf.generation import Decoder, Prompt, Result
-from ucm.connectors.hf.model import Model
+from ucm.connectors.hf.model import KVLayout, Model
 from ucm.connectors.hf.sampling import Sampler
 from ucm.connectors.hf.sequence import Context
+from ucm.connectors.hf.traits import read_traits
 from ucm.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.keys import label_bytes, pack_tokens
 from ucm.spec import KVSpec
@@ -25,6 +33,7 @@ from ucm.store.cost import CostModel
 from ucm.store.store import Store
 
 _MAX_NEW_TOKENS = 1 << 24
+_SCORED_AT_ONCE = 256  # tokens, each of which has a row of logits
 
 
 class Runner:
@@ -34,7 +43,15 @@ class Runner:
     whose last is the question. Decoding is greedy unless `temperature`, `top_k` or `top_p` is given.
     """
 
-    def __init__(self, model: Any, store: Store, *, block_tokens: int = 16) -> None:
+    def __init__(
+        self,
+        model: Any,
+        store: Store,
+        *,
+        block_tokens: int = 16,
+        compress: Compress | None = None,
+        guard: Guard | None = None,
+    ) -> None:
         if not hasattr(store, "attach"):
             raise InvalidArgumentError(f"store must come from ucm.open(), not be a {type(store).__name__}")
         self._model = Model(model, block_tokens)
@@ -47,6 +64,14 @@ class Runner:
             for n, layer in enumerate(layout.layers)
         ]
         store.attach(layout.spec, empty)  # refuses now a store that could not hold this model's blocks
+        self._traits: list[tuple[KVLayout, list[LayerTraits]]] = []  # at most one; copies of the runner share it
+        self._set_options(compress, guard)
+
+    def with_options(self, *, compress: Compress | None = None, guard: Guard | None = None) -> "Runner":
+        """Another runner of the same model and store, without hashing the weights again."""
+        other = copy.copy(self)
+        other._set_options(compress, guard)
+        return other
 
     @property
     def spec(self) -> KVSpec:
@@ -68,7 +93,7 @@ class Runner:
             raise InvalidArgumentError(f"prompts must be a list, not {type(prompts).__name__}")
         longest = max((sum(map(len, _parts(prompt))) for prompt in prompts), default=0)
         max_new_tokens = checks.whole_number("max_new_tokens", max_new_tokens, 0, _MAX_NEW_TOKENS)
-        together = len(prompts) and self._model.can_pad(longest + max_new_tokens)
+        together = len(prompts) and not self._compress and self._model.can_pad(longest + max_new_tokens)
         results = []
         for batch in [prompts] if together else [[prompt] for prompt in prompts]:
             some, tokens = self._start(batch, max_new_tokens, **options)
@@ -86,8 +111,29 @@ class Runner:
 
         return only_tokens()
 
-    def cache(self, input_ids: Any, attention_mask: Any = None, *, salt: str | bytes | None = None) -> UCMCache:
-        """A cache for your own `model.generate` with these same inputs. A batch is padded on the left."""
+    def log_probs(self, prompt: Any, *, salt: str | bytes | None = None) -> Result:
+        """Rates the last part behind the others: `log_probs` has one for each of its tokens but the first."""
+        *parts, scored = _parts(prompt)
+        self._model.check_tokens(tokens := [*itertools.chain(*parts), *scored], 0)
+        context, result = self._context(salt), Result()
+        compressor = self._compressor(len(tokens)) or Compressor.of(Compress(), self._model, self._read_traits())
+        with CompressedCache(context, compressor) as cache:
+            if any(parts):
+                cache._read_context(parts, needs_logits=False)
+            for start in range(0, len(scored) - 1, _SCORED_AT_ONCE):
+                some = scored[start : start + _SCORED_AT_ONCE + 1]
+                rated = cache._feed(some[:-1], len(some) - 1).float().log_softmax(-1)
+                result.log_probs += rated[range(len(rated)), some[1:]].tolist()
+        result.reused_tokens, result.kv_bytes = cache.reused_tokens, cache.kv_bytes
+        return result
+
+    def cache(
+        self, input_ids: Any, attention_mask: Any = None, *, salt: str | bytes | None = None, question_tokens: int = 1
+    ) -> UCMCache | CompressedCache:
+        """A cache for your own `model.generate` with these same inputs. A batch is padded on the left.
+
+        A runner that compresses takes one row, and reads and compresses all but its last `question_tokens` now.
+        """
         rows = _parts(input_ids)
         masks = [[1] * len(row) for row in rows] if attention_mask is None else _mask_rows(attention_mask)
         if {len(row) for row in rows + masks} != {len(rows[0])} or len(masks) != len(rows):
@@ -99,7 +145,15 @@ class Runner:
             raise UnsupportedModelError("padding changes this model's KV; give it rows of equal length")
         for prompt in prompts:
             self._model.check_tokens(prompt, 1)
-        return UCMCache(self._context(salt), prompts)
+        if not (compressor := self._compressor(len(prompts[0]))):
+            return UCMCache(self._context(salt), prompts)
+        if len(prompts) > 1:
+            raise InvalidArgumentError("a compressed cache takes one row")
+        question_tokens = checks.whole_number("question_tokens", question_tokens, 1, len(prompts[0]))
+        with CompressedCache(self._context(salt), compressor) as cache:
+            if context_tokens := prompts[0][:-question_tokens]:
+                cache._read_context([context_tokens], needs_logits=False)
+        return cache
 
     def _start(
         self,
@@ -126,7 +180,45 @@ class Runner:
         return results, generation.generate(decoder, results, max_new_tokens, self._model.end_tokens, started_at)
 
     def _decoder(self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int) -> Decoder:
-        return ExactDecoder(context, prompts, sampler, max_new_tokens)
+        if not (compressor := self._compressor(sum(map(len, prompts[0])) + max_new_tokens)):
+            return ExactDecoder(context, prompts, sampler, max_new_tokens)
+        if not (self._guard and self._guard._takes_sample()):
+            return CompressingDecoder(context, compressor, prompts[0], sampler)
+
+        def answer_exactly() -> list[int]:
+            return self.with_options().generate(prompts[0], max_new_tokens, salt=context.salt).tokens
+
+        return SampledDecoder(context, compressor, prompts[0], sampler, self._guard, answer_exactly)
+
+    def _set_options(self, compress: Compress | None, guard: Guard | None) -> None:
+        if not isinstance(compress, Compress | None) or not isinstance(guard, Guard | None):
+            raise InvalidArgumentError("compress must be a ucm.compression.Compress, and guard a Guard")
+        if guard and not compress:
+            raise InvalidArgumentError("a guard watches compression: give `compress` too")
+        self._compress, self._guard = compress, None
+        self._compressor(0)  # refuses now what cannot work
+        if guard and compress:
+            guard._watch(compress)
+        self._guard = guard
+
+    def _compressor(self, tokens: int) -> Compressor | None:
+        """For a sequence of this length. None if it is to be exact."""
+        setting = self._guard._setting if self._guard else self._compress
+        if not setting or setting._changes_nothing:
+            return None
+        if tokens > self._model.reusable_tokens:
+            limit = self._model.reusable_tokens
+            raise UnsupportedModelError(
+                f"past {limit} tokens this model rotates all keys anew, so it cannot be compressed"
+            )
+        return Compressor.of(setting, self._model, self._read_traits())
+
+    def _read_traits(self) -> list[LayerTraits]:
+        layout = self._model.layout()
+        if not (known := [traits for its_layout, traits in self._traits if its_layout is layout]):
+            self._traits[:] = [(layout, traits := read_traits(self._model, layout))]
+            return traits
+        return known[0]
 
     def _context(self, salt: str | bytes | None) -> Context:
         return Context(

@@ -25,9 +25,20 @@ def test_a_second_generate_reuses_the_first_however_the_file_was_saved(tmp_path)
     assert ucm_json("stat")["blocks"] >= int(reused) // 16
 
 
+def test_a_compressed_context_serves_another_question_in_another_process(tmp_path):
+    (context := tmp_path / "note.txt").write_text("The vault's code is 7319. " + "Nothing else matters much. " * 20)
+    (settings := tmp_path / "compress.toml").write_text('["*SmolLM2*"]\npreset = "document-qa"')
+    arguments = ["generate", "--context", context, "--max-new-tokens", 12, "--compress"]
+    first = ucm_json(*arguments, "document-qa", "Does anything matter?")
+    second = ucm_json(*arguments, settings, "What is the vault's code?")
+    assert first["reused_tokens"] == 0 and second["reused_tokens"] > 120 and "7319" in second["text"]
+    assert second["kv_bytes"] < 0.3 * second["prompt_tokens"] * 30 * 3 * 128 * 4
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        (["--compress", "kvzip,ratio=2"], "from 0 to below 1"),
         (["--context", "missing.txt"], "cannot read missing.txt"),
         (["--context", "/dev/null"], "is empty"),
         (["--model", "/no/such/model"], "cannot load the model"),

@@ -1,5 +1,7 @@
 """`ucm generate`: one answer from a real model, through the cache."""
 
+import itertools
+import operator
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -13,7 +15,7 @@ from ucm.cli.options import connect_flag, json_flag, model_flags, setting_flags,
 from ucm.cli.output import print_json, printable
 from ucm.daemon.connect import connect_with
 from ucm.settings import Settings
-from ucm.sizes import MIB
+from ucm.sizes import MIB, format_size
 from ucm.store.store import Store
 from ucm.text_files import read_text
 
@@ -38,6 +40,12 @@ _MAX_TEXT_BYTES = 16 * MIB
 @click.option("--seed", type=int)
 @click.option("--salt", help="Share KV only with calls that give the same text here.")
 @click.option("--raw", is_flag=True, help="Do not wrap the text in the model's chat template.")
+@click.option(
+    "--compress",
+    metavar="SETTING",
+    help="Compress the context before the prompt is read: a method, format or preset with any NAME=VALUE, such as "
+    "kvzip,ratio=0.75; or a TOML file with settings for each model.",
+)
 @connect_flag
 @json_flag
 @setting_flags
@@ -49,6 +57,7 @@ def generate(
     device: str,
     dtype: str,
     raw: bool,
+    compress: str | None,
     address: str | None,
     as_json: bool,
     **options: Any,
@@ -66,6 +75,7 @@ def generate(
     if not all(contexts):
         raise click.UsageError(f"{context_files[contexts.index('')]} is empty")
     text = "\n\n".join([*contexts, prompt])
+    setting = None if compress is None else _compression(compress, model)
     with connect_with(settings, address) if address else Store(with_default_store(settings)) as store:
         tokenizer = models.load_tokenizer(model)
         tokens = models.prompt_tokens(tokenizer, text, as_chat=not raw)
@@ -76,14 +86,32 @@ def generate(
 
         from ucm.connectors.hf import Runner
 
-        result = Runner(loaded, store).generate(tokens, on_token=None if as_json else _printer(tokenizer), **options)
+        parts = [tokens]
+        if setting and contexts:  # they end where their tokens depend on what follows
+            alone = models.prompt_tokens(tokenizer, "\n\n".join(contexts), as_chat=not raw)
+            shared = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, tokens, alone)))
+            parts = [tokens[:shared], tokens[shared:]]
+        runner = Runner(loaded, store, compress=setting)
+        result = runner.generate(parts, on_token=None if as_json else _printer(tokenizer), **options)
     if as_json:
         answer = tokenizer.decode(result.tokens, skip_special_tokens=True)
-        print_json({"text": answer, "prompt_tokens": len(tokens)} | asdict(result))
+        figures = {name: value for name, value in asdict(result).items() if name != "log_probs"}
+        print_json({"text": answer, "prompt_tokens": len(tokens)} | figures)
     else:
         click.echo()
         reused = f"{result.reused_tokens:,} of {len(tokens):,} prompt tokens reused"
+        reused += f"; {format_size(result.kv_bytes)} of KV held" if setting else ""
         click.echo(f"[{reused}; first token after {result.ttft_s:.2f} s]", err=True)
+
+
+def _compression(given: str, model: str) -> Any:
+    from ucm.compression import Compress
+
+    if not given.lower().endswith(".toml"):
+        return Compress.parse(given)
+    if (setting := Compress.from_file(given, model)) is None:
+        raise click.UsageError(f'no table in {given} matches {model}; an empty ["*"] leaves other models exact')
+    return setting
 
 
 def _printer(tokenizer: Any) -> Callable[[int], None]:

@@ -1,0 +1,116 @@
+"""One sequence on compressed KV: from the store if it is there, and otherwise computed, compressed and stored."""
+
+import itertools
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+
+from ucm.compression.entries import PADDING
+from ucm.compression.kv import ENTROPY_QUERIES, CompressedKV
+from ucm.compression.scorers.kvzip import KVzip
+from ucm.connectors.hf.buffers import Allocator
+from ucm.connectors.hf.compressor import Compressor
+from ucm.connectors.hf.contexts import StoredContexts, Tensors
+from ucm.connectors.hf.generation import Prompt
+from ucm.connectors.hf.sequence import Context, StoredSequence
+from ucm.connectors.hf.tap import TappedCache
+from ucm.errors import InvalidArgumentError
+
+
+class CompressedCache(TappedCache):
+    """From `runner.cache(input_ids)` of a runner that compresses. Nothing that is fed to it later is stored."""
+
+    def __init__(self, context: Context, compressor: Compressor) -> None:
+        self.reused_tokens = 0
+        self._context = context
+        self._compressor = compressor
+        self._kv = kv = CompressedKV(compressor.setting, compressor.traits, context.layout.device)
+        self._unsaved: tuple[StoredContexts, Tensors] | None = None
+        super().__init__(len(compressor.traits), kv.attend, lambda: kv.seen_tokens)
+
+    @property
+    def kv_bytes(self) -> int:
+        return self._kv.held_bytes
+
+    def positions(self, layer: int) -> list[list[int]]:
+        """Of the entries that each of the layer's KV heads holds."""
+        return [head[head != PADDING].tolist() for head in self._kv.layers[layer].positions]
+
+    def close(self) -> None:
+        """Stores the context, if that is still to do."""
+        if unsaved := self._unsaved:
+            self._unsaved = None
+            unsaved[0].save(unsaved[1])
+
+    def __enter__(self) -> "CompressedCache":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise InvalidArgumentError("a compressed cache cannot be reset, cropped or reordered; make a new one")
+
+    reset = crop = reorder_cache = batch_repeat_interleave = batch_select_indices = _refuse
+
+    def _read_context(self, parts: Prompt, needs_logits: bool) -> torch.Tensor | None:
+        """Returns the logits behind it, if they are needed. Compression does not change them."""
+        kv, setting, tokens = self._kv, self._compressor.setting, list(itertools.chain(*parts))
+        # Under a cap alone, what is held after some parts does not depend on those that follow.
+        is_chat = setting._is_capped and not setting._removed
+        parts = [part for part in parts if part] if is_chat else [tokens]
+        stored = StoredContexts(self._context, self._compressor, parts, needs_logits)
+        count, tensors = stored.load(may_be_shorter=is_chat)
+        logits, kv.context_tokens = tensors.pop("logits", None), 0 if is_chat else len(tokens)
+        if count:
+            self.reused_tokens = sum(map(len, parts[:count]))
+            kv.restore(tensors, self.reused_tokens)
+        if count == len(parts):
+            return logits
+        if not (setting._is_capped or setting.prefill_block):
+            needed = max(1, setting._scorer.queries_needed, ENTROPY_QUERIES * (setting.layers == "entropy"))
+            self._start_on_exact_prefix(tokens, len(tokens) - needed)
+        for part in parts[count:] if is_chat else [tokens[kv.seen_tokens :]]:
+            logits = self._feed(part)
+        self._replay(tokens)
+        self._unsaved = stored, kv.tensors() | ({"logits": logits} if needs_logits and logits is not None else {})
+        return logits
+
+    def _feed(self, tokens: list[int], logit_rows: int = 1) -> torch.Tensor:
+        """The logits behind the last `logit_rows` tokens. Passes are cut so that no cap is passed."""
+        model, start, logits = self._context.model, 0, []
+        while start < len(tokens):
+            stop = min(len(tokens), start + self._kv.pass_tokens())
+            wanted = min(stop - start, stop - (len(tokens) - logit_rows))
+            rows = model.logits([tokens[start:stop]], self, max(1, wanted))[0]
+            logits += [rows] * (wanted > 0)
+            start = stop
+        return torch.cat(logits)
+
+    def _start_on_exact_prefix(self, tokens: list[int], most_tokens: int) -> None:
+        """A hit brings no queries, so the tokens whose queries the scorer needs are computed all the same."""
+        context, kv = replace(self._context, allocator=Allocator()), self._kv  # the runner's would keep the memory
+        exact = StoredSequence(context, tokens, shares_prefix=True)
+        if (count := min(exact.stored_tokens, most_tokens)) > 0:
+            buffers = context.allocator.allocate(context.layout, 1, count)
+            exact.start_load(buffers, count)
+            exact.await_layer(len(buffers) - 1)
+            for layer, buffer in zip(kv.layers, buffers, strict=True):
+                layer.append(buffer[0, :, :count], 0)
+            self.reused_tokens, kv.seen_tokens = exact.reused_tokens, count
+        layers = kv.layers
+
+        def save_exact() -> None:
+            exact.save_all([layer.tail[None] for layer in layers], tokens)
+            exact.let_go()
+
+        kv.before_loss = save_exact
+
+    def _replay(self, tokens: list[int]) -> None:
+        setting = self._compressor.setting
+        if isinstance(setting._scorer, KVzip) and setting._removed:
+            for chunk, replay in setting._scorer.replays(tokens, self._compressor.wording):
+                self._kv.replayed = chunk
+                self._context.model.forward([replay], self)
+            self._kv.end_replays()

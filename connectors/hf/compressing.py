@@ -1,0 +1,112 @@
+"""Decoding on compressed KV, and the guard's uncompressed control."""
+
+import itertools
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from ucm.compression.entries import Entries
+from ucm.compression.guard import Guard, Sample
+from ucm.compression.settings import Compress
+from ucm.connectors.hf.compressed import CompressedCache
+from ucm.connectors.hf.compressor import Compressor
+from ucm.connectors.hf.generation import Prompt, Result
+from ucm.connectors.hf.sampling import Sampler
+from ucm.connectors.hf.sequence import Context
+
+_log = logging.getLogger(__name__)
+
+_COMPARED_TOKENS = 32
+
+
+class CompressingDecoder:
+    """For one prompt. All its parts but the last are the context; a prompt of one part is all context."""
+
+    def __init__(self, context: Context, compressor: Compressor, prompt: Prompt, sampler: Sampler) -> None:
+        self._context = context
+        self._compressor = compressor
+        self._prompt = prompt
+        self._sampler = sampler
+        self._cache = CompressedCache(context, compressor)
+        has_question = bool(prompt[-1]) and any(prompt[:-1])
+        self._context_parts, self._question = (prompt[:-1], prompt[-1]) if has_question else (prompt, [])
+
+    def prefill(self, row: int) -> int:
+        logits = self._cache._read_context(self._context_parts, needs_logits=not self._question)
+        return self._choose(self._cache._feed(self._question) if self._question or logits is None else logits)
+
+    def step(self, last_tokens: list[int]) -> list[list[int]]:
+        self._cache.close()  # behind the first token
+        return [[self._choose(self._cache._feed(last_tokens))]]
+
+    def finish(self, results: list[Result]) -> None:
+        self._cache.close()
+        results[0].reused_tokens, results[0].kv_bytes = self._cache.reused_tokens, self._cache.kv_bytes
+
+    def _choose(self, logits: torch.Tensor) -> int:
+        return self._sampler(logits)[0]
+
+
+class SampledDecoder(CompressingDecoder):
+    """At its end, an uncompressed control reads the same tokens, and the last of them are compared."""
+
+    def __init__(
+        self,
+        context: Context,
+        compressor: Compressor,
+        prompt: Prompt,
+        sampler: Sampler,
+        guard: Guard,
+        answer_exactly: Callable[[], list[int]],
+    ) -> None:
+        super().__init__(context, compressor, prompt, sampler)
+        self._guard = guard
+        self._answer_exactly = answer_exactly
+        self._outputs: dict[int, torch.Tensor] = {}  # by layer
+        self._likeliest: list[int] = []
+        self._cache._kv.watcher = self._remember
+
+    def finish(self, results: list[Result]) -> None:
+        super().finish(results)
+        answer, self._cache._kv.watcher = results[0].tokens, None
+        tokens = [*itertools.chain(*self._prompt), *answer[:-1]]
+        count = min(_COMPARED_TOKENS, len(self._question) + len(answer) - 1)
+        if not answer or count < 1 or len(tokens) != self._cache.get_seq_length():
+            return
+        try:
+            self._guard._add(self._compressor.setting, self._compare(tokens, count, answer))
+        except Exception:  # the control may not fit in memory, and the user's functions may fail
+            _log.exception("the guard's sample was dropped")
+
+    def _choose(self, logits: torch.Tensor) -> int:
+        self._likeliest.append(int(logits.argmax()))
+        return super()._choose(logits)
+
+    def _remember(self, layer: int, entries: Entries, queries: torch.Tensor, output: torch.Tensor) -> None:
+        both = torch.cat([self._outputs.get(layer, output[:, :, :0]), output[:, :, -_COMPARED_TOKENS:]], 2)
+        self._outputs[layer] = both[:, :, -_COMPARED_TOKENS:]
+
+    def _compare(self, tokens: list[int], count: int, answer: list[int]) -> Sample:
+        errors, evicted = [], []
+
+        def measure(layer: int, entries: Entries, queries: torch.Tensor, output: torch.Tensor) -> None:
+            error = (self._outputs[layer][:, :, -count:].float() - output.float()).norm() / output.float().norm()
+            held = self._cache._kv.layers[layer].positions
+            is_gone = torch.stack([~torch.isin(*pair) for pair in zip(entries.positions, held, strict=True)])
+            errors.append(float(error.nan_to_num()))
+            evicted.append(float((entries.attention(queries) * is_gone[:, None, None]).sum(-1).mean()))
+
+        control = CompressedCache(self._context, replace(self._compressor, setting=Compress()))
+        control._start_on_exact_prefix(tokens, len(tokens) - count)
+        if before := tokens[control.get_seq_length() : -count]:
+            control._feed(before)
+        control._kv.watcher = measure
+        theirs = control._feed(tokens[-count:], min(count, len(answer))).argmax(-1).tolist()
+        if score := self._guard._score:
+            return Sample(
+                errors, evicted, float(score(self._prompt, answer)), float(score(self._prompt, self._answer_exactly()))
+            )
+        agreed = sum(one == other for one, other in zip(theirs, self._likeliest[-len(theirs) :], strict=True))
+        return Sample(errors, evicted, agreed / len(theirs), 1.0)

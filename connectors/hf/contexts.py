@@ -1,0 +1,47 @@
+"""Compressed contexts in the store. They are records, so no lookup of exact blocks can meet them."""
+
+import contextlib
+import json
+from dataclasses import asdict
+
+import safetensors.torch
+import torch
+
+from ucm.connectors.hf.compressor import Compressor
+from ucm.connectors.hf.generation import Prompt
+from ucm.connectors.hf.sequence import Context
+from ucm.errors import UCMError
+from ucm.keys import digest_of, label_bytes, pack_tokens
+
+_FORMAT = b"compressed-context-1"  # a change of the tensors' names or meaning needs another
+_TURNS_TRIED = 16
+
+Tensors = dict[str, torch.Tensor]
+
+
+class StoredContexts:
+    """A store that cannot take or give a record is a miss."""
+
+    def __init__(self, context: Context, compressor: Compressor, parts: Prompt, has_logits: bool) -> None:
+        setting, self._device = compressor.setting, context.layout.device
+        described = asdict(setting) | {"options": asdict(setting._scorer), "ratio": setting._removed}
+        described |= {"layers": setting._layer_budgets, "wording": compressor.wording, "logits": has_logits}
+        key = digest_of(_FORMAT, json.dumps(described, sort_keys=True).encode(), label_bytes("salt", context.salt))
+        self._records = context.store.records(context.layout.spec)
+        self._keys: list[bytes] = []  # for each run of leading parts
+        for part in parts:
+            self._keys.append(key := digest_of(key, pack_tokens(part)))
+
+    def load(self, may_be_shorter: bool) -> tuple[int, Tensors]:
+        """The longest stored run of parts, and its tensors."""
+        with contextlib.suppress(UCMError):
+            for count, key in list(enumerate(self._keys, 1))[::-1][: _TURNS_TRIED if may_be_shorter else 1]:
+                if (record := self._records.get(key)) is not None:
+                    named = safetensors.torch.load(bytes(record))
+                    return count, {name: tensor.to(self._device, copy=True) for name, tensor in named.items()}
+        return 0, {}
+
+    def save(self, tensors: Tensors) -> None:
+        with contextlib.suppress(UCMError):
+            own = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+            self._records.put(self._keys[-1], safetensors.torch.save(own))

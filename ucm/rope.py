@@ -1,0 +1,28 @@
+"""Rotary position embedding, as a pure rotation."""
+
+import torch
+
+
+class Rope:
+    """Channels pair up by halves, or side by side if `is_interleaved`. Those beyond the frequencies do not turn."""
+
+    def __init__(self, frequencies: torch.Tensor, width: int, is_interleaved: bool = False) -> None:
+        count = len(frequencies)
+        firsts = torch.arange(count, device=frequencies.device) * (2 if is_interleaved else 1)
+        seconds = firsts + (1 if is_interleaved else count)
+        self.partners = torch.arange(width, device=frequencies.device)
+        self.partners[firsts], self.partners[seconds] = seconds, firsts
+        self._signed = torch.zeros(width, device=frequencies.device)  # radians for each position
+        self._signed[firsts], self._signed[seconds] = -frequencies.float(), frequencies.float()
+
+    def tables(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The weights of each channel and of its partner, [..., width] each."""
+        angles = positions[..., None].float() * self._signed
+        return angles.cos(), angles.sin()
+
+    def rotate(self, vectors: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """[..., tokens, width], in float32. Negative positions undo a rotation."""
+        return self.mix(vectors, *self.tables(positions))
+
+    def mix(self, vectors: torch.Tensor, own: torch.Tensor, partner: torch.Tensor) -> torch.Tensor:
+        return torch.addcmul(vectors * own, vectors.gather(-1, self.partners.expand(vectors.shape)), partner)
