@@ -53,7 +53,8 @@ def main() -> int:
         sys.exit(f"Nothing was checked: {reason}.")
     disk = ["--disk-path", str(options.disk_path.resolve())] if options.disk_path else []
     run("ucm", "doctor", *disk)
-    steps = [run("pytest", "-m", "gpu"), run("pytest", "tests/transfer/test_executors.py")]
+    kernel_tests = ["tests/transfer/test_executors.py", "tests/compression/test_expected_attention.py"]
+    steps = [run("pytest", "-m", "gpu"), run("pytest", *kernel_tests)]
     with tempfile.TemporaryDirectory() as model:
         save_random_model(model)
         on_gpu = ["--device", "cuda", "--dtype", "bfloat16", "--model", model, "--context-tokens", "32768"]

@@ -223,3 +223,12 @@ def test_partial_interleaved_and_windowed_models_work(open_store, architecture):
     )
     capped = runner.with_options(compress=Compress("expected-attention", max_tokens=1000))
     assert capped.generate([CONTEXT, QUESTION], 6).tokens == plain_greedy(model, CONTEXT + QUESTION, 6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", SCORERS)
+def test_a_gpu_keeps_what_a_cpu_keeps_and_stores_it(compressing, open_store, method):
+    runner = Runner(tiny_model().cuda(), open_store(host_size="64MiB"), compress=Compress(method, quantize="int8"))
+    here, there = (itertools.chain(*kept_by(each)) for each in (compressing(method), runner))
+    assert all(len({*one} ^ {*other}) <= 4 for one, other in zip(here, there, strict=True))
+    assert runner.generate([CONTEXT, QUESTION], 4).reused_tokens == 200

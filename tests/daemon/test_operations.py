@@ -5,7 +5,7 @@ import sys
 
 from tests.support.cli import run_ucm, ucm_json
 from tests.support.engine import SPEC, Engine
-from tests.support.faults import ROOT
+from tests.support.faults import ROOT, eventually
 from ucm.settings import read_settings
 
 
@@ -45,3 +45,15 @@ def test_the_commands_work_through_a_daemon(start_daemon, connect):
 
 def test_the_example_settings_are_valid():
     assert read_settings({}, ROOT / "examples/deploy/ucm.toml").listen == "unix:///run/ucm/ucm.sock"
+
+
+def test_a_hit_from_disk_counts_once_though_the_daemon_then_promotes_it(start_daemon, connect):
+    daemon = start_daemon(host_size="8MiB", disk_size="32MiB")
+    engine = Engine(store := connect(daemon))
+    engine.save(keys := engine.keys(4))
+    store.flush()
+    daemon.kill()
+    daemon.start()
+    assert Engine(store := connect(daemon)).load(keys) == 4
+    eventually(lambda: store.stats().counters["promoted_blocks"] == 4 and not store.stats().pinned_blocks)
+    assert store.stats().counters["loaded_blocks_disk"] == 4

@@ -34,6 +34,7 @@ class Load:
         self._family = parts[0].family
         self._runtime = runtime
         self._layers = layers
+        self._is_counted = bool(parts[0].pages or outlet)  # a prefetch serves nobody yet
         self._wanted = parts[0].first + len(parts[0].keys)
         self._windows = [(part.first, part.window_blocks) for part in parts if part.first]
         self._deletions = runtime.tiers.deletions  # from before any lease
@@ -95,7 +96,7 @@ class Load:
     def _lease(self, part: Part, reachable: int, route: Route) -> list[Lease]:
         """The leading blocks from this process's own tiers, and the rest from below."""
         tiers, lower = self._runtime.tiers, self._runtime.lower
-        own = TierLease(tiers, part.family, part.keys, reachable) if tiers.memory else Lease()
+        own = TierLease(tiers, part.family, part.keys, reachable, self._is_counted) if tiers.memory else Lease()
         if not lower or own.count == len(part.keys) or not part.own_layers(self._layers):
             return [own]
         return [own, lower.lease(part, own.count, part.own_layers(self._layers), route.device)]

@@ -13,8 +13,9 @@ from ucm.store.tiers import Tiers
 class TierLease(Lease):
     """Holds each of the leading stored blocks in the fastest of the `reachable` tiers that has it."""
 
-    def __init__(self, tiers: Tiers, family: Family, keys: Keys, reachable: int) -> None:
+    def __init__(self, tiers: Tiers, family: Family, keys: Keys, reachable: int, is_counted: bool = True) -> None:
         super().__init__()
+        self._is_counted = is_counted
         self._tiers = tiers
         self._held: list[Slots] = []
         index = tiers.index
@@ -42,7 +43,7 @@ class TierLease(Lease):
         self._tiers.disk.writer.wake()
 
     def end(self, intact: int) -> None:
-        tiers = self._tiers
+        tiers, intact = self._tiers, intact * self._is_counted
         with tiers.lock:
             for slots in self._held:
                 slots.tier.release(slots)

@@ -17,7 +17,7 @@ _FLAGS = """
     --device cpu --dtype float32 --attention-backend torch_native --sampling-backend pytorch --grammar-backend none
     --context-length 1024 --max-total-tokens 2048 --max-running-requests 4 --page-size 32 --disable-overlap-schedule
     --skip-server-warmup --enable-metrics --enable-hierarchical-cache --hicache-io-backend direct
-    --hicache-storage-backend dynamic --hicache-storage-prefetch-policy wait_complete
+    --hicache-ratio 2 --hicache-storage-backend dynamic --hicache-storage-prefetch-policy wait_complete
 """
 
 
