@@ -3,6 +3,7 @@
 import functools
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 from ucm.compression.cap import Cap
 from ucm.compression.entries import LayerTraits
@@ -55,7 +56,7 @@ def _wording(model_name: str, vocabulary: int) -> Wording:
         return Wording()
     opening, closing, mark = "", "\n", "<the user's text>"
     if tokenizer.chat_template:
-        options = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": False}
+        options: dict[str, Any] = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": False}
         opening, _, closing = str(
             tokenizer.apply_chat_template([{"role": "user", "content": mark}], **options)
         ).partition(mark)

@@ -42,6 +42,6 @@ class Entries(NamedTuple):
     def attention(self, queries: torch.Tensor, stop: int | None = None) -> torch.Tensor:
         """Of [heads, group, queries, key_dim] that end at `stop`, or at the end: [heads, group, queries, entries]."""
         stop = self.end if stop is None else stop
-        logits = (queries.float().flatten(1, 2) * self.scale @ self.keys.float().mT).unflatten(1, queries.shape[1:3])
+        logits = (queries.float().flatten(1, 2) * self.scale @ self.keys.float().mT).view(*queries.shape[:3], -1)
         logits.masked_fill_(~self.visible(stop - queries.shape[2], stop), -math.inf)
         return logits.softmax(-1).nan_to_num_()  # an old query may see nothing that is left

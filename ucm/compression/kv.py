@@ -56,7 +56,7 @@ class CompressedKV:
             self._plan_pass(count)
         before = layer.tensors() if self.replayed else None
         layer.append(rows, self.seen_tokens)
-        entries, queries = layer.entries(self.seen_tokens + count, scale), queries.unflatten(0, (len(rows), -1))
+        entries, queries = layer.entries(self.seen_tokens + count, scale), torch.unflatten(queries, 0, (len(rows), -1))
         output = _attention(layer, entries, queries)
         if self.watcher and not self.replayed:
             self.watcher(number, entries, queries, output)

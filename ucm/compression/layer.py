@@ -83,7 +83,7 @@ class Layer:
         rows = self._plain
         if self._formats:
             sides = zip(self._packed, self._formats, (self.traits.key_dim, self.traits.value_dim), strict=True)
-            rows = torch.cat([packed.unpacked(*shape) for packed, *shape in sides], 1).to(self.tail.dtype)
+            rows = torch.cat([packed.unpacked(form, size) for packed, form, size in sides], 1).to(self.tail.dtype)
         if not self.is_ragged:
             return torch.cat([rows.view(len(self.counts), width, -1), self.tail], 1)
         padded = self.tail.new_zeros(*self.positions.shape, rows.shape[1])

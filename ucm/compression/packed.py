@@ -32,7 +32,7 @@ class Packed(NamedTuple):
         return Packed(*map(torch.cat, zip(self, other, strict=True)))
 
     def taken(self, rows: torch.Tensor) -> "Packed":
-        runs, counts = torch.repeat_interleave(self.run_rows.long())[rows].unique_consecutive(return_counts=True)
+        runs, counts = torch.unique_consecutive(torch.repeat_interleave(self.run_rows.long())[rows], return_counts=True)
         return Packed(self.codes[rows], self.scales[runs], counts.to(torch.uint8))
 
     def unpacked(self, form: Format, width: int) -> torch.Tensor:

@@ -27,7 +27,7 @@ class HeavyHitters(Scorer):
 
     def observe(self, layer: Layer, entries: Entries, queries: torch.Tensor) -> None:
         total, stop = layer.notes.get("total", 0), entries.end - queries.shape[2]
-        for some in queries.split(_QUERIES_AT_ONCE, 2):
+        for some in torch.split(queries, _QUERIES_AT_ONCE, 2):
             total = total + entries.attention(some, stop := stop + some.shape[2]).mean(1).sum(1)
         layer.notes["total"] = torch.as_tensor(total)
 

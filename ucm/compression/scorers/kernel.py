@@ -58,7 +58,7 @@ def expected_logits(
     logits = torch.empty(heads, group, entries, device=keys.device)
     given = keys, mean.contiguous(), covariance.contiguous(), rope.partners, torch.stack([own, partner]), logits
     shape = {"GROUP": group, "WIDTH": width, "PADDED_WIDTH": max(16, triton.next_power_of_2(width))}
-    with torch.cuda.device_of(keys):
+    with torch.cuda.device(keys.get_device()):  # -1, on a CPU, changes nothing
         launch = logits_kernel[triton.cdiv(entries, TILE_ENTRIES), heads]
         launch(*given, entries, keys.stride(0), keys.stride(1), **shape, TILE=TILE_ENTRIES, num_stages=1)
     return logits

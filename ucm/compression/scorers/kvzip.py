@@ -45,7 +45,7 @@ class KVzip(Scorer):
         start, sinks = entries.end - queries.shape[2], min(self.sinks, chunk.start)
         places = torch.tensor([*range(sinks), *chunk, *range(start, entries.end)], device=queries.device)
         scores, stop = layer.notes.get("most", torch.zeros_like(layer.positions).float()).clone(), start
-        for some in queries.split(_QUERIES_AT_ONCE, 2):
+        for some in torch.split(queries, _QUERIES_AT_ONCE, 2):
             own = places[: sinks + len(chunk) + (stop := stop + some.shape[2]) - start]
             attention = entries._replace(keys=entries.keys[:, own], positions=entries.positions[:, own]).attention(
                 some, stop
