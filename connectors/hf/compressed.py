@@ -10,7 +10,7 @@ from ucm.compression.entries import PADDING
 from ucm.compression.kv import ENTROPY_QUERIES, CompressedKV
 from ucm.compression.scorers.kvzip import KVzip
 from ucm.connectors.hf.buffers import Allocator
-from ucm.connectors.hf.compressor import Compressor
+from ucm.connectors.hf.compressor import Compressor, check_length
 from ucm.connectors.hf.contexts import StoredContexts, Tensors
 from ucm.connectors.hf.generation import Prompt
 from ucm.connectors.hf.sequence import Context, StoredSequence
@@ -25,7 +25,9 @@ class CompressedCache(TappedCache):
         self.reused_tokens = 0
         self._context = context
         self._compressor = compressor
+        self._most_tokens = context.model.reusable_tokens
         self._kv = kv = CompressedKV(compressor.setting, compressor.traits, context.layout.device)
+        self._exact: StoredSequence | None = None
         self._unsaved: tuple[StoredContexts, Tensors] | None = None
         super().__init__(len(compressor.traits), kv.attend, lambda: kv.seen_tokens)
 
@@ -42,6 +44,14 @@ class CompressedCache(TappedCache):
         if unsaved := self._unsaved:
             self._unsaved = None
             unsaved[0].save(unsaved[1])
+        if exact := self._exact:  # its transfers are the last to refer to the uncompressed KV
+            self._exact = self._kv.before_loss = None
+            exact.await_saves()
+
+    def update(self, key_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._kv.seen_tokens + key_states.shape[2] > self._most_tokens:
+            check_length(self._context.model, self._kv.seen_tokens + key_states.shape[2])
+        return super().update(key_states, *args, **kwargs)
 
     def __enter__(self) -> "CompressedCache":
         return self
@@ -57,6 +67,10 @@ class CompressedCache(TappedCache):
     def _read_context(self, parts: Prompt, needs_logits: bool) -> torch.Tensor | None:
         """Returns the logits behind it, if they are needed. Compression does not change them."""
         kv, setting, tokens = self._kv, self._compressor.setting, list(itertools.chain(*parts))
+        replays = self._replays(tokens)
+        if extra_tokens := max((len(replay) for _, replay in replays), default=0):
+            check_length(self._context.model, len(tokens) + extra_tokens)
+            self._context.model.check_tokens(tokens, extra_tokens + 1)
         # Under a cap alone, what is held after some parts does not depend on those that follow.
         is_chat = setting._is_capped and not setting._removed
         parts = [part for part in parts if part] if is_chat else [tokens]
@@ -73,7 +87,11 @@ class CompressedCache(TappedCache):
             self._start_on_exact_prefix(tokens, len(tokens) - needed)
         for part in parts[count:] if is_chat else [tokens[kv.seen_tokens :]]:
             logits = self._feed(part)
-        self._replay(tokens)
+        for chunk, replay in replays:
+            kv.replayed = chunk
+            self._context.model.forward([replay], self)
+        if replays:
+            kv.end_replays()
         self._unsaved = stored, kv.tensors() | ({"logits": logits} if needs_logits and logits is not None else {})
         return logits
 
@@ -91,7 +109,7 @@ class CompressedCache(TappedCache):
     def _start_on_exact_prefix(self, tokens: list[int], most_tokens: int) -> None:
         """A hit brings no queries, so the tokens whose queries the scorer needs are computed all the same."""
         context, kv = replace(self._context, allocator=Allocator()), self._kv  # the runner's would keep the memory
-        exact = StoredSequence(context, tokens, shares_prefix=True)
+        self._exact = exact = StoredSequence(context, tokens, shares_prefix=True)
         if (count := min(exact.stored_tokens, most_tokens)) > 0:
             buffers = context.allocator.allocate(context.layout, 1, count)
             exact.start_load(buffers, count)
@@ -100,17 +118,10 @@ class CompressedCache(TappedCache):
                 layer.append(buffer[0, :, :count], 0)
             self.reused_tokens, kv.seen_tokens = exact.reused_tokens, count
         layers = kv.layers
+        kv.before_loss = lambda: exact.save_all([layer.tail[None] for layer in layers], tokens)
 
-        def save_exact() -> None:
-            exact.save_all([layer.tail[None] for layer in layers], tokens)
-            exact.let_go()
-
-        kv.before_loss = save_exact
-
-    def _replay(self, tokens: list[int]) -> None:
+    def _replays(self, tokens: list[int]) -> list[tuple[range, list[int]]]:
         setting = self._compressor.setting
         if isinstance(setting._scorer, KVzip) and setting._removed:
-            for chunk, replay in setting._scorer.replays(tokens, self._compressor.wording):
-                self._kv.replayed = chunk
-                self._context.model.forward([replay], self)
-            self._kv.end_replays()
+            return list(setting._scorer.replays(tokens, self._compressor.wording))
+        return []

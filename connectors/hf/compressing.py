@@ -1,8 +1,9 @@
 """Decoding on compressed KV, and the guard's uncompressed control."""
 
+import collections
+import copy
 import itertools
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -12,7 +13,8 @@ from ucm.compression.guard import Guard, Sample
 from ucm.compression.settings import Compress
 from ucm.connectors.hf.compressed import CompressedCache
 from ucm.connectors.hf.compressor import Compressor
-from ucm.connectors.hf.generation import Prompt, Result
+from ucm.connectors.hf.exact import ExactDecoder
+from ucm.connectors.hf.generation import Prompt, Result, generate
 from ucm.connectors.hf.sampling import Sampler
 from ucm.connectors.hf.sequence import Context
 
@@ -59,11 +61,12 @@ class SampledDecoder(CompressingDecoder):
         prompt: Prompt,
         sampler: Sampler,
         guard: Guard,
-        answer_exactly: Callable[[], list[int]],
+        max_new_tokens: int,
     ) -> None:
         super().__init__(context, compressor, prompt, sampler)
         self._guard = guard
-        self._answer_exactly = answer_exactly
+        self._max_new_tokens = max_new_tokens
+        self._control_sampler = copy.copy(sampler)  # before it has drawn, so a seed gives both the same numbers
         self._outputs: dict[int, torch.Tensor] = {}  # by layer
         self._likeliest: list[int] = []
         self._cache._kv.watcher = self._remember
@@ -73,7 +76,8 @@ class SampledDecoder(CompressingDecoder):
         answer, self._cache._kv.watcher = results[0].tokens, None
         tokens = [*itertools.chain(*self._prompt), *answer[:-1]]
         count = min(_COMPARED_TOKENS, len(self._question) + len(answer) - 1)
-        if not answer or count < 1 or len(tokens) != self._cache.get_seq_length():
+        is_whole = answer and (len(answer) == self._max_new_tokens or answer[-1] in self._context.model.end_tokens)
+        if not is_whole or count < 1:
             return
         try:
             self._guard._add(self._compressor.setting, self._compare(tokens, count, answer))
@@ -83,6 +87,12 @@ class SampledDecoder(CompressingDecoder):
     def _choose(self, logits: torch.Tensor) -> int:
         self._likeliest.append(int(logits.argmax()))
         return super()._choose(logits)
+
+    def _answer_exactly(self) -> list[int]:
+        context, count, result = self._context, self._max_new_tokens, Result()
+        decoder = ExactDecoder(context, [self._prompt], self._control_sampler, count)
+        collections.deque(generate(decoder, [result], count, context.model.end_tokens, 0), maxlen=0)
+        return result.tokens
 
     def _remember(self, layer: int, entries: Entries, queries: torch.Tensor, output: torch.Tensor) -> None:
         both = torch.cat([self._outputs.get(layer, output[:, :, :0]), output[:, :, -_COMPARED_TOKENS:]], 2)

@@ -42,6 +42,13 @@ class Compressor:
         )
 
 
+def check_length(model: Model, tokens: int) -> None:
+    if tokens > (limit := model.reusable_tokens):
+        raise UnsupportedModelError(
+            f"compression would take {tokens} positions, and past {limit} this model rotates all its keys anew"
+        )
+
+
 @functools.lru_cache(maxsize=16)
 def _wording(model_name: str, vocabulary: int) -> Wording:
     """From the tokenizer that came with the model."""

@@ -1,7 +1,10 @@
 """Compressed contexts in the store. They are records, so no lookup of exact blocks can meet them."""
 
 import contextlib
+import functools
 import json
+import logging
+import math
 from dataclasses import asdict
 
 import safetensors.torch
@@ -12,6 +15,8 @@ from ucm.connectors.hf.generation import Prompt
 from ucm.connectors.hf.sequence import Context
 from ucm.errors import UCMError
 from ucm.keys import digest_of, label_bytes, pack_tokens
+
+_log = logging.getLogger(__name__)
 
 _FORMAT = b"compressed-context-1"  # a change of the tensors' names or meaning needs another
 _TURNS_TRIED = 16
@@ -28,6 +33,8 @@ class StoredContexts:
         described |= {"layers": setting._layer_budgets, "wording": compressor.wording, "logits": has_logits}
         key = digest_of(_FORMAT, json.dumps(described, sort_keys=True).encode(), label_bytes("salt", context.salt))
         self._records = context.store.records(context.layout.spec)
+        runtime = context.store._runtime  # a record that cannot fit would only push everything else out
+        self._most_bytes = math.inf if runtime.lower else max(runtime.settings.host_size, runtime.settings.disk_size)
         self._keys: list[bytes] = []  # for each run of leading parts
         for part in parts:
             self._keys.append(key := digest_of(key, pack_tokens(part)))
@@ -44,4 +51,11 @@ class StoredContexts:
     def save(self, tensors: Tensors) -> None:
         with contextlib.suppress(UCMError):
             own = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-            self._records.put(self._keys[-1], safetensors.torch.save(own))
+            record = safetensors.torch.save(own)
+            if len(record) > self._most_bytes or not self._records.put(self._keys[-1], record):
+                _warn_once()
+
+
+@functools.cache
+def _warn_once() -> None:
+    _log.warning("a compressed context found no room in the store, and will be computed again")

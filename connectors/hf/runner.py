@@ -19,10 +19,11 @@ from ucm.connectors.hf.buffers import Allocator
 from ucm.connectors.hf.cache import UCMCache
 from ucm.connectors.hf.compressed import CompressedCache
 from ucm.connectors.hf.compressing import CompressingDecoder, SampledDecoder
-from ucm.connectors.hf.compressor import Compressor
+from ucm.connectors.hf.compressor import Compressor, check_length
 from ucm.connectors.hf.exact import ExactDecoder
 from ucm.connectors.hf.generation import Decoder, Prompt, Result
 from ucm.connectors.hf.model import KVLayout, Model
+from ucm.connectors.hf.rating import rate_compressed, rate_exactly
 from ucm.connectors.hf.sampling import Sampler
 from ucm.connectors.hf.sequence import Context
 from ucm.connectors.hf.traits import read_traits
@@ -33,7 +34,6 @@ from ucm.store.cost import CostModel
 from ucm.store.store import Store
 
 _MAX_NEW_TOKENS = 1 << 24
-_SCORED_AT_ONCE = 256  # tokens, each of which has a row of logits
 
 
 class Runner:
@@ -115,17 +115,9 @@ class Runner:
         """Rates the last part behind the others: `log_probs` has one for each of its tokens but the first."""
         *parts, scored = _parts(prompt)
         self._model.check_tokens(tokens := [*itertools.chain(*parts), *scored], 0)
-        context, result = self._context(salt), Result()
-        compressor = self._compressor(len(tokens)) or Compressor.of(Compress(), self._model, self._read_traits())
-        with CompressedCache(context, compressor) as cache:
-            if any(parts):
-                cache._read_context(parts, needs_logits=False)
-            for start in range(0, len(scored) - 1, _SCORED_AT_ONCE):
-                some = scored[start : start + _SCORED_AT_ONCE + 1]
-                rated = cache._feed(some[:-1], len(some) - 1).float().log_softmax(-1)
-                result.log_probs += rated[range(len(rated)), some[1:]].tolist()
-        result.reused_tokens, result.kv_bytes = cache.reused_tokens, cache.kv_bytes
-        return result
+        if compressor := self._compressor(len(tokens)):
+            return rate_compressed(self._context(salt), compressor, parts, scored)
+        return rate_exactly(self._context(salt), parts, scored)
 
     def cache(
         self, input_ids: Any, attention_mask: Any = None, *, salt: str | bytes | None = None, question_tokens: int = 1
@@ -185,10 +177,7 @@ class Runner:
         if not (self._guard and self._guard._takes_sample()):
             return CompressingDecoder(context, compressor, prompts[0], sampler)
 
-        def answer_exactly() -> list[int]:
-            return self.with_options().generate(prompts[0], max_new_tokens, salt=context.salt).tokens
-
-        return SampledDecoder(context, compressor, prompts[0], sampler, self._guard, answer_exactly)
+        return SampledDecoder(context, compressor, prompts[0], sampler, self._guard, max_new_tokens)
 
     def _set_options(self, compress: Compress | None, guard: Guard | None) -> None:
         if not isinstance(compress, Compress | None) or not isinstance(guard, Guard | None):
@@ -206,11 +195,7 @@ class Runner:
         setting = self._guard._setting if self._guard else self._compress
         if not setting or setting._changes_nothing:
             return None
-        if tokens > self._model.reusable_tokens:
-            limit = self._model.reusable_tokens
-            raise UnsupportedModelError(
-                f"past {limit} tokens this model rotates all keys anew, so it cannot be compressed"
-            )
+        check_length(self._model, tokens)
         return Compressor.of(setting, self._model, self._read_traits())
 
     def _read_traits(self) -> list[LayerTraits]:

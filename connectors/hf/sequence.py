@@ -103,11 +103,6 @@ class StoredSequence:
             with contextlib.suppress(TimeoutError):
                 self._committed.wait(_SAVE_WAIT_S)
 
-    def let_go(self) -> None:
-        """Drops its references to the buffers, for a caller that is about to free them."""
-        self.await_saves()
-        self._load = self._committed = None
-
     def stop(self) -> None:
         """Ends the transfers of a pass that did not finish."""
         for transfer in (self._load if self._loading else None, self._save):

@@ -17,7 +17,7 @@ _SDPA = torch.nn.functional.scaled_dot_product_attention
 
 
 class _TappedKeys(torch.Tensor):
-    attend: Callable[[torch.Tensor, float], torch.Tensor]
+    attend: Callable[[torch.Tensor, float, Any], torch.Tensor]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -25,7 +25,8 @@ class _TappedKeys(torch.Tensor):
         source = next((each for each in (*args, *kwargs.values()) if isinstance(each, cls)), None)
         if func is _SDPA and source is not None:
             queries = args[0] if args else kwargs["query"]
-            return source.attend(queries, kwargs.get("scale") or queries.shape[-1] ** -0.5)
+            mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+            return source.attend(queries, kwargs.get("scale") or queries.shape[-1] ** -0.5, mask)
         result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         if isinstance(result, cls) and source is not None:  # such as the keys repeated for each query head
             result.attend = source.attend
@@ -94,8 +95,9 @@ class TappedCache(Cache):
             )
         rows = torch.cat([key_states[0], value_states[0]], -1).detach()
 
-        def attend(queries: torch.Tensor, scale: float) -> torch.Tensor:
+        def attend(queries: torch.Tensor, scale: float, mask: torch.Tensor | None) -> torch.Tensor:
             self._next_layer = -1
+            self._see_mask(mask)
             output = self._attend(layer_idx, queries[0].detach(), rows, scale)
             self._next_layer = (layer_idx + 1) % len(self.layers)
             return output[None]
@@ -103,3 +105,6 @@ class TappedCache(Cache):
         keys = key_states.as_subclass(_TappedKeys)
         keys.attend = attend
         return keys, value_states
+
+    def _see_mask(self, mask: torch.Tensor | None) -> None:
+        """The model's own, for each layer in turn."""

@@ -1,5 +1,8 @@
 """Finds out by experiment what an algorithm that runs attention itself must know of a model."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from transformers import DynamicCache
 
@@ -12,6 +15,7 @@ from ucm.errors import UnsupportedModelError
 from ucm.rope import Rope
 
 _PROBE_POSITION = 37
+_LONGEST_WINDOW = 1 << 20
 _PLAIN_LAYERS = ("full_attention", "sliding_attention")
 
 
@@ -26,7 +30,7 @@ def read_traits(model: Model, layout: KVLayout) -> list[LayerTraits]:
         raise UnsupportedModelError(
             f"{name} has {kinds.pop() if kinds else 'latent attention'}, which UCM cannot run itself"
         )
-    windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=module.config).layers]
+    windows = _windows(model, layout)
     outputs = [getattr(each.o_proj, "weight", None) for each in module.modules() if hasattr(each, "o_proj")]
     ropes, traits = _ropes(model, layout), []
     for number, shape in enumerate(layout.layers):
@@ -37,6 +41,35 @@ def read_traits(model: Model, layout: KVLayout) -> list[LayerTraits]:
         traits.append(LayerTraits(*sizes, shape.dtype, windows[number], ropes[number], output_weight))
     _check_same_result(model, layout, traits)
     return traits
+
+
+class _MaskProbe(TappedCache):
+    """Claims to hold a very long sequence, and counts how much of it each layer's mask shows to the last token."""
+
+    def __init__(self, layout: KVLayout) -> None:
+        def attend(layer: int, queries: torch.Tensor, rows: torch.Tensor, scale: float) -> torch.Tensor:
+            return queries.new_zeros(*queries.shape[:2], layout.layers[layer].value_dim)
+
+        super().__init__(len(layout.layers), attend, lambda: _LONGEST_WINDOW)
+        self.windows: list[int | None] = []
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int | None = 0) -> tuple[int, int]:
+        return _LONGEST_WINDOW + query_length, 0
+
+    def _see_mask(self, mask: torch.Tensor | None) -> None:
+        if mask is None or mask.dtype != torch.bool:
+            raise UnsupportedModelError("it masks in a way of its own")
+        count = int(mask[0, 0, -1].sum())
+        self.windows.append(count if count <= _LONGEST_WINDOW else None)
+
+
+def _windows(model: Model, layout: KVLayout) -> list[int | None]:
+    """A configuration may name a window that the model ignores."""
+    with _refusing(model):
+        model.forward([[1, 2]], probe := _MaskProbe(layout), None, torch.arange(2, device=layout.device)[None])
+        if len(probe.windows) != len(layout.layers):
+            raise UnsupportedModelError("its attention is not torch's")
+    return probe.windows
 
 
 def _ropes(model: Model, layout: KVLayout) -> list[Rope | None]:
@@ -58,12 +91,18 @@ def _ropes(model: Model, layout: KVLayout) -> list[Rope | None]:
 
 
 def _check_same_result(model: Model, layout: KVLayout, traits: list[LayerTraits]) -> None:
-    kv, problem = CompressedKV(Compress(), traits, layout.device), "its results differ"
+    kv = CompressedKV(Compress(), traits, layout.device)
     tapped = TappedCache(len(traits), kv.attend, lambda: kv.seen_tokens)
-    try:
+    with _refusing(model):
         logits = [model.forward([tokens], tapped) for tokens in ([1, 2, 3], [4, 5], [6])][-1]
-        if are_close(logits, model.forward([[1, 2, 3, 4, 5, 6]], DynamicCache())):
-            return
-    except (RuntimeError, AttributeError, UnsupportedModelError) as error:
-        problem = str(error).partition("\n")[0]
-    raise UnsupportedModelError(f"UCM cannot run the attention of {type(model.module).__name__} itself: {problem}")
+        if not are_close(logits, model.forward([[1, 2, 3, 4, 5, 6]], DynamicCache())):
+            raise UnsupportedModelError("its results differ")
+
+
+@contextlib.contextmanager
+def _refusing(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, AttributeError, IndexError, UnsupportedModelError) as error:
+        name, problem = type(model.module).__name__, str(error).partition("\n")[0]
+        raise UnsupportedModelError(f"UCM cannot run the attention of {name} itself: {problem}") from error

@@ -3,6 +3,7 @@ import pytest
 
 from tests.support.models import plain_greedy, tiny_model, tokens
 from ucm.compression import Compress, Guard
+from ucm.compression.cap import Cap
 from ucm.compression.scorers.streaming import Streaming
 from ucm.connectors.hf import Runner
 
@@ -61,3 +62,18 @@ def test_a_share_of_requests_is_sampled_and_a_broken_score_fails_none(runner):
     assert 2 <= guard.report().samples <= 12
     broken = runner.with_options(compress=Compress("int8"), guard=(guard := Guard(1, score=lambda *_: 1 / 0)))
     assert len(ask(broken, [0])[0].tokens) == 4 and guard.report().samples == 0
+
+
+def test_a_stream_that_was_stopped_is_no_sample(runner):
+    guarded = runner.with_options(compress=Compress("int8"), guard=(guard := Guard(1)))
+    stream = guarded.stream([tokens(50), [7]], 8)
+    next(stream), next(stream), stream.close()
+    assert guard.report().samples == 0
+
+
+def test_a_milder_setting_never_keeps_fewer_tokens(runner):
+    setting, budgets = Compress("fd-kvc", max_bytes=70_000, quantize="kivi2"), []
+    for _ in range(5):
+        budgets.append(Cap(setting, runner._read_traits()).budget)
+        setting = setting._milder()
+    assert budgets == sorted(set(budgets)) and setting.quantize is None

@@ -225,6 +225,38 @@ def test_partial_interleaved_and_windowed_models_work(open_store, architecture):
     assert capped.generate([CONTEXT, QUESTION], 6).tokens == plain_greedy(model, CONTEXT + QUESTION, 6)
 
 
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_the_window_is_the_one_that_the_model_applies(open_store, architecture, monkeypatch):
+    """Llama ignores this field. What a compressing runner computes before its first loss is saved as exact."""
+    monkeypatch.setattr("ucm.compression.kv._MASK_CELLS", 1)
+    runner = Runner(model := tiny_model(architecture, sliding_window=24), open_store(host_size="8MiB"))
+    runner.with_options(compress=Compress("keydiff")).generate(CONTEXT, 1)
+    result = runner.log_probs([CONTEXT, QUESTION])
+    logits = model(torch.tensor([CONTEXT + QUESTION]), use_cache=False).logits[0, 200:-1].log_softmax(-1)
+    assert result.reused_tokens == 192
+    assert result.log_probs == pytest.approx(logits[range(5), QUESTION[1:]].tolist(), abs=1e-3)
+
+
+def test_positions_that_the_model_lacks_are_refused_before_any_work(open_store):
+    store, dynamic = open_store(host_size="8MiB"), {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    with pytest.raises(ucm.InvalidArgumentError, match="128 positions"):
+        Runner(tiny_model("gpt2", n_positions=128), store, compress=Compress("kvzip")).generate(CONTEXT[:80], 1)
+    runner = Runner(model := tiny_model(rope_parameters=dynamic, max_position_embeddings=64), store)
+    with pytest.raises(ucm.UnsupportedModelError, match="take 100 positions"):
+        runner.with_options(compress=Compress("kvzip")).generate(CONTEXT[:50], 1)
+    with pytest.raises(ucm.UnsupportedModelError, match="take 64 positions"):
+        cache = runner.with_options(compress=Compress("keydiff")).cache(CONTEXT[:50])
+        model.generate(torch.tensor([CONTEXT[:50]]), cache=cache, max_new_tokens=30)
+    assert runner.log_probs([CONTEXT[:100], QUESTION]).reused_tokens == 0
+
+
+def test_a_context_that_cannot_fit_pushes_nothing_out(model, open_store):
+    runner = Runner(model, open_store(host_size="64KiB"))
+    runner.generate(CONTEXT[:33], 1)
+    runner.with_options(compress=Compress("keydiff", max_tokens=300)).generate([CONTEXT, QUESTION], 1)
+    assert runner.generate(CONTEXT[:33], 1).reused_tokens == 32
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", SCORERS)
 def test_a_gpu_keeps_what_a_cpu_keeps_and_stores_it(compressing, open_store, method):

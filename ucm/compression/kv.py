@@ -18,6 +18,7 @@ from ucm.quantize import FORMATS
 
 ENTROPY_QUERIES = 32
 
+_MASK_CELLS = 1 << 23  # at once; a whole mask would grow with the square of a prompt
 _UNQUANTIZED_TOKENS = 128  # gather in the tail before they are quantized
 
 Watcher = Callable[[int, Entries, torch.Tensor, torch.Tensor], None]  # the layer, its entries, queries and output
@@ -105,7 +106,8 @@ class CompressedKV:
         if compress._removed and not self.replayed and end <= self.context_tokens:
             budget = self.context_tokens * (1 - compress._removed)
             is_over = bool(compress.prefill_block) and self._held_tokens() + count > budget
-            if isinstance(self._scorer, KVzip) or not (is_over or end == self.context_tokens):
+            is_all_protected = self.context_tokens <= self._scorer.sinks + self._scorer.recent
+            if isinstance(self._scorer, KVzip) or is_all_protected or not (is_over or end == self.context_tokens):
                 budget = math.inf
         self._is_capping = count >= self._room_tokens()
         if self._cap and self._is_capping:
@@ -142,7 +144,7 @@ class CompressedKV:
         is_tail_due = ends_context or self.layers[0].tail.shape[1] >= _UNQUANTIZED_TOKENS
         if self._budget is not None or (compress.quantize and is_tail_due):
             self._settle()
-        elif isinstance(self._scorer, SageKV) and (count == 1 and not compress.quantize):
+        elif isinstance(self._scorer, SageKV) and not compress.quantize:
             self._slide(self._scorer)
 
     def _slide(self, scorer: SageKV) -> None:
@@ -176,13 +178,19 @@ class CompressedKV:
 
 def _attention(layer: Layer, entries: Entries, queries: torch.Tensor) -> torch.Tensor:
     """[heads, group, tokens, value_dim]"""
-    count, has_window = queries.shape[2], entries.end > (layer.traits.window_tokens or sys.maxsize)
-    is_plain = not (has_window or layer.is_ragged) and count in (1, entries.positions.shape[1])
-    mask = None if is_plain else entries.visible(entries.end - count, entries.end)
+    (heads, group, count, _), width, scale = queries.shape, entries.positions.shape[1], entries.scale
+    is_masked = layer.is_ragged or entries.end > (layer.traits.window_tokens or sys.maxsize)
     keys, values = (each[:, None].to(queries.dtype) for each in (entries.keys, entries.values))
     if count == 1:  # the group's queries then read each key once
-        return scaled_dot_product_attention(queries.transpose(1, 2), keys, values, mask, scale=entries.scale).transpose(
-            1, 2
-        )
-    keys, values = (each.expand(-1, queries.shape[1], -1, -1) for each in (keys, values))
-    return scaled_dot_product_attention(queries, keys, values, mask, is_causal=is_plain, scale=entries.scale)
+        mask = entries.visible(entries.end - 1, entries.end) if is_masked else None
+        return scaled_dot_product_attention(queries.transpose(1, 2), keys, values, mask, scale=scale).transpose(1, 2)
+    keys, values = (each.expand(-1, group, -1, -1) for each in (keys, values))
+    if count == width and not is_masked:
+        return scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale)
+    outputs, stop = [], entries.end - count
+    for some in torch.split(queries, max(16, _MASK_CELLS // (heads * width)), 2):
+        start, stop = stop, stop + some.shape[2]
+        seen = slice(width - (entries.end - stop))
+        mask = entries._replace(positions=entries.positions[:, seen]).visible(start, stop)
+        outputs.append(scaled_dot_product_attention(some, keys[:, :, seen], values[:, :, seen], mask, scale=scale))
+    return torch.cat(outputs, 2)

@@ -13,7 +13,7 @@ from ucm.compression import budgets, spelling
 from ucm.compression.scorers import SCORERS, Scorer
 from ucm.errors import InvalidArgumentError
 from ucm.quantize import FORMATS
-from ucm.sizes import parse_size
+from ucm.sizes import MAX_SIZE_BYTES, parse_size
 
 _DEFAULT_RATIO = 0.5
 _MAX_TOKENS = 1 << 30
@@ -119,14 +119,14 @@ class Compress:
     def _milder(self) -> "Compress":
         """Half the ratio, half as much again under a cap, and the next finer format. A few steps change nothing."""
         ratio = self._removed / 2 if self._removed >= 0.2 else 0.0
-        caps: dict[str, Any] = {name: getattr(self, name) for name in ("max_tokens", "max_bytes")}
-        caps = {
-            name: min(cap * 3 // 2, _MAX_TOKENS if name == "max_tokens" else 1 << 59)
-            for name, cap in caps.items()
-            if cap
-        }
-        layers = None if isinstance(self.layers, tuple) else self.layers
-        return replace(self, ratio=ratio, layers=layers, quantize=_MILDER_FORMATS.get(self.quantize or ""), **caps)
+        layers, quantize = (
+            None if isinstance(self.layers, tuple) else self.layers,
+            _MILDER_FORMATS.get(self.quantize or ""),
+        )
+        entry_growth = 2 if quantize else 4 if self.quantize else 1  # at most, by the finer format
+        max_tokens = self.max_tokens and min(self.max_tokens * 3 // 2, _MAX_TOKENS)
+        max_bytes = self.max_bytes and min(int(self.max_bytes) * entry_growth * 3 // 2, MAX_SIZE_BYTES)
+        return replace(self, ratio=ratio, layers=layers, quantize=quantize, max_tokens=max_tokens, max_bytes=max_bytes)
 
     def _problem(self) -> str | None:
         scorer, is_explicit = self._scorer, isinstance(self.layers, tuple)

@@ -1,0 +1,48 @@
+"""The log-probabilities that a model gives to known tokens, on exact or on compressed KV."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+from ucm.connectors.hf.cache import PrefixCache
+from ucm.connectors.hf.compressed import CompressedCache
+from ucm.connectors.hf.compressor import Compressor
+from ucm.connectors.hf.generation import Prompt, Result
+from ucm.connectors.hf.sequence import Context, StoredSequence
+
+_RATED_AT_ONCE = 256  # tokens, each of which has a row of logits
+
+
+def rate_exactly(context: Context, parts: Prompt, rated: list[int]) -> Result:
+    model, head = context.model, [*itertools.chain(*parts), *rated[:1]]
+    total = len(head) + max(0, len(rated) - 2)
+    sequence = StoredSequence(context, head, total <= model.reusable_tokens)
+    cache = PrefixCache(context, context.allocator.allocate(context.layout, 1, total), [sequence])
+    try:
+        first = model.forward([head[cache.get_seq_length() :]], cache)
+        log_probs = _log_probs(first, rated[1:2])
+        log_probs += _rate(lambda tokens: model.logits([tokens], cache, len(tokens))[0], rated[1:])
+    finally:
+        sequence.stop()
+        sequence.await_saves()
+    kv_bytes = total * sum(layer.token_bytes for layer in context.layout.layers)
+    return Result(reused_tokens=sequence.reused_tokens, kv_bytes=kv_bytes, log_probs=log_probs)
+
+
+def rate_compressed(context: Context, compressor: Compressor, parts: Prompt, rated: list[int]) -> Result:
+    with CompressedCache(context, compressor) as cache:
+        if any(parts):
+            cache._read_context(parts, needs_logits=False)
+        log_probs = _rate(lambda tokens: cache._feed(tokens, len(tokens)), rated)
+    return Result(reused_tokens=cache.reused_tokens, kv_bytes=cache.kv_bytes, log_probs=log_probs)
+
+
+def _rate(feed: Callable[[list[int]], torch.Tensor], tokens: list[int]) -> list[float]:
+    """All but the first."""
+    pieces = (tokens[start : start + _RATED_AT_ONCE + 1] for start in range(0, len(tokens) - 1, _RATED_AT_ONCE))
+    return [each for piece in pieces for each in _log_probs(feed(piece[:-1]), piece[1:])]
+
+
+def _log_probs(logits: torch.Tensor, tokens: list[int]) -> list[float]:
+    return logits.float().log_softmax(-1)[range(len(tokens)), tokens].tolist()
