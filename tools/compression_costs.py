@@ -18,7 +18,7 @@ from ucm.cli.options import DEFAULT_MODEL
 from ucm.compression import Compress
 from ucm.connectors.hf import Runner
 
-_TIMED = ("none", "expected-attention", "expected-attention,heads=adaptive,quantize=int8")
+_TIMED = ("none", "expected-attention", "expected-attention,quantize=int8")
 _CAPPED = "expected-attention,max_tokens=1024"
 _STEPS = 16
 

@@ -26,11 +26,11 @@ def theirs(model: torch.nn.Module, tokens: list[int]) -> dict[str, Kept]:
     import kvpress
 
     def expected() -> object:
-        return kvpress.ExpectedAttentionPress(RATIO, epsilon=0.01)
+        return kvpress.ExpectedAttentionPress(RATIO, epsilon=0.005)
 
     presses = {
-        "expected-attention": expected(),
-        "expected-attention,heads=adaptive": kvpress.AdaKVPress(expected()),
+        "expected-attention,heads=uniform": expected(),
+        "expected-attention": kvpress.AdaKVPress(expected(), alpha_safeguard=0.5),
         "keydiff": kvpress.KeyDiffPress(RATIO),
         "snapkv": kvpress.SnapKVPress(RATIO),
         "snapkv,layers=pyramid": kvpress.PyramidKVPress(RATIO),

@@ -30,7 +30,8 @@ class StoredContexts:
     def __init__(self, context: Context, compressor: Compressor, parts: Prompt, has_logits: bool) -> None:
         setting, self._device = compressor.setting, context.layout.device
         described = asdict(setting) | {"options": asdict(setting._scorer), "ratio": setting._removed}
-        described |= {"layers": setting._layer_budgets, "wording": compressor.wording, "logits": has_logits}
+        described |= {"heads": setting._head_floor, "layers": setting._layer_budgets}
+        described |= {"wording": compressor.wording, "logits": has_logits}
         key = digest_of(_FORMAT, json.dumps(described, sort_keys=True).encode(), label_bytes("salt", context.salt))
         self._records = context.store.records(context.layout.spec)
         runtime = context.store._runtime  # a record that cannot fit would only push everything else out

@@ -26,30 +26,30 @@ def test_ties_go_to_the_later_entry_and_padding_never_stays():
 
 def test_a_weak_head_keeps_a_fifth_and_a_strong_one_gets_the_rest():
     scores = [torch.stack([torch.rand(100), 1 + torch.rand(100)])]
-    assert counts(scores, 50, "adaptive", "uniform") == [[10, 90]]
+    assert counts(scores, 50, 0.2, "uniform") == [[10, 90]]
 
 
 def test_a_pyramid_falls_in_a_line_unless_its_tip_would_be_too_small():
-    assert counts(random_scores(3, 4000), 2000, "uniform", "pyramid") == [[3900] * 2, [2000] * 2, [100] * 2]
-    assert counts(random_scores(3, 1000), 600, "uniform", "pyramid") == [[936] * 2, [600] * 2, [264] * 2]
-    assert counts(random_scores(3, 1000), 100, "uniform", "pyramid") == [[100] * 2] * 3
+    assert counts(random_scores(3, 4000), 2000, 1, "pyramid") == [[3900] * 2, [2000] * 2, [100] * 2]
+    assert counts(random_scores(3, 1000), 600, 1, "pyramid") == [[936] * 2, [600] * 2, [264] * 2]
+    assert counts(random_scores(3, 1000), 100, 1, "pyramid") == [[100] * 2] * 3
 
 
 def test_entropy_gives_more_to_layers_that_spread_their_attention_up_to_all_they_have():
-    assert counts(random_scores(3, 100), 50, "uniform", "entropy", [1, 4, 95]) == [[16] * 2, [34] * 2, [100] * 2]
+    assert counts(random_scores(3, 100), 50, 1, "entropy", [1, 4, 95]) == [[16] * 2, [34] * 2, [100] * 2]
 
 
 def test_explicit_ratios_go_by_layer_or_by_head():
     ratios = (0.1, (0.5, 0.9))
-    assert counts(random_scores(2, 100), 100 * (1 - budgets.mean_ratio(ratios)), "uniform", ratios) == [
+    assert counts(random_scores(2, 100), 100 * (1 - budgets.mean_ratio(ratios)), 1, ratios) == [
         [90, 90],
         [50, 10],
     ]
 
 
-@given(st.sampled_from(budgets.HEADS), st.sampled_from(budgets.LAYERS), st.integers(1, 300))
-def test_all_budgets_have_the_same_total(heads, layers, budget):
-    kept = counts(random_scores(4, 300), budget, heads, layers, [1, 9, 30, 2])
+@given(st.sampled_from([0, 0.2, 1]), st.sampled_from(budgets.LAYERS), st.integers(1, 300))
+def test_all_budgets_have_the_same_total(floor, layers, budget):
+    kept = counts(random_scores(4, 300), budget, floor, layers, [1, 9, 30, 2])
     assert sum(map(sum, kept)) == 8 * budget and min(map(min, kept)) >= 1
 
 

@@ -32,7 +32,7 @@ def test_the_score_is_that_of_gaussian_queries_under_the_mean_rotation(through_o
             0
         ) / 2
         sizes += (values[0, 4:] @ output.T if through_output else values[0, 4:]).norm(dim=1) / 2
-    torch.testing.assert_close(scores[0, 4:], (attention + 0.01) * sizes)
+    torch.testing.assert_close(scores[0, 4:], (attention + 0.005) * sizes)
 
 
 @pytest.mark.parametrize(("width", "dtype", "is_interleaved"), [(64, torch.float32, False), (40, torch.float16, True)])

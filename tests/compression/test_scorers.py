@@ -111,7 +111,7 @@ class TestEachScorer:
 class TestEachRepeatingScorer:
     def test_a_blockwise_prefill_never_holds_more_than_its_budget_and_a_block(self, compressing, method, monkeypatch):
         widths, attention = [], torch.nn.functional.scaled_dot_product_attention
-        runner = compressing(method, 0.6, prefill_block=16)
+        runner = compressing(method, 0.6, heads="uniform", prefill_block=16)
         monkeypatch.setattr(
             "ucm.compression.kv.scaled_dot_product_attention",
             lambda queries, keys, *given, **named: (
@@ -123,7 +123,7 @@ class TestEachRepeatingScorer:
     @pytest.mark.parametrize(
         "cap",
         [
-            {"max_tokens": 100},
+            {"max_tokens": 100, "heads": "uniform"},
             {"max_bytes": 200_000, "heads": "adaptive"},
             {"max_bytes": 120_000, "quantize": "kivi4", "interval": 8},
         ],

@@ -11,16 +11,21 @@ LAYERS = ("uniform", "pyramid", "entropy", "global")
 
 Ratios = tuple[float | tuple[float, ...], ...]  # for each layer, or for each of its heads
 
-_SAFE_SHARE = 0.2  # of the mean budget, which each head or layer has whatever the others' scores
+_LAYER_FLOOR = 0.2  # of the mean budget, which each layer has whatever its entropy
 _PYRAMID_SLOPE = 20
 _PYRAMID_WINDOW = 64
 
 
 def choose(
-    scores: Sequence[torch.Tensor], budget: float, heads: str, layers: str | Ratios, spreads: Sequence[float] = ()
+    scores: Sequence[torch.Tensor],
+    budget: float,
+    head_floor: float,
+    layers: str | Ratios,
+    spreads: Sequence[float] = (),
 ) -> list[torch.Tensor]:
     """Masks like `scores`, [heads, entries] for each layer. `budget` is the mean for a head; -inf is never kept.
 
+    A head has `head_floor` of its budget for sure, and the rest goes to its layer's best scores.
     `spreads` is for "entropy": among how many entries each layer spreads its attention.
     """
     if layers == "global":
@@ -35,7 +40,7 @@ def choose(
             [whole(tokens * (1 - ratio)) for ratio in own] if isinstance(own, tuple) else whole(tokens * (1 - own))
             for own in layers
         ]
-    return [_by_head(each, own, heads) for each, own in zip(scores, budgets, strict=True)]
+    return [_by_head(each, own, head_floor) for each, own in zip(scores, budgets, strict=True)]
 
 
 def whole(budget: float) -> int:
@@ -54,10 +59,10 @@ def best(scores: torch.Tensor, counts: int | list[int]) -> torch.Tensor:
     return torch.zeros_like(is_best).scatter(-1, order, is_best) & (scores > -math.inf)
 
 
-def _by_head(scores: torch.Tensor, budget: int | list[int], heads: str) -> torch.Tensor:
-    if heads == "uniform" or isinstance(budget, list):
+def _by_head(scores: torch.Tensor, budget: int | list[int], floor: float) -> torch.Tensor:
+    if floor == 1 or isinstance(budget, list):
         return best(scores, budget)
-    raised = scores.masked_fill(best(scores, whole(_SAFE_SHARE * budget)), math.inf)
+    raised = scores.masked_fill(best(scores, whole(floor * budget)), math.inf)
     return best(raised.T.flatten(), budget * len(scores)).view(-1, len(scores)).T
 
 
@@ -75,7 +80,7 @@ def _by_layer(kind: str, budget: int, lengths: list[int], spreads: Sequence[floa
         if count > 1 and _PYRAMID_WINDOW <= 2 * budget - first <= first:
             return _rounded(np.linspace(first, 2 * budget - first, count), total)
     if kind == "entropy" and total < sum(lengths):
-        shares = np.minimum(lengths, max(1, _SAFE_SHARE * budget))
+        shares = np.minimum(lengths, max(1, _LAYER_FLOOR * budget))
         while (left := total - shares.sum()) > 1e-6:  # what a full layer cannot take goes round again
             weights = np.array(spreads) * (shares < lengths)
             shares = np.minimum(lengths, shares + left * weights / weights.sum())

@@ -171,7 +171,7 @@ class CompressedKV:
 
     def _keep(self, budget: float) -> None:
         scores = [layer.notes["score"].masked_fill(layer.positions < 0, -math.inf) for layer in self.layers]
-        kept = budgets.choose(scores, budget, self._compress.heads, self._compress._layer_budgets, self._spreads)
+        kept = budgets.choose(scores, budget, self._compress._head_floor, self._compress._layer_budgets, self._spreads)
         for layer, own in zip(self.layers, kept, strict=True):
             layer.settle(own)
 

@@ -17,7 +17,7 @@ from ucm.sizes import MAX_SIZE_BYTES, parse_size
 
 _DEFAULT_RATIO = 0.5
 _MAX_TOKENS = 1 << 30
-_SHARES = ("alpha", "recent_share")
+_SHARES = ("alpha", "recent_share", "head_floor")
 _MILDER_FORMATS = {"kivi2": "kivi4", "kivi4": "int8"}
 
 
@@ -32,7 +32,7 @@ class Compress:
     method: str | None = None
     ratio: float | None = None
     _: KW_ONLY
-    heads: str = "uniform"
+    heads: str | None = None
     layers: str | Sequence[Any] | None = None
     quantize: str | None = None
     max_tokens: int | None = None
@@ -49,7 +49,8 @@ class Compress:
             checks.one_of("method", self.method, SCORERS)
         if self.quantize is not None:
             checks.one_of("quantize", self.quantize, FORMATS)
-        checks.one_of("heads", self.heads, budgets.HEADS)
+        if self.heads is not None:
+            checks.one_of("heads", self.heads, budgets.HEADS)
         if not isinstance(self.options, Mapping):
             raise InvalidArgumentError(f"options must be a dict, not {self.options!r}")
         normal["options"] = dict(self.options)
@@ -109,6 +110,11 @@ class Compress:
         return self.ratio if self.ratio is not None else _DEFAULT_RATIO * bool(self.method and not self._is_capped)
 
     @property
+    def _head_floor(self) -> float:
+        """1 for uniform budgets."""
+        return self._scorer.head_floor if (self.heads or self._scorer.default_heads) == "adaptive" else 1
+
+    @property
     def _layer_budgets(self) -> Any:
         return self.layers or ("global" if self._scorer.compares_layers else "uniform")
 
@@ -130,7 +136,7 @@ class Compress:
 
     def _problem(self) -> str | None:
         scorer, is_explicit = self._scorer, isinstance(self.layers, tuple)
-        is_shaped = self.heads != "uniform" or self.layers not in (None, "uniform")
+        is_shaped = self.heads == "adaptive" or self.layers not in (None, "uniform")
         if not self.method and (self.ratio or self._is_capped or self.prefill_block or is_shaped):
             return f"a ratio, cap, budget or prefill_block needs a method: {', '.join(SCORERS)}"
         if is_explicit and self.ratio is not None:

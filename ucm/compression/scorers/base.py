@@ -19,7 +19,9 @@ class Scorer:
 
     sinks: int = 0  # the first tokens always stay,
     recent: int = 0  # and so do the latest
+    head_floor: float = 0.2  # under adaptive budgets, the share of its budget that a head has whatever its scores
 
+    default_heads: ClassVar[str] = "uniform"
     repeats: ClassVar[bool] = True  # whether it can choose again, as more tokens come
     compares_heads: ClassVar[bool] = True  # whether its scores are on one scale in a layer,
     compares_layers: ClassVar[bool] = False  # and in all layers

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import ClassVar
 
 import torch
 
@@ -19,8 +20,11 @@ _MAX_KERNEL_WIDTH = 128  # a wider covariance does not fit in a multiprocessor's
 class ExpectedAttention(Scorer):
     sinks: int = 4
     horizon: int = 512  # the positions over which the rotation is averaged
-    epsilon: float = 0.01  # with 0, small models retrieve nothing
+    head_floor: float = 0.5
+    epsilon: float = 0.005  # with 0, small models retrieve nothing
     through_output: bool = False  # weigh by |W_o v| in place of |v|
+
+    default_heads: ClassVar[str] = "adaptive"
 
     @property
     def queries_needed(self) -> int:
