@@ -14,9 +14,9 @@ _SHADOW_BLOCKS = 4096  # a larger tier is shadowed by a sample of its keys
 _SPANS = 32  # of the window
 _LEAST_SPAN_REQUESTS = 32
 _SPANS_PER_TURNOVER = 8  # so that the window is several times as long as a block's stay
-_ERRORS = 2  # standard errors that count as evidence
+_ERRORS_TO_LEAVE, _ERRORS_TO_TAKE = 2, 3  # standard errors; a conversation's requests are not independent
 # Shares of all requested bytes: the lead that it takes to switch either way, and the most that a switch may risk.
-_LEAST_LEAD, _MOST_RISK = 0.001, 0.003
+_LEAST_LEAD, _MOST_RISK = 0.001, 0.006
 _RECENT_SPANS = 4
 _SPANS_TO_LEARN = 20  # until then, blocks stay longer than the history is old
 
@@ -86,9 +86,9 @@ class Auto(HitDensity):
         lead, error = _lead(spans)
         recent_lead, recent_error = _lead(spans[-_RECENT_SPANS:])
         if self.is_ranking or (not self.switches and len(spans) >= _SPANS_TO_LEARN):
-            is_learned_better = lead > -_LEAST_LEAD and recent_lead >= -_ERRORS * recent_error
+            is_learned_better = lead > -_LEAST_LEAD and recent_lead >= -_ERRORS_TO_LEAVE * recent_error
         else:
-            is_learned_better = lead > max(_LEAST_LEAD, _ERRORS * error - _MOST_RISK) and recent_lead > 0
+            is_learned_better = lead > max(_LEAST_LEAD, _ERRORS_TO_TAKE * error - _MOST_RISK) and recent_lead > 0
         self.switches += is_learned_better != self.is_ranking
         self.is_ranking = is_learned_better
 
