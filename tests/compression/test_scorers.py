@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ucm
+from tests.support.faults import eventually
 from tests.support.models import plain_greedy, tiny_model, tokens
 from ucm.compression import Compress
 from ucm.compression.scorers import SCORERS
@@ -59,10 +60,10 @@ def masked_log_probs(model, kept, context, scored):
     return logits.log_softmax(-1)[range(len(logits)), scored[1:]].tolist()
 
 
-def live_tensor_bytes():
+def live_storages():
     gc.collect()
     storages = (each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor)
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    return {storage.data_ptr(): storage for storage in storages}
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral"])
@@ -147,9 +148,10 @@ class TestEachRepeatingScorer:
 
 def test_kv_bytes_is_what_the_process_really_holds(compressing):
     runner = compressing("keydiff", 0.75, heads="adaptive", quantize="int8")
-    before = live_tensor_bytes()
+    before = live_storages()  # kept alive, so that no address is used again
     cache = runner.cache(CONTEXT)
-    assert live_tensor_bytes() - before == cache.kv_bytes < 199 * 768 / 4 / 3
+    assert cache.kv_bytes < 199 * 768 / 4 / 3
+    eventually(lambda: sum(each.nbytes() for at, each in live_storages().items() if at not in before) == cache.kv_bytes)
 
 
 def test_streaming_keeps_the_sinks_and_the_latest(compressing):
