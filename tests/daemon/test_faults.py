@@ -166,7 +166,7 @@ def arenas_mapped():
 
 
 def test_killed_daemons_leave_no_shared_memory_and_restart_warm(start_daemon, connect):
-    before, daemon = os.listdir("/dev/shm"), start_daemon(host_size="8MiB", disk_size="16MiB")
+    daemon = start_daemon(host_size="8MiB", disk_size="16MiB")
     engine = Engine(store := connect(daemon))
     engine.save(keys := engine.keys(5)), store.flush()
     mapped_at_first = arenas_mapped()
@@ -175,7 +175,8 @@ def test_killed_daemons_leave_no_shared_memory_and_restart_warm(start_daemon, co
         eventually(lambda: arenas_mapped() < mapped_at_first)  # or the next daemon might find no memory
         daemon.start()
         eventually(lambda: engine.load(keys) == 5)
-    assert os.listdir("/dev/shm") == before
+    shared = [line for line in Path(f"/proc/{daemon.process.pid}/maps").read_text().splitlines() if " rw-s " in line]
+    assert shared and all("/memfd:" in line for line in shared)  # with no name, it cannot outlive its processes
 
 
 def test_sigterm_drains_and_flushes(start_daemon, connect, open_store):
