@@ -123,11 +123,7 @@ class CompressedKV:
             self._score(layer, entries, queries)
         if not is_last_choice and (count := self._scorer.buffered_queries()):
             layer.state["queries"] = queries[:, :, -count:].clone(memory_format=torch.contiguous_format)
-        if (
-            self._compress.layers == "entropy"
-            and not self.replayed
-            and (self._budget or entries.end == self.context_tokens)
-        ):
+        if self._compress.layers == "entropy" and (self._budget or entries.end == self.context_tokens):
             entropy = torch.special.entr(entries.attention(queries[:, :, -ENTROPY_QUERIES:]).mean(2)).sum(-1)
             self._spreads.append(float(entropy.exp().mean()))
 

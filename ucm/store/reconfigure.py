@@ -33,14 +33,11 @@ def reconfigure(runtime: Runtime, changes: dict[str, Any]) -> None:
         check_target(new)
         with tiers.lock:
             largest_bytes = max((family.block_bytes for family, count in tiers.index.counts() if count), default=0)
-        for name in changes.keys() & {"host_size", "disk_size"}:
-            if (
-                0
-                < changes[name]
-                < (least_bytes := max(_LEAST_BYTES, largest_bytes * (1 if name == "host_size" else 4)))
-            ):
+        for name, least_blocks in (("host_size", 1), ("disk_size", 4)):
+            least_bytes = max(_LEAST_BYTES, least_blocks * largest_bytes)
+            if 0 < (size_bytes := changes.get(name, 0)) < least_bytes:
                 raise InvalidArgumentError(
-                    f"{name} must be at least {format_size(least_bytes)}, not {changes[name]} bytes"
+                    f"{name} must be at least {format_size(least_bytes)}, not {size_bytes} bytes"
                 )
         if new.host_size != old.host_size:
             _resize_host(tiers, new.host_size, new.save_timeout_s)

@@ -108,14 +108,14 @@ class Runtime:
         """For each block, the fastest tier that has it, or 0."""
         tiers = self.tiers.locate(family, keys, reachable) if self.tiers.memory else np.zeros(len(keys), np.uint8)
         if is_lookup:
-            self.note_lookup(family, keys)
+            self._note_lookup(family, keys)
         # A daemon's policies learn from whole prompts.
         if self.lower and (start := 0 if is_lookup and self._has_daemon else leading(tiers != 0)) < len(keys):
             own = tiers[start:]
             tiers[start:] = np.where(own, own, self.lower.locate(family, keys[start:], is_lookup))
         return tiers
 
-    def note_lookup(self, family: Family, keys: Keys) -> None:
+    def _note_lookup(self, family: Family, keys: Keys) -> None:
         if len(keys) and self.tiers.memory:
             self.tiers.demand.note(family, keys)
         if len(keys) and self._recorder:

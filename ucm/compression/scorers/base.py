@@ -56,5 +56,17 @@ class Scorer:
         return scores.masked_fill(positions < sinks, 1e36).masked_fill(~still_seen(entries), -math.inf)
 
 
+@dataclass(frozen=True)
+class Accumulating(Scorer):
+    """Adds up each pass's attention in its notes. So it must see every query, and keeps none."""
+
+    @property
+    def queries_needed(self) -> int:
+        return ALL
+
+    def buffered_queries(self) -> int:
+        return 0
+
+
 def still_seen(entries: Entries) -> torch.Tensor:
     return entries.visible(entries.end - 1, entries.end)[:, 0, 0]

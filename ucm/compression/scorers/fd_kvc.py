@@ -7,7 +7,7 @@ import torch
 
 from ucm.compression.entries import PADDING, Entries
 from ucm.compression.layer import Layer
-from ucm.compression.scorers.base import ALL, Scorer
+from ucm.compression.scorers.base import Accumulating
 
 _STEP_TOKENS = 16
 _BASE_RATE, _LEAST_RATE, _MOST_RATE = 0.2, 0.05, 0.6
@@ -15,20 +15,13 @@ _TINY = 1e-12
 
 
 @dataclass(frozen=True)
-class FractionalDecay(Scorer):
+class FractionalDecay(Accumulating):
     sinks: int = 4
     recent: int = 32
     alpha: float = 0.3  # the weight of the sum; the rest is the relevance's
     half_life: int = 256  # tokens
 
     notes: ClassVar[int] = 3
-
-    @property
-    def queries_needed(self) -> int:
-        return ALL
-
-    def buffered_queries(self) -> int:
-        return 0
 
     def observe(self, layer: Layer, entries: Entries, queries: torch.Tensor) -> None:
         """Steps end at multiples of their length, so the result is the same however the tokens were fed."""

@@ -7,23 +7,16 @@ import torch
 
 from ucm.compression.entries import Entries
 from ucm.compression.layer import Layer
-from ucm.compression.scorers.base import ALL, Scorer
+from ucm.compression.scorers.base import Accumulating
 
 _QUERIES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class HeavyHitters(Scorer):
+class HeavyHitters(Accumulating):
     recent_share: float = 0.5  # of the budget
 
     notes: ClassVar[int] = 1
-
-    @property
-    def queries_needed(self) -> int:
-        return ALL
-
-    def buffered_queries(self) -> int:
-        return 0
 
     def observe(self, layer: Layer, entries: Entries, queries: torch.Tensor) -> None:
         total, stop = layer.notes.get("total", 0), entries.end - queries.shape[2]
