@@ -10,7 +10,7 @@ setup(
             "ucm._native",
             sources=sorted(glob("ucm/native/*.c")),
             depends=["ucm/native/native.h"],
-            extra_compile_args=["-O3", "-std=c11", "-Wall", "-Wextra", "-fvisibility=hidden"],
+            extra_compile_args=["-O3", "-std=c11", "-ffp-contract=fast", "-Wall", "-Wextra", "-fvisibility=hidden"],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
         )

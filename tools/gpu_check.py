@@ -53,12 +53,20 @@ def main() -> int:
         sys.exit(f"Nothing was checked: {reason}.")
     disk = ["--disk-path", str(options.disk_path.resolve())] if options.disk_path else []
     run("ucm", "doctor", *disk)
-    kernel_tests = ["tests/transfer/test_executors.py", "tests/compression/test_expected_attention.py"]
+    kernel_tests = [
+        "tests/transfer/test_executors.py",
+        "tests/compression/test_expected_attention.py",
+        "tests/sparse/test_summaries.py",
+    ]
     steps = [run("pytest", "-m", "gpu"), run("pytest", *kernel_tests)]
     with tempfile.TemporaryDirectory() as model:
         save_random_model(model)
         on_gpu = ["--device", "cuda", "--dtype", "bfloat16", "--model", model, "--context-tokens", "32768"]
-        steps.append(bench := run("ucm", "bench", "host", "disk", "model", *on_gpu, *disk, "--json", capture=True))
+        steps.append(
+            bench := run(
+                "ucm", "bench", "host", "disk", "model", "sparse-layer", *on_gpu, *disk, "--json", capture=True
+            )
+        )
     for figure in json.loads(bench.stdout)["figures"] if bench.returncode == 0 else []:
         beside = figure["ratio"] and f", {figure['ratio']:.2f} times {figure['baseline_name']}"
         print(f"{figure['name']}: {figure['value']:.4g} {figure['unit']}{beside or ''}")

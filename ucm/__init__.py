@@ -1,10 +1,11 @@
 """UCM: a tiered KV cache for LLM inference.
 
-The names below and those of `ucm.connectors.hf` are the public interface. All other modules are private.
+The names below are public, as are those of the packages that docs/api.md lists. All other modules are private.
 """
 
 from ucm.daemon.connect import connect
 from ucm.errors import (
+    BlockLostError,
     DaemonError,
     DiskError,
     FolderError,
@@ -24,6 +25,7 @@ from ucm.store.view import KV, KVView, Pin
 
 __all__ = [
     "KV",
+    "BlockLostError",
     "DaemonError",
     "DiskError",
     "FolderError",

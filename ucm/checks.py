@@ -13,6 +13,25 @@ def whole_number(name: str, value: object, low: int, high: int) -> int:
     return int(value)
 
 
+def share(name: str, value: object, may_be_zero: bool = True) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 <= value <= 1
+        or not (value or may_be_zero)
+    ):  # type: ignore[operator]
+        raise InvalidArgumentError(
+            f"{name} must be {'from 0 to' if may_be_zero else 'above 0 and at most'} 1, not {value!r}"
+        )
+    return float(value)
+
+
+def switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidArgumentError(f"{name} must be true or false, not {value!r}")
+    return value
+
+
 def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise InvalidArgumentError(f"{name} must be text, not {value!r}")

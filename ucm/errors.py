@@ -25,5 +25,9 @@ class DaemonError(UCMError, ConnectionError):
     """The daemon cannot start, cannot be reached, or refuses this client."""
 
 
+class BlockLostError(UCMError):
+    """Sparse attention needs every block of its context, and the store keeps losing or refusing one."""
+
+
 class StoreClosedError(UCMError, RuntimeError):
     """The store was closed, or belongs to the process that this one was forked from."""

@@ -10,7 +10,7 @@ from ucm.compression.entries import PADDING
 from ucm.compression.kv import ENTROPY_QUERIES, CompressedKV
 from ucm.compression.scorers.kvzip import KVzip
 from ucm.connectors.hf.buffers import Allocator
-from ucm.connectors.hf.compressor import Compressor, check_length
+from ucm.connectors.hf.compressor import Compressor
 from ucm.connectors.hf.contexts import StoredContexts, Tensors
 from ucm.connectors.hf.generation import Prompt
 from ucm.connectors.hf.sequence import Context, StoredSequence
@@ -50,7 +50,7 @@ class CompressedCache(TappedCache):
 
     def update(self, key_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
         if self._kv.seen_tokens + key_states.shape[2] > self._most_tokens:
-            check_length(self._context.model, self._kv.seen_tokens + key_states.shape[2])
+            self._context.model.check_fixed_rotation("compression", self._kv.seen_tokens + key_states.shape[2])
         return super().update(key_states, *args, **kwargs)
 
     def __enter__(self) -> "CompressedCache":
@@ -69,7 +69,7 @@ class CompressedCache(TappedCache):
         kv, setting, tokens = self._kv, self._compressor.setting, list(itertools.chain(*parts))
         replays = self._replays(tokens)
         if extra_tokens := max((len(replay) for _, replay in replays), default=0):
-            check_length(self._context.model, len(tokens) + extra_tokens)
+            self._context.model.check_fixed_rotation("compression", len(tokens) + extra_tokens)
             self._context.model.check_tokens(tokens, extra_tokens + 1)
         # Under a cap alone, what is held after some parts does not depend on those that follow.
         is_chat = setting._is_capped and not setting._removed

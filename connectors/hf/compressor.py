@@ -5,8 +5,8 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from ucm.attention import LayerTraits
 from ucm.compression.cap import Cap
-from ucm.compression.entries import LayerTraits
 from ucm.compression.scorers.kvzip import KVzip, Wording
 from ucm.compression.settings import Compress
 from ucm.connectors.hf.model import Model
@@ -39,13 +39,6 @@ class Compressor:
         needs_wording = isinstance(setting._scorer, KVzip)
         return cls(
             setting, traits, _wording(model.module.config.name_or_path, vocabulary) if needs_wording else Wording()
-        )
-
-
-def check_length(model: Model, tokens: int) -> None:
-    if tokens > (limit := model.reusable_tokens):
-        raise UnsupportedModelError(
-            f"compression would take {tokens} positions, and past {limit} this model rotates all its keys anew"
         )
 
 

@@ -5,6 +5,8 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ucm.sparse import SparseStats
+
 Prompt = list[list[int]]  # its parts, of which the last is the question
 
 
@@ -15,6 +17,7 @@ class Result:
     ttft_s: float = 0.0  # from the call to the first token
     kv_bytes: int = 0  # of this sequence, in the model's own memory at the end
     log_probs: list[float] = field(default_factory=list)  # only from `Runner.log_probs`
+    sparse: SparseStats | None = None  # unless the request stayed dense
 
 
 class Decoder(Protocol):

@@ -115,6 +115,12 @@ class Model:
                 raise InvalidArgumentError(problem)
             _log.warning("%s", problem)
 
+    def check_fixed_rotation(self, feature: str, tokens: int) -> None:
+        if tokens > (limit := self.reusable_tokens):
+            raise UnsupportedModelError(
+                f"{feature} would take {tokens} positions, and past {limit} this model rotates all its keys anew"
+            )
+
     def forward(
         self,
         token_ids: list[list[int]],

@@ -1,4 +1,4 @@
-"""The log-probabilities that a model gives to known tokens, on exact or on compressed KV."""
+"""The log-probabilities that a model gives to known tokens, on exact, compressed or sparse KV."""
 
 import itertools
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from ucm.connectors.hf.compressed import CompressedCache
 from ucm.connectors.hf.compressor import Compressor
 from ucm.connectors.hf.generation import Prompt, Result
 from ucm.connectors.hf.sequence import Context, StoredSequence
+from ucm.connectors.hf.sparse import SparseDecoder
 
 _RATED_AT_ONCE = 256  # tokens, each of which has a row of logits
 
@@ -36,6 +37,18 @@ def rate_compressed(context: Context, compressor: Compressor, parts: Prompt, rat
             cache._read_context(parts, needs_logits=False)
         log_probs = _rate(lambda tokens: cache._feed(tokens, len(tokens)), rated)
     return Result(reused_tokens=cache.reused_tokens, kv_bytes=cache.kv_bytes, log_probs=log_probs)
+
+
+def rate_sparsely(decoder: SparseDecoder, rated: list[int]) -> Result:
+    """The decoder's prompt ends with the first token. The others are fed one by one, as if they were generated."""
+    result = Result()
+    try:
+        result.log_probs = _log_probs(decoder.read_prompt(), rated[1:2])
+        for token, following in itertools.pairwise(rated[1:]):
+            result.log_probs += _log_probs(decoder.feed(token), [following])
+    finally:
+        decoder.finish([result])
+    return result
 
 
 def _rate(feed: Callable[[list[int]], torch.Tensor], tokens: list[int]) -> list[float]:

@@ -12,23 +12,26 @@ import numpy as np
 import torch
 
 from ucm import checks
+from ucm.attention import LayerTraits
 from ucm.compression import Compress, Guard
-from ucm.compression.entries import LayerTraits
 from ucm.connectors.hf import generation
 from ucm.connectors.hf.buffers import Allocator
 from ucm.connectors.hf.cache import UCMCache
 from ucm.connectors.hf.compressed import CompressedCache
 from ucm.connectors.hf.compressing import CompressingDecoder, SampledDecoder
-from ucm.connectors.hf.compressor import Compressor, check_length
+from ucm.connectors.hf.compressor import Compressor
 from ucm.connectors.hf.exact import ExactDecoder
 from ucm.connectors.hf.generation import Decoder, Prompt, Result
 from ucm.connectors.hf.model import KVLayout, Model
-from ucm.connectors.hf.rating import rate_compressed, rate_exactly
+from ucm.connectors.hf.rating import rate_compressed, rate_exactly, rate_sparsely
 from ucm.connectors.hf.sampling import Sampler
 from ucm.connectors.hf.sequence import Context
+from ucm.connectors.hf.sparse import SparseDecoder
 from ucm.connectors.hf.traits import read_traits
 from ucm.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.keys import label_bytes, pack_tokens
+from ucm.sparse import Sparse
+from ucm.sparse.plan import stays_dense
 from ucm.spec import KVSpec
 from ucm.store.cost import CostModel
 from ucm.store.store import Store
@@ -51,6 +54,7 @@ class Runner:
         block_tokens: int = 16,
         compress: Compress | None = None,
         guard: Guard | None = None,
+        sparse: Sparse | None = None,
     ) -> None:
         if not hasattr(store, "attach"):
             raise InvalidArgumentError(f"store must come from ucm.open(), not be a {type(store).__name__}")
@@ -65,12 +69,14 @@ class Runner:
         ]
         store.attach(layout.spec, empty)  # refuses now a store that could not hold this model's blocks
         self._traits: list[tuple[KVLayout, list[LayerTraits]]] = []  # at most one; copies of the runner share it
-        self._set_options(compress, guard)
+        self._set_options(compress, guard, sparse)
 
-    def with_options(self, *, compress: Compress | None = None, guard: Guard | None = None) -> "Runner":
+    def with_options(
+        self, *, compress: Compress | None = None, guard: Guard | None = None, sparse: Sparse | None = None
+    ) -> "Runner":
         """Another runner of the same model and store, without hashing the weights again."""
         other = copy.copy(self)
-        other._set_options(compress, guard)
+        other._set_options(compress, guard, sparse)
         return other
 
     @property
@@ -93,7 +99,9 @@ class Runner:
             raise InvalidArgumentError(f"prompts must be a list, not {type(prompts).__name__}")
         longest = max((sum(map(len, _parts(prompt))) for prompt in prompts), default=0)
         max_new_tokens = checks.whole_number("max_new_tokens", max_new_tokens, 0, _MAX_NEW_TOKENS)
-        together = len(prompts) and not self._compress and self._model.can_pad(longest + max_new_tokens)
+        together = (
+            len(prompts) and not (self._compress or self._sparse) and self._model.can_pad(longest + max_new_tokens)
+        )
         results = []
         for batch in [prompts] if together else [[prompt] for prompt in prompts]:
             some, tokens = self._start(batch, max_new_tokens, **options)
@@ -117,6 +125,9 @@ class Runner:
         self._model.check_tokens(tokens := [*itertools.chain(*parts), *scored], 0)
         if compressor := self._compressor(len(tokens)):
             return rate_compressed(self._context(salt), compressor, parts, scored)
+        head = [*parts, scored[:1]]
+        if decoder := self._sparse_decoder(self._context(salt), head, Sampler(), max(0, len(scored) - 1)):
+            return rate_sparsely(decoder, scored)
         return rate_exactly(self._context(salt), parts, scored)
 
     def cache(
@@ -126,6 +137,8 @@ class Runner:
 
         A runner that compresses takes one row, and reads and compresses all but its last `question_tokens` now.
         """
+        if self._sparse:
+            raise InvalidArgumentError("sparse attention needs the runner's own loop: use generate() or stream()")
         rows = _parts(input_ids)
         masks = [[1] * len(row) for row in rows] if attention_mask is None else _mask_rows(attention_mask)
         if {len(row) for row in rows + masks} != {len(rows[0])} or len(masks) != len(rows):
@@ -172,14 +185,32 @@ class Runner:
         return results, generation.generate(decoder, results, max_new_tokens, self._model.end_tokens, started_at)
 
     def _decoder(self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int) -> Decoder:
+        if decoder := self._sparse_decoder(context, prompts[0], sampler, max_new_tokens):
+            return decoder
         if not (compressor := self._compressor(sum(map(len, prompts[0])) + max_new_tokens)):
             return ExactDecoder(context, prompts, sampler, max_new_tokens)
         if not (self._guard and self._guard._takes_sample()):
             return CompressingDecoder(context, compressor, prompts[0], sampler)
-
         return SampledDecoder(context, compressor, prompts[0], sampler, self._guard, max_new_tokens)
 
-    def _set_options(self, compress: Compress | None, guard: Guard | None) -> None:
+    def _sparse_decoder(
+        self, context: Context, prompt: Prompt, sampler: Sampler, new_tokens: int
+    ) -> SparseDecoder | None:
+        tokens = sum(map(len, prompt)) + new_tokens
+        if not self._sparse or stays_dense(self._sparse, traits := self._read_traits(), tokens):
+            return None
+        self._model.check_fixed_rotation("sparse attention", tokens)
+        return SparseDecoder(context, self._sparse, traits, prompt, sampler, new_tokens, self._sparse_requests)
+
+    def _set_options(self, compress: Compress | None, guard: Guard | None, sparse: Sparse | None) -> None:
+        if not isinstance(sparse, Sparse | None):
+            raise InvalidArgumentError("sparse must be a ucm.sparse.Sparse")
+        if sparse and compress:
+            raise InvalidArgumentError("sparse attention keeps all KV and compression drops it: give one of the two")
+        if sparse:
+            sparse._dense_among(len(self._read_traits()))  # refuses now what cannot work
+        self._sparse = sparse
+        self._sparse_requests: set[object] = set()
         if not isinstance(compress, Compress | None) or not isinstance(guard, Guard | None):
             raise InvalidArgumentError("compress must be a ucm.compression.Compress, and guard a Guard")
         if guard and not compress:
@@ -195,7 +226,7 @@ class Runner:
         setting = self._guard._setting if self._guard else self._compress
         if not setting or setting._changes_nothing:
             return None
-        check_length(self._model, tokens)
+        self._model.check_fixed_rotation("compression", tokens)
         return Compressor.of(setting, self._model, self._read_traits())
 
     def _read_traits(self) -> list[LayerTraits]:

@@ -15,7 +15,13 @@ _GREEDY_BELOW = 1e-6  # dividing by less would overflow
 class Sampler:
     """Greedy, unless a temperature above 0, `top_k` or `top_p` asks for sampling."""
 
-    def __init__(self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None) -> None:
+    def __init__(
+        self,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> None:
         if temperature is None:
             temperature = 0.0 if top_k is None and top_p is None else 1.0
         if not _is_number(temperature) or not 0 <= temperature < math.inf:

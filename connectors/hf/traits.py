@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from transformers import DynamicCache
 
-from ucm.compression.entries import LayerTraits
+from ucm.attention import LayerTraits
 from ucm.compression.kv import CompressedKV
 from ucm.compression.settings import Compress
 from ucm.connectors.hf.model import KVLayout, Model, are_close

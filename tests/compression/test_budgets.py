@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ucm.attention import LayerTraits
 from ucm.compression import budgets
-from ucm.compression.entries import LayerTraits
 from ucm.compression.layer import Layer
 from ucm.quantize import FORMATS
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.support.faults import run_python
-from ucm.compression.entries import Entries, LayerTraits
+from ucm.attention import LayerTraits
+from ucm.compression.entries import Entries
 from ucm.compression.scorers import kernel
 from ucm.compression.scorers.expected_attention import ExpectedAttention, expected_logits
 from ucm.rope import Rope

@@ -46,6 +46,12 @@ _MAX_TEXT_BYTES = 16 * MIB
     help="Compress the context before the prompt is read: a method, format or preset with any NAME=VALUE, such as "
     "kvzip,ratio=0.75; or a TOML file with settings for each model.",
 )
+@click.option(
+    "--sparse",
+    metavar="SETTING",
+    help="Leave the KV in the store, and read only some of it in each step: gsa, quest or mean with any NAME=VALUE, "
+    "such as gsa,keep=0.25.",
+)
 @connect_flag
 @json_flag
 @setting_flags
@@ -58,6 +64,7 @@ def generate(
     dtype: str,
     raw: bool,
     compress: str | None,
+    sparse: str | None,
     address: str | None,
     as_json: bool,
     **options: Any,
@@ -75,7 +82,8 @@ def generate(
     if not all(contexts):
         raise click.UsageError(f"{context_files[contexts.index('')]} is empty")
     text = "\n\n".join([*contexts, prompt])
-    setting = None if compress is None else _compression(compress, model)
+    settings_of_runner = _runner_options(model, compress, sparse)
+    setting = settings_of_runner["compress"]
     with connect_with(settings, address) if address else Store(with_default_store(settings)) as store:
         tokenizer = models.load_tokenizer(model)
         tokens = models.prompt_tokens(tokenizer, text, as_chat=not raw)
@@ -91,17 +99,27 @@ def generate(
             alone = models.prompt_tokens(tokenizer, "\n\n".join(contexts), as_chat=not raw)
             shared = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, tokens, alone)))
             parts = [tokens[:shared], tokens[shared:]]
-        runner = Runner(loaded, store, compress=setting)
+        runner = Runner(loaded, store, **settings_of_runner)
         result = runner.generate(parts, on_token=None if as_json else _printer(tokenizer), **options)
     if as_json:
         answer = tokenizer.decode(result.tokens, skip_special_tokens=True)
-        figures = {name: value for name, value in asdict(result).items() if name != "log_probs"}
+        figures = {name: value for name, value in asdict(result).items() if name != "log_probs" and value is not None}
         print_json({"text": answer, "prompt_tokens": len(tokens)} | figures)
     else:
         click.echo()
         reused = f"{result.reused_tokens:,} of {len(tokens):,} prompt tokens reused"
-        reused += f"; {format_size(result.kv_bytes)} of KV held" if setting else ""
+        reused += f"; {format_size(result.kv_bytes)} of KV held" if setting or result.sparse else ""
+        reused += f"; {result.sparse.pool_hit_ratio:.0%} of chosen blocks were resident" if result.sparse else ""
         click.echo(f"[{reused}; first token after {result.ttft_s:.2f} s]", err=True)
+
+
+def _runner_options(model: str, compress: str | None, sparse: str | None) -> dict[str, Any]:
+    from ucm.sparse import Sparse
+
+    return {
+        "compress": None if compress is None else _compression(compress, model),
+        "sparse": None if sparse is None else Sparse.parse(sparse),
+    }
 
 
 def _compression(given: str, model: str) -> Any:

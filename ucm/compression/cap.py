@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from ucm.compression.entries import LayerTraits
+from ucm.attention import LayerTraits
 from ucm.compression.settings import Compress
 from ucm.errors import InvalidArgumentError
 from ucm.quantize import FORMATS, Format, channels_in_tile

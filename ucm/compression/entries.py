@@ -1,26 +1,13 @@
 """One layer's KV as attention and the scorers see it."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from ucm.rope import Rope
+from ucm.attention import LayerTraits
 
 PADDING = -1  # the position of a place that holds no entry
-
-
-@dataclass(frozen=True)
-class LayerTraits:
-    kv_heads: int
-    query_heads: int
-    key_dim: int
-    value_dim: int
-    dtype: torch.dtype
-    window_tokens: int | None = None
-    rope: Rope | None = None  # None if the model tells positions in another way
-    output_weight: torch.Tensor | None = None  # [hidden, query_heads * value_dim]
 
 
 class Entries(NamedTuple):

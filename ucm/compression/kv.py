@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from ucm.attention import LayerTraits
 from ucm.compression import budgets
 from ucm.compression.cap import Cap
-from ucm.compression.entries import Entries, LayerTraits
+from ucm.compression.entries import Entries
 from ucm.compression.layer import Layer
 from ucm.compression.scorers.kvzip import KVzip
 from ucm.compression.scorers.sage_kv import SageKV

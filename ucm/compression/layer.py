@@ -2,7 +2,8 @@
 
 import torch
 
-from ucm.compression.entries import PADDING, Entries, LayerTraits
+from ucm.attention import LayerTraits
+from ucm.compression.entries import PADDING, Entries
 from ucm.compression.packed import Packed
 from ucm.quantize import Format
 

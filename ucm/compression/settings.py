@@ -174,8 +174,7 @@ def _check_option(name: str, value: Any, default: object) -> None:
     if default is None:
         raise InvalidArgumentError(f"{name} is an argument of Compress, not one of `options`")
     if isinstance(default, bool):
-        if not isinstance(value, bool):
-            raise InvalidArgumentError(f"{name} must be true or false, not {value!r}")
+        checks.switch(name, value)
     elif isinstance(default, int):
         checks.whole_number(name, value, 0, 1 << 20)
     elif not isinstance(value, numbers.Real) or not 0 <= float(value) <= (1 if name in _SHARES else math.inf):

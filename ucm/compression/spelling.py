@@ -1,14 +1,12 @@
 """Compression settings as text, in files, and by the names of presets."""
 
 import fnmatch
-import json
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ucm import checks
+from ucm import checks, spelling
 from ucm.compression.scorers import SCORERS
 from ucm.errors import InvalidArgumentError
 from ucm.quantize import FORMATS
@@ -22,27 +20,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "streaming-chat": {"method": "fd-kvc", "max_tokens": 2048, "interval": 128},
 }
 
-_BEFORE_A_NAME = re.compile(r",(?=\s*[A-Za-z_]|\s*$)")  # and so not within a list
-
 
 def from_text(text: str) -> dict[str, Any]:
-    name, *pairs = _BEFORE_A_NAME.split(checks.text("a compression setting", text))
-    given = _named(name)
-    for pair in filter(str.strip, pairs):
-        key, has_value, value = pair.partition("=")
-        if not has_value:
-            raise InvalidArgumentError(f"{pair.strip()!r} is not NAME=VALUE, as in 'keydiff,ratio=0.5'")
-        given[key.strip().replace("-", "_")] = _value(value)
-    return given
+    name, given = spelling.split(text, "keydiff,ratio=0.5")
+    return _named(name) | given
 
 
 def to_text(given: dict[str, Any]) -> str:
     given = {name: value for name, value in given.items() if value is not None}
-    first = given.pop("method", None) or given.pop("quantize", "none")
-    texts = {
-        name: value if isinstance(value, str) else json.dumps(value).replace(" ", "") for name, value in given.items()
-    }
-    return ",".join([first, *(f"{name}={text}" for name, text in texts.items())])
+    return spelling.join(given.pop("method", None) or given.pop("quantize", "none"), given)
 
 
 def from_file(path: str | os.PathLike[str], model: str, make: Callable[[dict[str, Any]], _Setting]) -> _Setting | None:
@@ -51,7 +37,9 @@ def from_file(path: str | os.PathLike[str], model: str, make: Callable[[dict[str
         for pattern, table in tables.items():
             if not isinstance(table, dict):
                 raise InvalidArgumentError(f'{pattern!r} must be a table for a model, such as ["Qwen/*"]')
-            given = {name: _value(value) if isinstance(value, str) else value for name, value in table.items()}
+            given = {
+                name: spelling.value_of(value) if isinstance(value, str) else value for name, value in table.items()
+            }
             settings[pattern] = make(_named(str(given.pop("preset", "none"))) | given)
         return next(
             (each for pattern, each in settings.items() if fnmatch.fnmatchcase(model.lower(), pattern.lower())), None
@@ -63,11 +51,3 @@ def from_file(path: str | os.PathLike[str], model: str, make: Callable[[dict[str
 def _named(name: str) -> dict[str, Any]:
     name = checks.one_of("compression", name.strip().lower().replace("_", "-"), [*SCORERS, *FORMATS, *PRESETS, "none"])
     return dict(PRESETS.get(name, {} if name == "none" else {"quantize" if name in FORMATS else "method": name}))
-
-
-def _value(text: str) -> Any:
-    text = text.strip()
-    try:
-        return None if text.lower() == "none" else json.loads(re.sub(r"^\.", "0.", text.lower()))
-    except (ValueError, RecursionError):
-        return text

@@ -175,6 +175,20 @@ static PyObject *py_remove_keys(PyObject *Py_UNUSED(self), PyObject *args) {
     return FINISH(true, COUNT(rows, int32_t), &slots, &keys, &rows);
 }
 
+static PyObject *py_score_summaries(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer bytes, queries, logits;
+    Py_ssize_t heads, group, dim, tokens, size;
+    if (!PyArg_ParseTuple(args, "y*y*w*nnnnn", &bytes, &queries, &logits, &heads, &group, &dim, &tokens, &size))
+        return NULL;
+    bool is_done, matched = heads > 0 && group > 0 && dim > 0 && tokens > 0 && size > 0;
+    Summaries all = {bytes.buf, matched ? bytes.len / heads / size : 0, heads, group, dim, tokens, size};
+    matched &= COUNT(queries, float) == all.heads * group * dim && COUNT(logits, float) == all.blocks * heads * group;
+    Py_BEGIN_ALLOW_THREADS
+    is_done = matched && score_summaries(&all, queries.buf, logits.buf);
+    Py_END_ALLOW_THREADS
+    return FINISH(matched, is_done, &bytes, &queries, &logits);
+}
+
 static PyMethodDef methods[] = {
     {"pack_tokens", py_pack_tokens, METH_O, NULL},
     {"crc32c", py_crc32c, METH_VARARGS, NULL},
@@ -188,6 +202,7 @@ static PyMethodDef methods[] = {
     {"find_keys", py_find_keys, METH_VARARGS, NULL},
     {"intern_keys", py_intern_keys, METH_VARARGS, NULL},
     {"remove_keys", py_remove_keys, METH_VARARGS, NULL},
+    {"score_summaries", py_score_summaries, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

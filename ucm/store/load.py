@@ -34,7 +34,8 @@ class Load:
         self._family = parts[0].family
         self._runtime = runtime
         self._layers = layers
-        self._is_counted = bool(parts[0].pages or outlet)  # a prefetch serves nobody yet
+        # A prefetch serves nobody yet, and blocks that come a layer at a time count with their first.
+        self._is_counted = bool(parts[0].pages or outlet) and parts[0].layers[0] in layers
         self._wanted = parts[0].first + len(parts[0].keys)
         self._windows = [(part.first, part.window_blocks) for part in parts if part.first]
         self._deletions = runtime.tiers.deletions  # from before any lease

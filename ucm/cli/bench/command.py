@@ -18,7 +18,7 @@ from ucm.settings import Settings
 from ucm.sizes import MIB, format_size, parse_size
 from ucm.storage_backends.memory import available_bytes
 
-_PARTS = ("host", "disk", "lookup", "memory", "daemon", "model")
+_PARTS = ("host", "disk", "lookup", "memory", "daemon", "model", "sparse-layer", "sparse-model")
 _SIZE_MULTIPLE_BYTES = 8 * MIB
 _COPIES_IN_MEMORY = 4  # the pages, the arena, and both sides of memcpy
 
@@ -33,8 +33,9 @@ _COPIES_IN_MEMORY = 4  # the pages, the arena, and both sides of memcpy
 @json_flag
 @setting_flags
 def bench(settings: Settings, parts: tuple[str, ...], size: str, as_json: bool, **choices: Any) -> None:
-    """Measure this machine, each figure beside its limit. PART is host, disk, lookup, memory, daemon or model.
+    """Measure this machine, each figure beside its limit.
 
+    PART is host, disk, lookup, memory, daemon, model, sparse-layer or sparse-model.
     It works in a scratch folder inside each --disk-path, or in ~/.cache/ucm, and sets the tiers' sizes itself.
     """
     total_bytes = _checked_size(size)
@@ -60,7 +61,7 @@ def bench(settings: Settings, parts: tuple[str, ...], size: str, as_json: bool, 
 
 def _measures() -> dict[str, tuple[Callable[[Job], Iterator[Figure]], int | None]]:
     """Each part, and its number of figures if they come one by one."""
-    from ucm.cli.bench import daemon, first_token, footprint, lookup, transfers
+    from ucm.cli.bench import daemon, first_token, footprint, lookup, sparse, transfers
 
     return {
         "host": (transfers.host, 6),
@@ -69,6 +70,8 @@ def _measures() -> dict[str, tuple[Callable[[Job], Iterator[Figure]], int | None
         "memory": (footprint.memory, 2),
         "daemon": (daemon.daemon, 8),
         "model": (first_token.model, None),
+        "sparse-layer": (sparse.layer, None),
+        "sparse-model": (sparse.model, None),
     }
 
 

@@ -12,7 +12,7 @@ from click.core import ParameterSource
 
 from ucm.cli import models
 from ucm.cli.evaluate import dialogs, picture, report
-from ucm.cli.evaluate.contenders import CONTROL, compressing
+from ucm.cli.evaluate.contenders import CONTROL, compressing, sparse
 from ucm.cli.evaluate.data_file import read_cases
 from ucm.cli.evaluate.prompts import Encoder
 from ucm.cli.evaluate.run import checked_trials, run_trials
@@ -45,6 +45,10 @@ _TASKS_BY_FLAG = {
     "--compress", multiple=True, metavar="SETTING", help='Such as "keydiff,ratio=0.5". It may be given several times.'
 )
 @click.option("--ratios", metavar="R,R...", help="Run each method that has no ratio or cap at each of these.")
+@click.option(
+    "--sparse", multiple=True, metavar="SETTING", help='Such as "gsa,keep=0.25". It may be given several times.'
+)
+@click.option("--keeps", metavar="K,K...", help="Run each --sparse that has no keep at each of these.")
 @click.option("--data", type=click.Path(path_type=Path, readable=False), metavar="FILE", help="Cases as JSON Lines.")
 @click.option(
     "--cases",
@@ -68,19 +72,22 @@ _TASKS_BY_FLAG = {
 @model_flags
 @json_flag
 def evaluate(task: str, data: Path | None, plot: Path | None, model: str, as_json: bool, **flags: Any) -> None:
-    """Measure quality against KV bytes for each --compress setting, beside the uncompressed control.
+    """Measure quality against KV bytes for each --compress or --sparse setting, beside the exact control.
 
     Ctrl-C reports the cases that are finished.
     """
     _check_flags(task, data)
     if plot:
         _check_plot(plot, data)
-    ratios = [parse_share("--ratios", each) for each in flags["ratios"].split(",")] if flags["ratios"] else []
+    ratios, keeps = (
+        [parse_share(f"--{name}", each) for each in flags[name].split(",")] if flags[name] else []
+        for name in ("ratios", "keeps")
+    )
     adapted_share = parse_share("--adapted-share", flags["adapted_share"])
     # Loads always, so that a run does not depend on what the store has timed.
     settings = Settings(host_size=parse_size("--store-size", flags["store_size"]), load_when="always")
     cases = dict(itertools.islice(read_cases(data, task).items(), flags["cases"])) if data else {}
-    contenders = [CONTROL, *compressing(flags["compress"], ratios)]
+    contenders = [CONTROL, *compressing(flags["compress"], ratios), *sparse(flags["sparse"], keeps)]
 
     with Store(settings) as store:
         tokenizer = models.load_tokenizer(model)

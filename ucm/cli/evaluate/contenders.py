@@ -17,6 +17,7 @@ class Contender:
     family: str  # contenders that differ in one knob share a line of the plot
     runner_options: dict[str, Any] = field(default_factory=dict)
     is_query_agnostic: bool | None = None  # whether it chooses what to keep before it sees the question
+    keep: float | None = None  # under sparse attention
 
 
 CONTROL = Contender("uncompressed", "uncompressed")
@@ -39,6 +40,23 @@ def compressing(texts: Sequence[str], ratios: Sequence[float]) -> list[Contender
     if ratios and not is_any_swept:
         raise InvalidArgumentError("--ratios needs a --compress that names an eviction method, with no ratio or cap")
     return list(found.values())
+
+
+def sparse(texts: Sequence[str], keeps: Sequence[float]) -> list[Contender]:
+    if not texts and not keeps:
+        return []
+    from ucm.sparse import Sparse
+
+    given = [Sparse.parse(text) for text in texts]
+    if keeps and all(each.keep for each in given):
+        raise InvalidArgumentError("--keeps needs a --sparse that has no keep")
+    swept = [replace(each, keep=keep) for each in given for keep in ([each.keep] if each.keep or not keeps else keeps)]
+    return [
+        Contender(
+            str(each), str(replace(each, keep=None)), {"sparse": each}, False, None if each._has_limit else each._kept
+        )
+        for each in dict.fromkeys(swept)
+    ]
 
 
 def _leaves_ratio_open(setting: "Compress") -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from ucm.cli.evaluate.cases import Question
@@ -11,6 +11,8 @@ from ucm.cli.evaluate.prompts import Trial
 
 if TYPE_CHECKING:
     from ucm.connectors.hf import Runner
+
+_AUDITED_TOKENS = 7  # about the length of an answer
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Outcome:
     counts: list[int]  # what a score is summed over: one question, or the window's scored tokens
     replies: list[str]
     kv_bytes: int  # with the last probe's prompt in memory
+    measures: dict[str, float] = field(default_factory=dict)  # those that only some settings have
 
 
 def measure(runner: "Runner", trial: Trial, tokenizer: Any, max_new_tokens: int) -> Outcome:
@@ -35,9 +38,16 @@ def measure(runner: "Runner", trial: Trial, tokenizer: Any, max_new_tokens: int)
     ]
     # A call of its own, on the stored context: replies differ in length, and bytes must be for the same tokens.
     kv_bytes = runner.generate(trial.probes[-1].parts, 1).kv_bytes
-    return Outcome(
-        [float(right) for right, _ in answered], [1] * len(answered), [text for _, text in answered], kv_bytes
-    )
+    scores, replies = [float(right) for right, _ in answered], [text for _, text in answered]
+    return Outcome(scores, [1] * len(answered), replies, kv_bytes, _audit(runner, trial))
+
+
+def _audit(runner: "Runner", trial: Trial) -> dict[str, float]:
+    if not runner._sparse:
+        return {}
+    auditing = runner.with_options(sparse=replace(runner._sparse, audit=True))
+    stats = auditing.generate(trial.probes[-1].parts, _AUDITED_TOKENS).sparse
+    return {} if not stats or stats.captured_attention is None else {"captured_attention": stats.captured_attention}
 
 
 def _answer(

@@ -1,6 +1,6 @@
-"""Quality against bytes as an SVG file or one HTML page, with no script and nothing to fetch."""
+"""Quality against cost as an SVG file or one HTML page, with no script and nothing to fetch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 
 from ucm.cli.evaluate.summary import Figures
@@ -8,6 +8,8 @@ from ucm.cli.output import printable
 from ucm.planner.plot import COLORS, GREY, Axis, Line, line_plot
 from ucm.planner.tables import Table
 from ucm.sizes import GIB, KIB, MIB
+
+_Side = tuple[Axis, Callable[[Figures], float | None]]
 
 _COLORS = (*COLORS, "#8c6d31", "#17b0c4", "#e377c2", "#9aa81c", "#393b79")
 _LEGEND_CHARACTERS = 58  # what fits across the plot
@@ -29,7 +31,14 @@ tr > :first-child { padding-left: 0; text-align: left; }
 
 
 def svg_file(task: str, figures: Sequence[Figures]) -> str:
-    return _plot(task, figures).replace("<svg ", f'<svg xmlns="http://www.w3.org/2000/svg" style="{_SVG_STYLE}" ', 1)
+    """The plots stand side by side."""
+    plots, width, height = [], 0, 0
+    for plot in _plots(task, figures):
+        own_width, own_height = map(int, plot.split('"')[1].split()[2:])  # from its viewBox
+        plots.append(plot.replace("<svg ", f'<svg x="{width}" width="{own_width}" height="{own_height}" ', 1))
+        width, height = width + own_width, max(height, own_height)
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" style="{_SVG_STYLE}" viewBox="0 0 {width} {height}">'
+    return f"{opening}{''.join(plots)}</svg>"
 
 
 def html_page(task: str, figures: Sequence[Figures], setup: Sequence[str], tables: Sequence[Table]) -> str:
@@ -38,27 +47,45 @@ def html_page(task: str, figures: Sequence[Figures], setup: Sequence[str], table
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
-        f"<title>Quality against KV bytes</title><style>{_PAGE_STYLE}</style></head>\n"
-        f"<body><h1>Quality against KV bytes</h1>{lines}\n{_plot(task, figures)}\n"
+        f"<title>Quality against cost</title><style>{_PAGE_STYLE}</style></head>\n"
+        f"<body><h1>Quality against cost</h1>{lines}\n{''.join(_plots(task, figures))}\n"
         f"{''.join(map(_table, tables))}</body></html>\n"
     )
 
 
-def _plot(task: str, figures: Sequence[Figures]) -> str:
+def _plots(task: str, figures: Sequence[Figures]) -> list[str]:
     most_bytes = max(row.kv_bytes for row in figures)
     unit_bytes, unit = (GIB, "GiB") if most_bytes >= GIB else (MIB, "MiB") if most_bytes >= MIB else (KIB, "KiB")
-    families: dict[str, list[tuple[float, float]]] = {}
-    for row in figures:
+
+    def height(row: Figures) -> float:
         # Perplexities differ by too little to see on an axis that starts at zero.
-        height = row.quality.value / figures[0].quality.value - 1 if task == "perplexity" else row.quality.value
-        families.setdefault(row.family, []).append((row.kv_bytes / unit_bytes, 100 * height))
+        return row.quality.value / figures[0].quality.value - 1 if task == "perplexity" else row.quality.value
+
+    quality = Axis("Rise in perplexity" if task == "perplexity" else "Right answers", _percent), height
+    held = Axis(f"KV held ({unit})", "{:.4g}".format), lambda row: row.kv_bytes / unit_bytes
+    keep = Axis("Blocks read", _percent), lambda row: row.keep
+    captured = Axis("Captured attention", _percent), lambda row: row.measures.get("captured_attention")
+    pairs: list[tuple[_Side, _Side]] = [(held, quality), (keep, quality), (keep, captured)]
+    return [plot for across, up in pairs if (plot := _plot(figures, across, up))]
+
+
+def _plot(figures: Sequence[Figures], across: _Side, up: _Side) -> str | None:
+    """None if no setting has both figures."""
+    families: dict[str, list[tuple[float, float]]] = {row.family: [] for row in figures}
+    for row in figures:
+        if (x := across[1](row)) is not None and (y := up[1](row)) is not None:
+            families[row.family].append((x, y))
     control, *others = families
     lines = [Line(control, families[control], "marks", GREY)]
     for number, name in enumerate(others):
         points, color = sorted(families[name]), _COLORS[number % len(_COLORS)]
         lines.append(Line(_legend(name), points, "sampled" if len(points) > 1 else "marks", color))
-    quality = Axis("Rise in perplexity" if task == "perplexity" else "Right answers", "{:.3g}%".format)
-    return line_plot("Quality against KV bytes", Axis(f"KV held ({unit})", "{:.4g}".format), quality, lines)
+    title = f"{up[0].title} against {across[0].title}"
+    return line_plot(title, across[0], up[0], lines) if any(families.values()) else None
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
 
 
 def _legend(name: str) -> str:

@@ -10,6 +10,7 @@ from ucm.planner.tables import Table
 from ucm.sizes import format_size
 
 _TEST_NAMES = {True: "query-agnostic", False: "query-aware", None: "-"}
+_MEASURES = {"captured_attention": ("Captured attention", "{:.1%}")}
 
 
 def workload(trials: Sequence[Trial]) -> dict[str, int]:
@@ -36,6 +37,16 @@ def setup_lines(task: str, model: str, source: str, facts: dict[str, int]) -> li
 def tables(task: str, figures: Sequence[Figures]) -> list[Table]:
     kinds = figures[0].kinds
     found = [_main_table(task, figures)]
+    if names := [name for name in _MEASURES if any(name in row.measures for row in figures)]:
+        rows = [
+            [
+                row.name,
+                *(_MEASURES[name][1].format(row.measures[name]) if name in row.measures else "-" for name in names),
+            ]
+            for row in figures
+            if row.measures
+        ]
+        found.append(Table("Further measures", ["Setting", *(_MEASURES[name][0] for name in names)], rows))
     if len(kinds) > 1:
         rows = [[row.name, *(_shown(row.kinds[kind].accuracy, _percent) for kind in kinds)] for row in figures]
         found.append(Table("Right answers by kind", ["Setting", *(kind or "other" for kind in kinds)], rows))

@@ -37,6 +37,8 @@ class Figures:
     bytes_share_of_control: float
     kinds: dict[str, KindFigures]
     cases: Sequence[Outcome]
+    keep: float | None
+    measures: dict[str, float]  # means over cases
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ def summarize(
             share = _paired_difference(own, control).mapped(_exp)
         kv_bytes = _mean_bytes(own)
         names = contender.name, contender.family, contender.is_query_agnostic
-        figures.append(Figures(*names, quality, share, round(kv_bytes), kv_bytes / _mean_bytes(control), kinds, own))
+        sizes = round(kv_bytes), kv_bytes / _mean_bytes(control)
+        figures.append(Figures(*names, quality, share, *sizes, kinds, own, contender.keep, _mean_measures(own)))
     return figures
 
 
@@ -117,6 +120,11 @@ def _counts(outcomes: Sequence[Outcome]) -> list[int]:
 
 def _mean_bytes(outcomes: Sequence[Outcome]) -> float:
     return statistics.fmean(outcome.kv_bytes for outcome in outcomes)
+
+
+def _mean_measures(outcomes: Sequence[Outcome]) -> dict[str, float]:
+    names = dict.fromkeys(name for outcome in outcomes for name in outcome.measures)
+    return {name: statistics.fmean(each.measures[name] for each in outcomes if name in each.measures) for name in names}
 
 
 def _at_least_zero(value: float) -> float:

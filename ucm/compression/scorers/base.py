@@ -7,7 +7,8 @@ from typing import ClassVar
 
 import torch
 
-from ucm.compression.entries import Entries, LayerTraits
+from ucm.attention import LayerTraits
+from ucm.compression.entries import Entries
 from ucm.compression.layer import Layer
 
 ALL = sys.maxsize  # queries

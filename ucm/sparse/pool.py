@@ -1,0 +1,69 @@
+"""One layer's working set: a fixed number of slots for each KV head, and the block that is still filling."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ucm.arrays import Int64s
+from ucm.attention import LayerTraits
+
+_NONE = -1  # as an index, it reaches a last column that exists to absorb such writes
+
+
+class Missing(NamedTuple):
+    blocks: Int64s  # in order
+    places: Int64s  # [blocks, heads]: the page that each head goes to, or -1
+    count: int  # of places
+
+
+class Pool:
+    """Heads choose for themselves, so each has its own slots. The least recently chosen block gives way."""
+
+    def __init__(
+        self, traits: LayerTraits, block_tokens: int, slots: int, most_blocks: int, device: torch.device
+    ) -> None:
+        heads = traits.kv_heads
+        self.slots = slots
+        self.pages = torch.empty(heads * (slots + 1), block_tokens, traits.width, dtype=traits.dtype, device=device)
+        self.tail = self.pages[slots :: slots + 1]  # each head's last page
+        self._heads = np.arange(heads)[:, None]
+        self._first_pages = self._heads * (slots + 1)
+        self._slot_of = np.full((heads, most_blocks + 1), _NONE, np.int32)
+        self._block_in = np.full((heads, slots + 1), _NONE, np.int32)
+        self._chosen_at = np.zeros((heads, slots + 1), np.int64)
+        self._clock = 0
+
+    def admit(self, wanted: Int64s) -> Missing | None:
+        """Gives a slot to each of [heads, count] distinct blocks. The caller fills those that were missing."""
+        self._clock += 1
+        slots = self._slot_of[self._heads, wanted]
+        self._chosen_at[self._heads, slots] = self._clock
+        is_missing = slots == _NONE
+        heads, columns = np.nonzero(is_missing)
+        if not len(heads):
+            return None
+        oldest_first = self._chosen_at[:, :-1].argsort(1)
+        taken, blocks = oldest_first[heads, is_missing.cumsum(1)[heads, columns] - 1], wanted[heads, columns]
+        self._slot_of[heads, self._block_in[heads, taken]] = _NONE
+        self._slot_of[heads, blocks], self._block_in[heads, taken] = taken, blocks
+        self._chosen_at[heads, taken] = self._clock
+        places = np.full(self._slot_of.shape[::-1], _NONE, np.int64)
+        places[blocks, heads] = self._first_pages[heads, 0] + taken
+        distinct = np.flatnonzero(np.bincount(blocks))
+        return Missing(distinct, places[distinct], len(heads))
+
+    def forget(self, missing: Missing) -> None:
+        """Their pages were not filled after all."""
+        rows, heads = np.nonzero(missing.places != _NONE)
+        slots = missing.places[rows, heads] - self._first_pages[heads, 0]
+        self._slot_of[heads, missing.blocks[rows]] = self._block_in[heads, slots] = _NONE
+        self._chosen_at[heads, slots] = 0
+
+    def gather(self, chosen: Int64s, tail_tokens: int) -> torch.Tensor:
+        """The admitted blocks in the order given, and then the tail: [heads, tokens, width]."""
+        heads, count = chosen.shape
+        pages = np.full((heads, count + 1), self.slots, np.int64)
+        pages[:, :count] = self._slot_of[self._heads, chosen]
+        rows = self.pages.index_select(0, torch.from_numpy((pages + self._first_pages).ravel()).to(self.pages.device))
+        return rows.view(heads, -1, rows.shape[2])[:, : count * rows.shape[1] + tail_tokens]
