@@ -16,12 +16,17 @@ def has_crc_instruction() -> bool: ...
 def crc32c(data: bytes | memoryview | Bytes, /) -> int: ...
 def crc32c_rows(rows: NDArray[Any], row_bytes: int, crcs: NDArray[np.uint32], /) -> int: ...
 
-# These six release the GIL.
+# These release the GIL.
 def copy(table: CopyTable, check: Check = ..., /) -> int:
     """With a check, the packed pages are cells, and each is copied only after it has passed."""
 
 def score_summaries(summaries: Bytes, queries: NDArray[np.float32], logits: NDArray[np.float32], /, *sizes: int) -> int:
     """`sizes` are the heads, the group, the keys' width, the tokens in a block and the bytes of a summary. 0 if it cannot."""
+
+def attend_pages(
+    pages: Bytes, ids: Int64s, queries: NDArray[np.float32], outputs: NDArray[np.float32], /, *sizes: int
+) -> int:
+    """`sizes`: heads, group, width, tokens in a page and in the last one, and the type's number. 0 if it cannot."""
 
 def seal_cells(cells: Bytes, sources: Int64s, tags: Int64s, page_bytes: int, cell_bytes: int, /) -> int: ...
 def check_cells(cells: Grid, check: Check, /) -> int: ...

@@ -74,6 +74,7 @@ class SparseDecoder:
                 with torch.inference_mode():
                     return work()
             except BlockLostError as error:
+                self._offload.forget_after_loss()
                 if self._stats.recoveries == _MOST_RECOVERIES:
                     raise BlockLostError(
                         f"{error}, and computing it again {_MOST_RECOVERIES} times did not help"
@@ -85,10 +86,9 @@ class SparseDecoder:
     def _build(self) -> torch.Tensor:
         self._close()
         context, plan, prompt = self._context, self._plan, self._prompt
-        offload = Offload(
-            context.store, context.layout.spec, context.layout.spec.keys(prompt, context.salt), plan.device
-        )
-        self._kv = kv = SparseKV(plan, offload, self._stats)
+        spec = context.layout.spec
+        self._offload = Offload(context.store, spec, spec.keys(prompt, context.salt), plan.device)
+        self._kv = kv = SparseKV(plan, self._offload, self._stats)
         self._cache = TappedCache(len(plan.traits), kv.attend, lambda: kv.seen_tokens)
         kv.start(len(prompt) - 1)  # the last token is computed for its logits
         self._reused_tokens = min(self._reused_tokens, kv.seen_tokens)

@@ -55,8 +55,24 @@ def test_the_pool_gives_the_chosen_blocks_and_fetches_only_those_that_it_lacks(s
         for row, head in zip(*np.nonzero(missing.places >= 0), strict=True) if missing else []:
             assert missing.blocks[row] not in before[head]
             pool.pages[missing.places[row, head]] = 100 * head + missing.blocks[row]
-        assert pool.gather(chosen, 1)[..., 0].tolist() == [[*(100 * n + own), -1] for n, own in enumerate(chosen)]
+        held = pool.pages.flatten()[pool.page_ids(chosen)]
+        assert held.tolist() == [[*(100 * n + own), -1] for n, own in enumerate(chosen)]
         before = [set(own) for own in chosen]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("dim", "group", "block_tokens", "tail"), [(64, 3, 16, 1), (128, 1, 12, 12), (20, 2, 4, 3)])
+def test_attention_over_the_pool_equals_attention_over_its_chosen_rows(dtype, dim, group, block_tokens, tail):
+    torch.manual_seed(0)
+    pool = Pool(LayerTraits(2, 2 * group, dim, dim, dtype), block_tokens, 5, 20, "cpu")
+    pool.pages.normal_()
+    pool.tail[:, tail:] = torch.nan
+    pool.admit(chosen := np.array([[1, 4, 9], [0, 4, 19]]))
+    queries = torch.randn(2, group, dim) / 2
+    rows = pool.pages[torch.from_numpy(pool.page_ids(chosen))].flatten(1, 2)[:, : 3 * block_tokens + tail].double()
+    expected = (queries.double() @ rows[..., :dim].mT).softmax(-1) @ rows[..., dim:]
+    tolerance = 1e-5 if dtype == torch.float32 else 5e-2
+    assert (pool.attend(queries, chosen, tail).reshape(2, group, dim) - expected).abs().max() < tolerance
 
 
 @pytest.mark.parametrize("text", ["gsa", "quest,keep=0.5", "mean,max_bytes=4096,dense_layers=[0,3],prefetch=false"])

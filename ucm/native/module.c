@@ -189,6 +189,24 @@ static PyObject *py_score_summaries(PyObject *Py_UNUSED(self), PyObject *args) {
     return FINISH(matched, is_done, &bytes, &queries, &logits);
 }
 
+static PyObject *py_attend_pages(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer bytes, ids, queries, outputs;
+    Py_ssize_t heads, group, dim, tokens, last;
+    int number;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*nnnnni", &bytes, &ids, &queries, &outputs, &heads, &group, &dim, &tokens, &last,
+                          &number))
+        return NULL;
+    bool is_done, matched = heads > 0 && group > 0 && dim > 0 && last > 0 && last <= tokens;
+    Pages all = {bytes.buf, ids.buf, heads, matched ? COUNT(ids, int64_t) / heads : 0, group, dim, tokens, last, number};
+    matched &= COUNT(queries, float) == all.heads * group * dim && queries.len == outputs.len;
+    for (size_t n = 0; matched && n < COUNT(ids, int64_t); n++)
+        matched = (uint64_t)all.ids[n] < bytes.len / (tokens * 2 * dim * number_bytes(number));
+    Py_BEGIN_ALLOW_THREADS
+    is_done = matched && attend_pages(&all, queries.buf, outputs.buf);
+    Py_END_ALLOW_THREADS
+    return FINISH(matched, is_done, &bytes, &ids, &queries, &outputs);
+}
+
 static PyMethodDef methods[] = {
     {"pack_tokens", py_pack_tokens, METH_O, NULL},
     {"crc32c", py_crc32c, METH_VARARGS, NULL},
@@ -203,6 +221,7 @@ static PyMethodDef methods[] = {
     {"intern_keys", py_intern_keys, METH_VARARGS, NULL},
     {"remove_keys", py_remove_keys, METH_VARARGS, NULL},
     {"score_summaries", py_score_summaries, METH_VARARGS, NULL},
+    {"attend_pages", py_attend_pages, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -80,3 +80,18 @@ typedef struct {
 
 /* False, with nothing done, on other processors and at unusual sizes. */
 bool score_summaries(const Summaries *all, const float *queries, float *logits);
+
+/* attention.c: a page is [tokens, 2 * dim], `ids` is [heads, count], and each head's last page is filled in part. */
+typedef enum { FLOAT32, BFLOAT16, FLOAT16 } Number;
+
+static inline size_t number_bytes(Number number) { return number == FLOAT32 ? 4 : 2; }
+
+typedef struct {
+    const uint8_t *bytes;
+    const int64_t *ids;
+    size_t heads, count, group, dim, tokens, last_tokens;
+    Number number;
+} Pages;
+
+/* The queries are scaled. They and the outputs are [heads, group, dim]. False as for `score_summaries`. */
+bool attend_pages(const Pages *all, const float *queries, float *outputs);

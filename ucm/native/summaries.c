@@ -5,10 +5,8 @@
 #include "native.h"
 
 #if defined(__x86_64__)
-#include <immintrin.h>
+#include "vectors.h"
 
-#define AVX2 __attribute__((target("avx2,fma")))
-#define INLINE AVX2 static inline __attribute__((always_inline))
 #define LOAD(address) _mm256_loadu_si256((const __m256i *)(address))
 
 #define DIRECTIONS 4
@@ -47,14 +45,6 @@ INLINE __m128i sum_each(__m256i a, __m256i b, __m256i c, __m256i d) {
     __m256i halves = _mm256_hadd_epi32(_mm256_hadd_epi32(a, b), _mm256_hadd_epi32(c, d));
     return _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
 }
-
-/* Every lane gets the result of `combine` over all lanes. */
-#define OVER_LANES(combine, x)                          \
-    do {                                                \
-        x = combine(x, _mm256_permute2f128_ps(x, x, 1)); \
-        x = combine(x, _mm256_permute_ps(x, 0x4e));     \
-        x = combine(x, _mm256_permute_ps(x, 0xb1));     \
-    } while (0)
 
 INLINE float dot_mean(const int8_t *center, const Query *query, size_t dim) {
     __m256i sum = _mm256_setzero_si256();
@@ -137,7 +127,7 @@ bool score_summaries(const Summaries *all, const float *queries, float *logits) 
     bool suits = all->dim % 32 == 0 && all->dim <= MAX_DIM && all->tokens % 8 == 0 && all->tokens <= MAX_TOKENS &&
                  all->heads * all->group <= MAX_QUERIES &&
                  all->summary_bytes >= SCALE_BYTES + 3 * all->dim + DIRECTIONS * all->tokens;
-    if (!suits || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return false;
+    if (!suits || !has_avx2()) return false;
     score_all(all, queries, logits);
     return true;
 }

@@ -98,9 +98,7 @@ class SparseKV:
             return self._reading.attend(layer, queries, rows, scale)
         tail_tokens = self.seen_tokens % self._plan.block_tokens
         output, chosen = layer.attend(queries, rows, scale, tail_tokens, self._budget_blocks)
-        # On a CPU, a copy from host memory costs the same cores the same time, whenever it is made.
-        is_near = rows.is_cpu and self._offload.reader.held_blocks == self._offload.blocks
-        if self._plan.setting.prefetch and layer.weights is not None and not is_near:
+        if self._plan.prefetches and layer.weights is not None:
             self._sparse[self._following[number]].prefetch(layer.weights, self._budget_blocks)
         if self._plan.setting.audit:
             self._captured.append(layer.captured(queries, scale, chosen, tail_tokens + 1))

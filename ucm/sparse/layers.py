@@ -1,13 +1,13 @@
 """The two kinds of layer in a sparse sequence. `rows` is always [kv_heads, tokens, key_dim + value_dim]."""
 
-import math
 import time
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ucm.arrays import Int64s, round_up
-from ucm.attention import LayerTraits, attend, attend_causally
+from ucm.attention import LayerTraits, attend_causally
 from ucm.sparse.offload import Arrival, Offload
 from ucm.sparse.plan import Plan
 from ucm.sparse.pool import Missing
@@ -16,6 +16,9 @@ from ucm.store.heads import HeadPages
 from ucm.store.load import Load
 
 _LEAST_STALL_S = 1e-4  # a finished prefetch returns sooner
+_FADE, _HINT_WEIGHT = 0.7, 0.3  # they gave the fewest misses in a replay of SmolLM2's choices
+
+Weights = NDArray[np.float32]  # estimated attention, [kv_heads, blocks]
 
 
 class DenseLayer:
@@ -62,7 +65,8 @@ class SparseLayer:
         self.number = number
         self.summaries = plan.empty_summaries(number, plan.room(0))
         self.pool = plan.new_pool(number, 0)
-        self.weights: torch.Tensor | None = None  # of the last step, [kv_heads, blocks]
+        self.weights: Weights | None = None  # of the last step
+        self._likely = np.zeros((plan.traits[number].kv_heads, 0), np.float32)  # a fading mean of their logarithms
         self._plan = plan
         self._traits: LayerTraits = plan.traits[number]
         self._offload = offload
@@ -99,22 +103,27 @@ class SparseLayer:
     ) -> tuple[torch.Tensor, Int64s]:
         """One step. Also gives the chosen blocks, [kv_heads, budget_blocks]."""
         self.pool.tail[:, tail_tokens : tail_tokens + 1] = rows
-        chosen = self._choose(queries, scale, budget_blocks)
+        grouped = self._grouped(queries, scale)
+        chosen = self._choose(grouped, budget_blocks)
         self.settle()
         missing = self.pool.admit(chosen)
         self._stats.chosen_blocks += chosen.size
         self._stats.pool_hits += chosen.size - (missing.count if missing else 0)
         if missing:
             self._fetch(missing)
-        return attend(queries, self.pool.gather(chosen, tail_tokens + 1), scale), chosen
+        output = self.pool.attend(grouped, chosen, tail_tokens + 1)
+        return output.reshape(len(queries), 1, -1).to(queries.dtype), chosen
 
-    def prefetch(self, hint: torch.Tensor, budget_blocks: int) -> None:
-        """Starts to load the likeliest blocks, by this layer's last weights and those of the layer before it."""
+    def prefetch(self, hint: Weights, budget_blocks: int) -> None:
+        """Starts to load the likeliest blocks, by this layer's recent weights and those of the layer before it."""
         count = min((budget_blocks + self.pool.slots + 1) // 2, self._offload.blocks)
         if self.weights is None or self._prefetch or count <= budget_blocks:
             return
-        own = torch.nn.functional.pad(self.weights, (0, hint.shape[1] - self.weights.shape[1]), value=math.inf)
-        if missing := self.pool.admit(_top(own + hint.mean(0), count)):
+        likely, known = _log(self.weights), self._likely.shape[1]
+        likely[:, :known] += _FADE * (self._likely - likely[:, :known])
+        self._likely, guess = likely, np.zeros((len(likely), hint.shape[1]), np.float32)
+        guess[:, : likely.shape[1]] = likely + _HINT_WEIGHT * _log(hint.mean(0))[: likely.shape[1]]
+        if missing := self.pool.admit(self._top(guess, count)):
             pages = HeadPages(self.pool.pages, missing.places)
             self._prefetch = self._offload.reader.load(self.number, missing.blocks, pages), missing
 
@@ -148,19 +157,24 @@ class SparseLayer:
         by_block = weights[:, : blocks * size].unflatten(1, (blocks, size)).sum(2)
         return 1 - float(by_block.scatter(1, torch.from_numpy(chosen).to(rows.device), 0).sum(1).mean())
 
-    def _choose(self, queries: torch.Tensor, scale: float, count: int) -> Int64s:
+    def _choose(self, grouped: torch.Tensor, count: int) -> Int64s:
         plan, blocks = self._plan, self._offload.blocks
         if count == blocks:
             self.weights = None
             return np.tile(np.arange(blocks), (self._traits.kv_heads, 1))
-        logits = plan.scorer.logits(self._grouped(queries, scale), self.summaries[:blocks], plan.block_tokens)
+        logits = plan.scorer.logits(grouped, self.summaries[:blocks], plan.block_tokens)
         # Each query head has one unit of attention to give, so none outshouts its group.
-        self.weights = weights = logits.float().softmax(-1).sum(1).nan_to_num_()
-        weights[:, : plan.setting.sink_blocks] = weights[:, blocks - plan.setting.recent_blocks :] = math.inf
-        return _top(weights, count)
+        self.weights = weights = logits.float().softmax(-1).sum(1).cpu().numpy()
+        return self._top(np.fmax(weights, 0), count)
+
+    def _top(self, scores: Weights, count: int) -> Int64s:
+        """In the order of the blocks, so that the result does not depend on where the pool has them."""
+        setting, blocks = self._plan.setting, scores.shape[1]
+        scores[:, : setting.sink_blocks] = scores[:, blocks - setting.recent_blocks :] = np.inf
+        return np.sort(scores.argpartition(-count)[:, -count:])
 
     def _grouped(self, queries: torch.Tensor, scale: float) -> torch.Tensor:
-        return queries.reshape(self._traits.kv_heads, -1, self._traits.key_dim).float() * scale
+        return queries.reshape(self._traits.kv_heads, -1, self._traits.key_dim).float().contiguous() * scale
 
     def _fetch(self, missing: Missing) -> None:
         reader, pages = self._offload.reader, HeadPages(self.pool.pages, missing.places)
@@ -177,6 +191,5 @@ class SparseLayer:
         self._stats.stall_s += seconds
 
 
-def _top(weights: torch.Tensor, count: int) -> Int64s:
-    """In the order of the blocks, so that the result does not depend on where the pool has them."""
-    return np.sort(weights.topk(count, sorted=False).indices.cpu().numpy())
+def _log(weights: Weights) -> Weights:
+    return np.log(np.fmax(weights, np.float32(1e-12)))

@@ -96,6 +96,12 @@ class Offload:
         with contextlib.suppress(UCMError):
             kv.save(keys, range(len(keys))).wait()
 
+    def forget_after_loss(self) -> None:
+        """Damage comes in runs. Blocks behind a lost one would be found out one by one, each at the cost of a pass."""
+        self._pin.release()
+        with contextlib.suppress(UCMError):
+            self._view.delete(self._keys[self._view._look_up(self._keys, is_counted=False).blocks :])
+
     def close(self) -> None:
         self.reader.release()
         self._pin.release()

@@ -32,6 +32,8 @@ class Plan:
         self.traits = traits
         self.block_tokens = block_tokens
         self.device = device
+        # On a CPU, a load takes the model's own cores, whenever it is made.
+        self.prefetches = device.type != "cpu" if setting.prefetch is None else setting.prefetch
         self.prompt_room = round_up(prompt_tokens, block_tokens)
         self._most_room = round_up(most_tokens, block_tokens)
         self.sparse_layers = sparse_layers(setting, traits)

@@ -5,10 +5,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ucm import _native
 from ucm.arrays import Int64s
-from ucm.attention import LayerTraits
+from ucm.attention import LayerTraits, attend
 
 _NONE = -1  # as an index, it reaches a last column that exists to absorb such writes
+_NATIVE_TYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of `Number` in native.h
+_MOST_NATIVE_THREADS = 4  # the native loop has one; with more than these, torch wins although it copies
 
 
 class Missing(NamedTuple):
@@ -27,6 +30,8 @@ class Pool:
         self.slots = slots
         self.pages = torch.empty(heads * (slots + 1), block_tokens, traits.width, dtype=traits.dtype, device=device)
         self.tail = self.pages[slots :: slots + 1]  # each head's last page
+        is_native = self.pages.is_cpu and traits.dtype in _NATIVE_TYPES and traits.key_dim == traits.value_dim
+        self._bytes = self.pages.view(torch.uint8).numpy() if is_native else None
         self._heads = np.arange(heads)[:, None]
         self._first_pages = self._heads * (slots + 1)
         self._slot_of = np.full((heads, most_blocks + 1), _NONE, np.int32)
@@ -60,10 +65,20 @@ class Pool:
         self._slot_of[heads, missing.blocks[rows]] = self._block_in[heads, slots] = _NONE
         self._chosen_at[heads, slots] = 0
 
-    def gather(self, chosen: Int64s, tail_tokens: int) -> torch.Tensor:
-        """The admitted blocks in the order given, and then the tail: [heads, tokens, width]."""
-        heads, count = chosen.shape
-        pages = np.full((heads, count + 1), self.slots, np.int64)
-        pages[:, :count] = self._slot_of[self._heads, chosen]
-        rows = self.pages.index_select(0, torch.from_numpy((pages + self._first_pages).ravel()).to(self.pages.device))
-        return rows.view(heads, -1, rows.shape[2])[:, : count * rows.shape[1] + tail_tokens]
+    def page_ids(self, chosen: Int64s) -> Int64s:
+        """For each head, the pages of these admitted blocks and then its tail."""
+        slots = np.full((len(chosen), chosen.shape[1] + 1), self.slots, np.int64)
+        slots[:, :-1] = self._slot_of[self._heads, chosen]
+        return slots + self._first_pages
+
+    def attend(self, queries: torch.Tensor, chosen: Int64s, tail_tokens: int) -> torch.Tensor:
+        """Over the admitted blocks and the tail. `queries` is float32 [heads, group, key_dim], and scaled."""
+        (heads, count), block_tokens, ids = chosen.shape, self.pages.shape[1], self.page_ids(chosen)
+        if self._bytes is not None and torch.get_num_threads() <= _MOST_NATIVE_THREADS:
+            output, number = torch.empty_like(queries), _NATIVE_TYPES.index(self.pages.dtype)
+            arrays = self._bytes, ids, queries.numpy(), output.numpy()
+            if _native.attend_pages(*arrays, *queries.shape, block_tokens, tail_tokens, number):
+                return output
+        rows = self.pages.index_select(0, torch.from_numpy(ids.ravel()).to(self.pages.device))
+        rows = rows.view(heads, -1, rows.shape[2])[:, : count * block_tokens + tail_tokens]
+        return attend(queries.to(rows.dtype), rows, 1.0)

@@ -38,7 +38,7 @@ class Sparse:
     dense_layers: int | Sequence[int] = 2
     sink_blocks: int = 1
     recent_blocks: int = 2
-    prefetch: bool = True
+    prefetch: bool | None = None
     audit: bool = False
 
     def __post_init__(self) -> None:
@@ -55,7 +55,8 @@ class Sparse:
                 normal[name] = checks.whole_number(name, value, 1, _MAX_TOKENS)
         for name in ("min_tokens", "dense_below", "sink_blocks", "recent_blocks"):
             normal[name] = checks.whole_number(name, getattr(self, name), 0, _MAX_TOKENS)
-        checks.switch("prefetch", self.prefetch)
+        if self.prefetch is not None:
+            checks.switch("prefetch", self.prefetch)
         checks.switch("audit", self.audit)
         for name, value in normal.items():
             object.__setattr__(self, name, value)

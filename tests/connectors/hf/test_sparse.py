@@ -46,7 +46,7 @@ def test_the_answer_depends_on_neither_the_tier_nor_prefetching(model, store, qu
     assert with_it.tokens == without.tokens == quarter_answer != plain_greedy(model, PROMPT, 40)
     assert without.sparse.prefetched_blocks == 0
     assert without.sparse.fetched_bytes == (without.sparse.chosen_blocks - without.sparse.pool_hits) * 16 * 32 * 4
-    assert (with_it.sparse.prefetched_blocks > 0) == (not store._runtime.settings.host_size)
+    assert with_it.sparse.prefetched_blocks > 0
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "mistral", "gpt2", "gpt_bigcode"])
@@ -76,7 +76,8 @@ def test_a_step_equals_dense_attention_with_the_other_blocks_masked(model, open_
             summaries = scorer.summarize(keys[:, : 16 * blocks].unflatten(1, (blocks, 16)).transpose(0, 1))
             weights = scorer.logits(queries.reshape(2, 2, 16) * scale, summaries, 16).softmax(-1).sum(1)
             weights[:, [0, -1, -2]] = 9
-            is_chosen = torch.zeros(2, blocks, dtype=torch.bool).scatter(1, weights.topk(-(-blocks // 4))[1], True)
+            is_chosen = torch.zeros(2, blocks, dtype=torch.bool)
+            is_chosen.scatter_(1, torch.from_numpy(weights.numpy().argpartition(-blocks // 4)[:, -blocks // 4 :]), True)
             mask[:, 0, : 16 * blocks] = is_chosen.repeat_interleave(2, 0).repeat_interleave(16, 1)
         return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
 

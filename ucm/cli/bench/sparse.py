@@ -87,8 +87,8 @@ def model(job: Job) -> Iterator[Figure]:
         runners = {
             "dense": dense,
             "in host memory": dense.with_options(sparse=Sparse()),
-            "on disk": on_disk.with_options(sparse=Sparse()),
-            "on disk, no prefetch": on_disk.with_options(sparse=Sparse(prefetch=False)),
+            "on disk": on_disk.with_options(sparse=Sparse(prefetch=False)),
+            "on disk, prefetching": on_disk.with_options(sparse=Sparse(prefetch=True)),
         }
         results: dict[str, Any] = {}
 
