@@ -45,7 +45,7 @@ $(VENV)/.demo: requirements/demo.txt
 	$(PIP) -r requirements/demo.txt
 	touch $@
 
-$(VENV)/.ucm: $(VENV)/.demo pyproject.toml setup.py $(wildcard ucm/native/*)
+$(VENV)/.ucm: $(VENV)/.demo pyproject.toml setup.py $(wildcard ucm/native/* ucm/speculation/native/*)
 	$(PIP) --no-deps --no-build-isolation --editable .
 	touch $@
 
@@ -69,8 +69,8 @@ $(ENGINES)/vllm-0.32/.installed: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/pip $(ENGINE_PIP) --no-deps --upgrade --target $(@D) vllm==0.32.0
 	touch $@
 
-# All environments share one compiled module, so they take turns to build it.
-$(ENGINES)/%/.ucm: $(ENGINES)/%/.installed pyproject.toml setup.py $(wildcard ucm/native/*)
+# All environments share the compiled modules, so they take turns to build them.
+$(ENGINES)/%/.ucm: $(ENGINES)/%/.installed pyproject.toml setup.py $(wildcard ucm/native/* ucm/speculation/native/*)
 	flock $(ENGINES) $(@D)/bin/pip $(ENGINE_PIP) --no-deps --no-build-isolation --editable .
 	touch $@
 

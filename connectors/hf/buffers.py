@@ -86,7 +86,7 @@ class BufferLayer(CacheLayerMixin):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         start, end = self.length, self.length + key_states.shape[2]
         if end > self.buffer.shape[2]:
-            self._grow(end + max(SPARE_TOKENS, end // 4))
+            self._grow(end)
         self.buffer[:, :, start:end, : self._key_dim] = key_states.detach()
         self.buffer[:, :, start:end, self._key_dim :] = value_states.detach()
         return self._set_length(end)
@@ -114,7 +114,7 @@ class BufferLayer(CacheLayerMixin):
     def _grow(self, tokens: int) -> None:
         rows, heads, _, width = self.buffer.shape
         with torch.inference_mode(False):
-            larger = self.buffer.new_empty(rows, heads, tokens, width)
+            larger = self.buffer.new_empty(rows, heads, tokens + max(SPARE_TOKENS, tokens // 4), width)
         larger[:, :, : self.length] = self.buffer[:, :, : self.length]
         self.buffer = larger
 
@@ -126,6 +126,18 @@ class BufferCache(Cache):
         pairs = zip(buffers, layout.layers, strict=True)
         self._buffer_layers = [BufferLayer(buffer, shape.key_dim, length) for buffer, shape in pairs]
         super().__init__(layers=list(self._buffer_layers))
+
+    def _set_length(self, length: int) -> None:
+        if self._buffer_layers[0].length != length:
+            for layer in self._buffer_layers:
+                layer._set_length(length)
+
+    def _reserve(self, filled_tokens: int, tokens: int) -> None:
+        """For a caller that writes to the buffers itself."""
+        for layer in self._buffer_layers:
+            if tokens > layer.buffer.shape[2]:
+                layer.length = filled_tokens
+                layer._grow(tokens)
 
     def _row_buffers(self, row: int, padding: int) -> list[torch.Tensor]:
         """One row, from its first real token on."""

@@ -63,14 +63,19 @@ class ExactDecoder:
     def finish(self, results: list[Result]) -> None:
         token_bytes = sum(layer.token_bytes for layer in self._context.layout.layers)
         # Past that limit, the longest row changes the rotation of all rows' new keys.
-        exact_steps = max(0, min(self._steps, self._context.model.reusable_tokens - self._width))
+        exact_steps = max(0, self._context.model.reusable_tokens - self._width)
         for sequence in self._sequences:
             sequence.stop()
         for row, sequence in enumerate(self._sequences[: self._prefilled]):
             result = results[row]
+            fed = result.tokens[: self._fed_tokens(row)]
             result.reused_tokens = sequence.reused_tokens
-            result.kv_bytes = (len(sequence.prompt) + len(result.tokens[: self._steps])) * token_bytes
+            result.kv_bytes = (len(sequence.prompt) + len(fed)) * token_bytes
             buffers = self._batch._row_buffers(row, self._paddings[row])
-            sequence.save_all(buffers, sequence.prompt + result.tokens[:exact_steps])
+            sequence.save_all(buffers, sequence.prompt + fed[:exact_steps])
         for sequence in self._sequences:
             sequence.await_saves()
+
+    def _fed_tokens(self, row: int) -> int:
+        """How many of the row's new tokens have KV."""
+        return self._steps

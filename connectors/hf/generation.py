@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ucm.sparse import SparseStats
+from ucm.speculation import DraftStats
 
 Prompt = list[list[int]]  # its parts, of which the last is the question
 
@@ -18,6 +19,7 @@ class Result:
     kv_bytes: int = 0  # of this sequence, in the model's own memory at the end
     log_probs: list[float] = field(default_factory=list)  # only from `Runner.log_probs`
     sparse: SparseStats | None = None  # unless the request stayed dense
+    draft: DraftStats | None = None  # if it was decoded with drafting
 
 
 class Decoder(Protocol):

@@ -20,6 +20,7 @@ from ucm.connectors.hf.cache import UCMCache
 from ucm.connectors.hf.compressed import CompressedCache
 from ucm.connectors.hf.compressing import CompressingDecoder, SampledDecoder
 from ucm.connectors.hf.compressor import Compressor
+from ucm.connectors.hf.drafting import DraftingDecoder
 from ucm.connectors.hf.exact import ExactDecoder
 from ucm.connectors.hf.generation import Decoder, Prompt, Result
 from ucm.connectors.hf.model import KVLayout, Model
@@ -33,6 +34,7 @@ from ucm.keys import label_bytes, pack_tokens
 from ucm.sparse import Sparse
 from ucm.sparse.plan import stays_dense
 from ucm.spec import KVSpec
+from ucm.speculation import PMRTree
 from ucm.store.cost import CostModel
 from ucm.store.store import Store
 
@@ -55,6 +57,7 @@ class Runner:
         compress: Compress | None = None,
         guard: Guard | None = None,
         sparse: Sparse | None = None,
+        draft: PMRTree | None = None,
     ) -> None:
         if not hasattr(store, "attach"):
             raise InvalidArgumentError(f"store must come from ucm.open(), not be a {type(store).__name__}")
@@ -70,13 +73,20 @@ class Runner:
         store.attach(layout.spec, empty)  # refuses now a store that could not hold this model's blocks
         self._traits: list[tuple[KVLayout, list[LayerTraits]]] = []  # at most one; copies of the runner share it
         self._set_options(compress, guard, sparse)
+        self._set_draft(draft)
 
     def with_options(
-        self, *, compress: Compress | None = None, guard: Guard | None = None, sparse: Sparse | None = None
+        self,
+        *,
+        compress: Compress | None = None,
+        guard: Guard | None = None,
+        sparse: Sparse | None = None,
+        draft: PMRTree | None = None,
     ) -> "Runner":
         """Another runner of the same model and store, without hashing the weights again."""
         other = copy.copy(self)
         other._set_options(compress, guard, sparse)
+        other._set_draft(draft)
         return other
 
     @property
@@ -137,8 +147,9 @@ class Runner:
 
         A runner that compresses takes one row, and reads and compresses all but its last `question_tokens` now.
         """
-        if self._sparse:
-            raise InvalidArgumentError("sparse attention needs the runner's own loop: use generate() or stream()")
+        if self._sparse or self._draft:
+            feature = "sparse attention" if self._sparse else "drafting"
+            raise InvalidArgumentError(f"{feature} needs the runner's own loop: use generate() or stream()")
         rows = _parts(input_ids)
         masks = [[1] * len(row) for row in rows] if attention_mask is None else _mask_rows(attention_mask)
         if {len(row) for row in rows + masks} != {len(rows[0])} or len(masks) != len(rows):
@@ -188,10 +199,18 @@ class Runner:
         if decoder := self._sparse_decoder(context, prompts[0], sampler, max_new_tokens):
             return decoder
         if not (compressor := self._compressor(sum(map(len, prompts[0])) + max_new_tokens)):
-            return ExactDecoder(context, prompts, sampler, max_new_tokens)
+            return self._dense_decoder(context, prompts, sampler, max_new_tokens)
         if not (self._guard and self._guard._takes_sample()):
             return CompressingDecoder(context, compressor, prompts[0], sampler)
         return SampledDecoder(context, compressor, prompts[0], sampler, self._guard, max_new_tokens)
+
+    def _dense_decoder(self, context: Context, prompts: list[Prompt], sampler: Sampler, new_tokens: int) -> Decoder:
+        # Past that limit the rotation depends on the length of the pass, which a draft would change.
+        if self._draft and max(sum(map(len, prompt)) for prompt in prompts) + new_tokens <= self._model.reusable_tokens:
+            traits = self._read_traits() if self._drafts_trees else None
+            if traits or len(prompts) == 1:
+                return DraftingDecoder(context, prompts, sampler, new_tokens, self._draft, traits)
+        return ExactDecoder(context, prompts, sampler, new_tokens)
 
     def _sparse_decoder(
         self, context: Context, prompt: Prompt, sampler: Sampler, new_tokens: int
@@ -220,6 +239,18 @@ class Runner:
         if guard and compress:
             guard._watch(compress)
         self._guard = guard
+
+    def _set_draft(self, draft: PMRTree | None) -> None:
+        if not isinstance(draft, PMRTree | None):
+            raise InvalidArgumentError("draft must be a ucm.speculation.PMRTree")
+        if draft and (self._sparse or self._compress):
+            raise InvalidArgumentError(
+                "drafting does not combine with sparse attention or compression: they choose KV token by token, so "
+                "verifying several tokens at once would change the answer"
+            )
+        self._draft, self._drafts_trees = draft, False
+        with contextlib.suppress(UnsupportedModelError):  # chains need no more than the model's own attention
+            self._drafts_trees = bool(draft and self._read_traits())
 
     def _compressor(self, tokens: int) -> Compressor | None:
         """For a sequence of this length. None if it is to be exact."""

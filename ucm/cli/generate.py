@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from ucm.cli import models
+from ucm.cli.draft import tree_for_command
 from ucm.cli.options import connect_flag, json_flag, model_flags, setting_flags, with_default_store
 from ucm.cli.output import print_json, printable
 from ucm.daemon.connect import connect_with
@@ -52,6 +53,14 @@ _MAX_TEXT_BYTES = 16 * MIB
     help="Leave the KV in the store, and read only some of it in each step: gsa, quest or mean with any NAME=VALUE, "
     "such as gsa,keep=0.25.",
 )
+@click.option(
+    "--draft",
+    is_flag=False,
+    flag_value="tree",
+    metavar="[SETTING]",
+    help="Decode faster by drafting from the prompt, earlier answers and the documents of `ucm draft add`: tree or "
+    "chain with any NAME=VALUE, such as tree,max_tokens=16. Answers are kept in ~/.cache/ucm/drafts.",
+)
 @connect_flag
 @json_flag
 @setting_flags
@@ -65,6 +74,7 @@ def generate(
     raw: bool,
     compress: str | None,
     sparse: str | None,
+    draft: str | None,
     address: str | None,
     as_json: bool,
     **options: Any,
@@ -82,7 +92,7 @@ def generate(
     if not all(contexts):
         raise click.UsageError(f"{context_files[contexts.index('')]} is empty")
     text = "\n\n".join([*contexts, prompt])
-    settings_of_runner = _runner_options(model, compress, sparse)
+    settings_of_runner = _runner_options(model, compress, sparse, draft)
     setting = settings_of_runner["compress"]
     with connect_with(settings, address) if address else Store(with_default_store(settings)) as store:
         tokenizer = models.load_tokenizer(model)
@@ -110,15 +120,17 @@ def generate(
         reused = f"{result.reused_tokens:,} of {len(tokens):,} prompt tokens reused"
         reused += f"; {format_size(result.kv_bytes)} of KV held" if setting or result.sparse else ""
         reused += f"; {result.sparse.pool_hit_ratio:.0%} of chosen blocks were resident" if result.sparse else ""
+        reused += f"; {result.draft.tokens_per_pass:.1f} tokens a pass" if result.draft else ""
         click.echo(f"[{reused}; first token after {result.ttft_s:.2f} s]", err=True)
 
 
-def _runner_options(model: str, compress: str | None, sparse: str | None) -> dict[str, Any]:
+def _runner_options(model: str, compress: str | None, sparse: str | None, draft: str | None) -> dict[str, Any]:
     from ucm.sparse import Sparse
 
     return {
         "compress": None if compress is None else _compression(compress, model),
         "sparse": None if sparse is None else Sparse.parse(sparse),
+        "draft": None if draft is None else tree_for_command(draft, model),
     }
 
 

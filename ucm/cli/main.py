@@ -10,6 +10,7 @@ from ucm.cli.bench.command import bench
 from ucm.cli.configure import configure
 from ucm.cli.demo import demo
 from ucm.cli.doctor import doctor
+from ucm.cli.draft import draft
 from ucm.cli.evaluate.command import evaluate
 from ucm.cli.generate import generate
 from ucm.cli.output import printable
@@ -24,7 +25,22 @@ _EXIT_ERROR = 2  # as for a wrong flag; 1 is a finding, such as damage
 
 
 @click.group(
-    commands=[demo, generate, evaluate, serve, configure, stat, check, clear, doctor, bench, size, simulate, plan],
+    commands=[
+        demo,
+        generate,
+        draft,
+        evaluate,
+        serve,
+        configure,
+        stat,
+        check,
+        clear,
+        doctor,
+        bench,
+        size,
+        simulate,
+        plan,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="ucm-kv", prog_name="ucm")

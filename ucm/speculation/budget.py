@@ -1,0 +1,90 @@
+"""Decides how many draft tokens a step verifies, and whose. It is told the times, and reads no clock."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ucm.speculation.drafter import Draft
+
+# Draft tokens for each request, at which the cost is learned. It is interpolated between them.
+_SIZES = np.array([0, 1e-3, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128])
+_FIXED_COST_TOKENS = 16  # the first guess: a step costs as much as this many tokens, and then its own
+_NOISE = 0.08  # of the logarithm of the ratio of two steps' times
+_DRIFT = 0.002  # the share of the first doubt that returns with each step, so that a size is tried again
+_OPTIMISM = 0.5  # standard deviations
+
+
+class StepCosts:
+    """For one number of requests: the logarithm of a step's time over that of a step with no draft.
+
+    A Kalman filter follows its rise from each size to the next. It sees only ratios of successive steps, in which the
+    length of the contexts and the speed of the machine cancel.
+    """
+
+    def __init__(self, requests: int) -> None:
+        self._rises = np.diff(np.log1p(_SIZES * requests / (requests + _FIXED_COST_TOKENS)))
+        # The guess may be wrong as a whole, and kernels make steps in the curve.
+        self._first_doubt = np.outer(self._rises, self._rises) / 4 + np.diag((0.03 + self._rises / 2) ** 2)
+        self._doubt = self._first_doubt.copy()
+        self._refresh()
+
+    def observe(self, size: float, earlier_size: float, time_ratio: float) -> None:
+        self._doubt += _DRIFT * (self._first_doubt - self._doubt)
+        if size != earlier_size:
+            covered = _covered(size) - _covered(earlier_size)
+            spread = self._doubt @ covered
+            variance = float(covered @ spread) + _NOISE**2
+            limit = 2 * math.sqrt(variance)  # a step may have been interrupted
+            surprise = min(limit, max(-limit, math.log(time_ratio) - float(covered @ self._rises)))
+            self._rises += spread * (surprise / variance)
+            self._doubt -= spread[:, None] * (spread / variance)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        deviations = np.sqrt(self._doubt.cumsum(0).cumsum(1).diagonal())
+        hoped = np.exp(np.maximum(0, self._rises.cumsum() - _OPTIMISM * deviations))
+        self.relative_times: list[float] = [1.0, *hoped.tolist()]
+        self.least_probability = float(((hoped[1:] - 1) / _SIZES[2:]).min())  # a token that is less likely never pays
+
+
+def _covered(size: float) -> np.ndarray:
+    return np.clip((size - _SIZES[:-1]) / np.diff(_SIZES), 0, 1)
+
+
+class Budget:
+    """For one model on one machine."""
+
+    def __init__(self) -> None:
+        self._costs: dict[int, StepCosts] = {}
+
+    def least_probability(self, requests: int) -> float:
+        return self._costs_for(requests).least_probability
+
+    def share(self, drafts: Sequence[Draft]) -> list[Draft]:
+        """Takes the likeliest nodes of all requests, as many as give the most tokens a second."""
+        offers = sorted(((node[2], row) for row, draft in enumerate(drafts) for node in draft), reverse=True)
+        if not offers:
+            return list(drafts)
+        requests, times, sizes = len(drafts), self._costs_for(len(drafts)).relative_times, _SIZES.tolist()
+        best_count, best_rate = 0, float(requests)
+        for count, gain in enumerate(itertools.accumulate(probability for probability, _ in offers), 1):
+            above = bisect.bisect_left(sizes, count / requests, 1, len(sizes) - 1)
+            part = (count / requests - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
+            if (rate := (requests + gain) / (times[above - 1] + part * (times[above] - times[above - 1]))) > best_rate:
+                best_count, best_rate = count, rate
+        counts = [0] * requests
+        for _, row in offers[:best_count]:
+            counts[row] += 1
+        return [draft[:count] for draft, count in zip(drafts, counts, strict=True)]
+
+    def observe(self, requests: int, tokens: int, earlier_tokens: int, time_ratio: float) -> None:
+        """Of two successive steps of the same requests, with so many draft tokens."""
+        self._costs_for(requests).observe(tokens / requests, earlier_tokens / requests, time_ratio)
+
+    def _costs_for(self, requests: int) -> StepCosts:
+        if (costs := self._costs.get(group := (requests - 1).bit_length())) is None:
+            costs = self._costs[group] = StepCosts(requests)
+        return costs
