@@ -59,7 +59,8 @@ class PackedVerifier:
             self._cache._set_length(self._ends[0])
             return self._model.forward([last_tokens], self._cache)
         self._make_room(max(self._ends[row] + 1 + len(draft) for row, draft in zip(rows, drafts, strict=True)))
-        tokens, positions, places = [], [], []
+        tokens: list[int] = []
+        positions, places = [], []
         self._drafted: list[tuple[int, slice, torch.Tensor, torch.Tensor]] = []
         for row, last, draft in zip(rows, last_tokens, drafts, strict=True):
             depths = [0]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ucm.speculation.drafter import Draft
 
@@ -50,8 +51,9 @@ class StepCosts:
         self.least_probability = float(((hoped[1:] - 1) / _SIZES[2:]).min())  # a token that is less likely never pays
 
 
-def _covered(size: float) -> np.ndarray:
-    return np.clip((size - _SIZES[:-1]) / np.diff(_SIZES), 0, 1)
+def _covered(size: float) -> NDArray[np.float64]:
+    """How much of each rise lies below this size."""
+    return np.asarray(np.clip((size - _SIZES[:-1]) / np.diff(_SIZES), 0, 1))
 
 
 class Budget:

@@ -28,7 +28,8 @@ class IndexFile:
         self.path = folder / f"{identity.hex()[:32]}.draft"
         self._identity = identity
         self._signature: tuple[int, ...] | None = None
-        self._restart(None)
+        self._header: Header | None = None
+        self.size_bytes = self._passages = 0  # of the whole records that this process knows
 
     @property
     def era(self) -> bytes | None:
