@@ -47,7 +47,8 @@ class DraftingDecoder(ExactDecoder):
         if not self._drafters:  # behind the first token
             self._start_drafters(last_tokens)
         rows = [row for row, token in enumerate(last_tokens) if self._left[row] > 0 and token not in self._end_tokens]
-        drafts = self._planner.plan([self._drafters[row] for row in rows], [self._left[row] - 1 for row in rows])
+        depths = [self._left[row] - 1 for row in rows]
+        drafts = self._planner.plan([self._drafters[row] for row in rows], depths, len(rows))
         started_at = time.perf_counter()
         logits = self._verifier.run(rows, [last_tokens[row] for row in rows], drafts)
         choose, root = self._chooser(logits), 0
@@ -55,7 +56,7 @@ class DraftingDecoder(ExactDecoder):
         for row, draft in zip(rows, drafts, strict=True):
             made[row] = self._accept(row, draft, root, choose)
             root += 1 + len(draft)
-        self._planner.note_time(time.perf_counter() - started_at)
+        self._planner.note_time(len(rows), sum(map(len, drafts)), time.perf_counter() - started_at)
         for row in rows:
             self._drafters[row].commit(made[row])
         return made
@@ -64,7 +65,7 @@ class DraftingDecoder(ExactDecoder):
         super().finish(results)
         for result, stats in zip(results, self._stats, strict=True):
             result.draft = stats
-        for drafter, result in zip(self._drafters if self._tree._remembers else [], results, strict=False):
+        for drafter, result in zip(self._drafters, results, strict=False):
             drafter.remember(len(result.tokens))
 
     def _fed_tokens(self, row: int) -> int:

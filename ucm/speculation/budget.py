@@ -65,19 +65,19 @@ class Budget:
     def least_probability(self, requests: int) -> float:
         return self._costs_for(requests).least_probability
 
-    def share(self, drafts: Sequence[Draft]) -> list[Draft]:
+    def share(self, drafts: Sequence[Draft], requests: int) -> list[Draft]:
         """Takes the likeliest nodes of all requests, as many as give the most tokens a second."""
         offers = sorted(((node[2], row) for row, draft in enumerate(drafts) for node in draft), reverse=True)
         if not offers:
             return list(drafts)
-        requests, times, sizes = len(drafts), self._costs_for(len(drafts)).relative_times, _SIZES.tolist()
+        times, sizes = self._costs_for(requests).relative_times, _SIZES.tolist()
         best_count, best_rate = 0, float(requests)
         for count, gain in enumerate(itertools.accumulate(probability for probability, _ in offers), 1):
             above = bisect.bisect_left(sizes, count / requests, 1, len(sizes) - 1)
             part = (count / requests - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
             if (rate := (requests + gain) / (times[above - 1] + part * (times[above] - times[above - 1]))) > best_rate:
                 best_count, best_rate = count, rate
-        counts = [0] * requests
+        counts = [0] * len(drafts)
         for _, row in offers[:best_count]:
             counts[row] += 1
         return [draft[:count] for draft, count in zip(drafts, counts, strict=True)]

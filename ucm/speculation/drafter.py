@@ -29,7 +29,7 @@ class Drafter:
     def __init__(
         self,
         tenants: Tenants,
-        identity: bytes | None,
+        identity: bytes,
         prompt: list[int],
         vocabulary: int,
         embed: Embed | None,
@@ -48,6 +48,11 @@ class Drafter:
             self._forgettings, self._memory = self._tenant.forgettings, self._tenant.memory
             _native.start(self._own(), self._memory.arrays)
 
+    @property
+    def length(self) -> int:
+        """Of the prompt and all that was committed."""
+        return self._text.length
+
     def commit(self, tokens: list[int]) -> None:
         with self._tenants.lock:
             memory = self._remembered()
@@ -63,7 +68,7 @@ class Drafter:
         lead = min(_LEAD_TOKENS, self._prompt_tokens)
         tokens = self._text.tokens[self._prompt_tokens - lead :]
         tokens = tokens if answer_tokens is None else tokens[: lead + answer_tokens]
-        if self._identity is not None and len(tokens) > lead + 1:
+        if len(tokens) > lead + 1:
             response = sources.response(tokens, self._sketch)
             self._tenants.add_response(self._identity, self._tenant, self._forgettings, response)
 

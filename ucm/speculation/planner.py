@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ucm.speculation.budget import Budget
 from ucm.speculation.drafter import Draft, Drafter
 
-_LEAST_PROBABILITY = 0.01
+_LEAST_PROBABILITY = 0.002
 
 
 class StepPlanner:
@@ -15,22 +15,22 @@ class StepPlanner:
         self._max_tokens = max_tokens
         self._branches = branches
         self._budget = budget
-        self._planned = 0, 0  # requests and draft tokens
-        self._timed: tuple[int, int, float] | None = None  # the same of the step before, and its seconds
+        self._last_step: tuple[int, int, float] | None = None
 
-    def plan(self, drafters: Sequence[Drafter], depths: Sequence[int]) -> list[Draft]:
-        least = max(_LEAST_PROBABILITY, self._budget.least_probability(len(drafters)) if self._budget else 0)
+    def plan(self, drafters: Sequence[Drafter], depths: Sequence[int], requests: int) -> list[Draft]:
+        """`requests` is how many share the step, with a drafter or without."""
+        least = max(_LEAST_PROBABILITY, self._budget.least_probability(requests) if self._budget else 0)
         drafts = [
             drafter.draft(self._max_tokens, depth, least, self._branches)
             for drafter, depth in zip(drafters, depths, strict=True)
         ]
-        drafts = self._budget.share(drafts) if self._budget else drafts
-        self._planned = len(drafts), sum(map(len, drafts))
-        return drafts
+        return self._budget.share(drafts, requests) if self._budget else drafts
 
-    def note_time(self, seconds: float | None) -> None:
-        """Of the step that was planned last. None if it did other work too."""
-        (requests, tokens), earlier = self._planned, self._timed
-        self._timed = (requests, tokens, seconds) if seconds and requests else None
-        if self._budget and seconds and earlier and earlier[0] == requests:
-            self._budget.observe(requests, tokens, earlier[1], seconds / earlier[2])
+    def note_time(self, requests: int, draft_tokens: int, seconds: float) -> None:
+        earlier, self._last_step = self._last_step, (requests, draft_tokens, seconds)
+        if self._budget and earlier and earlier[0] == requests and min(seconds, earlier[2]) > 0:
+            self._budget.observe(requests, draft_tokens, earlier[1], seconds / earlier[2])
+
+    def forget_time(self) -> None:
+        """After a step that did other work too, which cannot be compared."""
+        self._last_step = None

@@ -24,10 +24,11 @@ _COMMAND_WAIT_S = 60.0
 class Tenants:
     """`lock` guards all their memories. A request never fails here: it goes on with less memory."""
 
-    def __init__(self, folder: Path | None, max_bytes: int) -> None:
+    def __init__(self, folder: Path | None, max_bytes: int, remembers: bool) -> None:
         self.lock = threading.RLock()
         self._folder = folder
         self._max_bytes = max_bytes
+        self._remembers = remembers
         self._open: dict[bytes, Tenant] = {}  # the least recently used first
         self._last_problem = ""
 
@@ -35,19 +36,19 @@ class Tenants:
     def size_bytes(self) -> int:
         return self._lasting_bytes() + sum(tenant.memory.response_bytes for tenant in self._open.values())
 
-    def for_request(self, identity: bytes | None) -> Tenant:
-        """With no identity, it is one that has nothing and is not kept."""
-        if identity is not None:
-            with self.lock, self._surviving(identity):
-                (tenant := self._tenant(identity)).catch_up(_REQUEST_WAIT_S)
-                self._make_room(tenant)
-                return tenant
-        return Tenant(None, self._max_bytes)
+    def for_request(self, identity: bytes) -> Tenant:
+        with self.lock, self._surviving(identity):
+            (tenant := self._tenant(identity)).catch_up(_REQUEST_WAIT_S)
+            self._make_room(tenant)
+            return tenant
+        return Tenant(None, self._max_bytes)  # it has nothing, and is not kept
 
     def add_response(self, identity: bytes, tenant: Tenant, forgettings: int, response: Source) -> None:
         """Unless something was forgotten since its request began, which it may quote."""
+        if not self._remembers or response.size_bytes > self._max_bytes * (1 - _DOCUMENT_SHARE):
+            return
         with self.lock, self._surviving(identity):
-            if self._open.get(identity) is tenant and response.size_bytes <= self._max_bytes * (1 - _DOCUMENT_SHARE):
+            if self._open.get(identity) is tenant:
                 with tenant.up_to_date(_REQUEST_WAIT_S):
                     if tenant.forgettings == forgettings:
                         tenant.add_response(response)

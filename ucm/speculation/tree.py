@@ -50,7 +50,7 @@ class PMRTree:
     ) -> None:
         self._branches = checks.one_of("shape", shape, _SHAPES) == "tree"
         self._max_tokens = checks.whole_number("max_tokens", max_tokens, 0, _native.MAX_NODES)
-        self._adaptive, self._remembers = checks.switch("adaptive", adaptive), checks.switch("remember", remember)
+        self._adaptive = checks.switch("adaptive", adaptive)
         if not MIB <= (bound_bytes := parse_size("max_bytes", max_bytes)) <= LARGEST_MAX_BYTES:
             raise InvalidArgumentError(f"max_bytes must be from 1 MiB to 64 GiB, not {max_bytes!r}")
         if embed is not None and not callable(embed):
@@ -60,7 +60,8 @@ class PMRTree:
         if path is not None and tokenizer is None:
             raise InvalidArgumentError("path needs a tokenizer, or a name for it: token ids mean nothing without one")
         self._tokenizer = None if tokenizer is None else _fingerprint(tokenizer)
-        self._tenants = Tenants(None if path is None else Path(path).expanduser().absolute(), bound_bytes)
+        folder = None if path is None else Path(path).expanduser().absolute()
+        self._tenants = Tenants(folder, bound_bytes, checks.switch("remember", remember))
         self._embed = embed
         self._weights = Weights()
         self._models: dict[str, int] = {}
@@ -113,10 +114,8 @@ class PMRTree:
         with self._tenants.for_command(self._identity(salt)) as tenant:
             tenant.forget(None)
 
-    def _drafter(self, prompt: list[int], vocabulary: int, salt: Salt, model: str = "", alone: bool = False) -> Drafter:
-        """One that is `alone` has no memory but its own request."""
-        identity = None if alone else self._identity(salt, model)
-        return Drafter(self._tenants, identity, prompt, vocabulary, self._embed, self._weights)
+    def _drafter(self, prompt: list[int], vocabulary: int, salt: Salt, model: str = "") -> Drafter:
+        return Drafter(self._tenants, self._identity(salt, model), prompt, vocabulary, self._embed, self._weights)
 
     def _planner(self, machine: Hashable, may_branch: bool) -> StepPlanner:
         """Those of one `machine` share what they learn about the cost of steps."""
