@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ucm.connectors.vllm.connector import UCMConnector
+    from ucm.connectors.vllm.proposer import UCMProposer
 
-__all__ = ["UCMConnector", "register"]
+__all__ = ["UCMConnector", "UCMProposer", "register"]
 
 VERSIONS = ("0.32", "0.33")
 
@@ -18,11 +19,12 @@ def register() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    if name != "UCMConnector":
+    if name not in ("UCMConnector", "UCMProposer"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from ucm.connectors.options import check_version
 
     check_version("vllm", VERSIONS)  # before the imports that another version would break
     from ucm.connectors.vllm.connector import UCMConnector
+    from ucm.connectors.vllm.proposer import UCMProposer
 
-    return UCMConnector
+    return UCMConnector if name == "UCMConnector" else UCMProposer

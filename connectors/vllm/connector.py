@@ -21,7 +21,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ucm.connectors.options import Options, check_version
-from ucm.connectors.vllm import VERSIONS, coded, keys, support
+from ucm.connectors.vllm import VERSIONS, coded, keys, proposer, support
 from ucm.connectors.vllm.messages import Handshake, Plan, Report
 from ucm.connectors.vllm.metrics import Metrics, Stats
 from ucm.connectors.vllm.scheduler import Scheduler
@@ -41,10 +41,16 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._options = Options.read(self._kv_transfer_config.kv_connector_extra_config, ["load_mode"])
+        self._options = Options.read(self._kv_transfer_config.kv_connector_extra_config, ["load_mode", "draft"])
         support.check_engine(vllm_config, kv_cache_config)
         # vLLM reads this right after it has made the connector. Its default would answer a failed load with HTTP 500.
         self._kv_transfer_config.kv_load_failure_policy = "recompute"
+        self._drafts: proposer.Drafts | None = None
+        draft_options = self._kv_transfer_config.get_from_extra_config("draft", {})
+        if not proposer.is_wanted(vllm_config) and draft_options:
+            raise InvalidArgumentError("the option `draft` needs UCMProposer in --speculative-config")
+        if proposer.is_wanted(vllm_config) and role == KVConnectorRole.WORKER:
+            self._drafts = proposer.Drafts(vllm_config, draft_options)
         self._store = self._options.connect()
         if role == KVConnectorRole.WORKER:
             self._worker = Worker(vllm_config, kv_cache_config, self._store, self._options.codec)
@@ -143,6 +149,11 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_handshake_metadata(self) -> Handshake:
         return self._worker.handshake()
+
+    def bind_connector_metadata(self, connector_metadata: Plan) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if self._drafts and connector_metadata.roster:
+            self._drafts.begin_step(connector_metadata.roster)
 
     def handle_preemptions(self, kv_connector_metadata: Plan) -> None:
         self._worker.cancel_saves(kv_connector_metadata.cancelled_saves)

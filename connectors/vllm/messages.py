@@ -39,6 +39,22 @@ class SaveJob(NamedTuple):
     groups: dict[int, Blocks]
 
 
+class Member(NamedTuple):
+    request_id: str
+    salt: str | None
+    mark: tuple[int, int]  # how many tokens it has before the step, and a hash of the last ones
+    prompt_tokens: int
+    end_tokens: int  # its length when it has made all that it may
+
+
+class Roster(NamedTuple):
+    """For the proposer."""
+
+    members: list[Member]  # all requests of the step
+    finished: list[str]
+    draft_tokens: int | None  # None if the step also reads a prompt
+
+
 @dataclass
 class Plan(KVConnectorMetadata):
     """For one step. Saves start after its forward pass, and cancelled ones end before it."""
@@ -47,6 +63,7 @@ class Plan(KVConnectorMetadata):
     saves: list[SaveJob] = field(default_factory=list)
     cancelled_saves: list[int] = field(default_factory=list)
     timed_step: int | None = None
+    roster: Roster | None = None
 
 
 class LoadReport(NamedTuple):

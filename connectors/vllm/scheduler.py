@@ -10,11 +10,13 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
+from ucm.connectors.vllm import proposer
 from ucm.connectors.vllm.adapters import Adapters
 from ucm.connectors.vllm.events import Events
 from ucm.connectors.vllm.hints import Hints
 from ucm.connectors.vllm.loads import Loads
 from ucm.connectors.vllm.messages import Plan, Report
+from ucm.connectors.vllm.roster import list_requests
 from ucm.connectors.vllm.saves import PendingSave, Saves
 from ucm.connectors.vllm.shards import Shards
 from ucm.connectors.vllm.support import read_load_mode
@@ -40,6 +42,7 @@ class Scheduler:
         self._manager = manager
         self._store = store
         self._shards = shards
+        self._has_proposer = proposer.is_wanted(config)
         self._saves_blocks = transfer.is_kv_producer
         self._requests = Requests(chain_spec, Adapters(config.cache_config.enable_prefix_caching))
         self._timer = StepTimer(cost)
@@ -61,7 +64,7 @@ class Scheduler:
         self.saves.cancel_unheld(output.preempted_req_ids or ())
         if self.loads.offered:  # a request found no room
             self.saves.yield_memory()
-        plan, spans = Plan(), []
+        plan, spans = Plan(roster=list_requests(output, self._requests) if self._has_proposer else None), []
         for request_id, count in output.num_scheduled_tokens.items():
             tracked = self._requests[request_id]
             spans.append((start := tracked.request.num_computed_tokens, count))

@@ -54,6 +54,38 @@ def decode_latent(output, queries, cache, scale, block_table, lengths):
         output[row] = (queries[row] @ latents.T * scale).softmax(-1) @ latents[:, : output.shape[-1]]
 
 
+def draft_spans(ends):
+    return enumerate(itertools.pairwise([0, *ends.tolist()]))
+
+
+def accept(output, drafted, is_accepted, in_their_place, bonus):
+    """One request's draft up to its first rejected token, and then one token of the model's own."""
+    count = int(is_accepted.long().cumprod(0).sum())
+    output[:count] = drafted[:count]
+    output[count] = in_their_place[count] if count < len(drafted) else bonus
+
+
+def accept_greedily(output, ends, drafted, likeliest, bonus, is_greedy, most_tokens):
+    for row, (start, stop) in draft_spans(ends):
+        if is_greedy is None or is_greedy[row]:
+            own = slice(start, stop)
+            accept(output[row], drafted[own], drafted[own] == likeliest[own], likeliest[own], bonus.flatten()[row])
+
+
+def accept_randomly(output, ends, drafted, _, probabilities, bonus, recovered, uniform, is_greedy, *__):
+    is_accepted = probabilities.gather(1, drafted[:, None])[:, 0] >= uniform
+    for row, (start, stop) in draft_spans(ends):
+        if not is_greedy[row]:
+            own = slice(start, stop)
+            accept(output[row], drafted[own], is_accepted[own], recovered[own], bonus.flatten()[row])
+
+
+def sample_others(output, ends, drafted, _, probabilities, inverse_noise, *__):
+    for row, (start, stop) in draft_spans(ends):
+        others = probabilities[start:stop].scatter(1, drafted[start:stop, None], 0)
+        output[start:stop] = (others * inverse_noise[row]).argmax(-1)
+
+
 class Worker(CPUWorker):
     """For `worker_cls`, so that every rank imports this module."""
 
@@ -71,6 +103,9 @@ class Worker(CPUWorker):
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1).flatten()
 torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
+torch.ops._C.rejection_greedy_sample_kernel_impl = accept_greedily
+torch.ops._C.rejection_random_sample_kernel_impl = accept_randomly
+torch.ops._C.sample_recovered_tokens_kernel_impl = sample_others
 _custom_ops.cpu_attn_get_scheduler_metadata = lambda *_, **__: None
 _custom_ops.mla_decode_kvcache_cpu = decode_latent
 cpu_attn.CPUAttentionBackend.supported_kv_cache_layouts = classmethod(lambda _: None)

@@ -101,9 +101,10 @@ class Engine:
     def tensors(self):
         return self.core.model_executor.driver_worker.model_runner.kv_caches
 
-    def add(self, tokens, count=4, lora=None, **prompt):
+    def add(self, tokens, count=4, lora=None, sampling=None, **prompt):
         name = f"request-{next(self._numbers)}"
-        self.llm.llm_engine.add_request(name, {"prompt_token_ids": tokens, **prompt}, greedy(count), lora_request=lora)
+        prompt = {"prompt_token_ids": tokens, **prompt}
+        self.llm.llm_engine.add_request(name, prompt, sampling or greedy(count), lora_request=lora)
         return name
 
     def step(self):
