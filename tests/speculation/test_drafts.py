@@ -102,9 +102,12 @@ def test_a_source_that_was_used_lately_comes_first():
 
 def test_a_rejected_token_falls_in_rank_for_later_requests():
     (tree := PMRTree()).add({"often": LEAD + A, "again": LEAD + A[:30], "once": LEAD + B})
-    for token in range(100, 104):
-        begin(tree, LEAD).commit([token])
-    assert list(first_guesses(begin(tree, LEAD))) == [B[0], A[0]]
+    before = first_guesses(begin(tree, LEAD))
+    begin(tree, LEAD).commit([100])
+    assert first_guesses(begin(tree, LEAD))[A[0]] < before[A[0]]
+    for _ in range(3):
+        begin(tree, LEAD).commit([B[0]])
+    assert list(before) == [A[0], B[0]] and list(first_guesses(begin(tree, LEAD))) == [B[0], A[0]]
 
 
 def test_ids_that_the_model_lacks_are_never_drafted():

@@ -14,8 +14,9 @@ from ucm.speculation.drafter import Draft
 _SIZES = np.array([0, 1e-3, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128])
 _FIXED_COST_TOKENS = 16  # the first guess: a step costs as much as this many tokens, and then its own
 _NOISE = 0.08  # of the logarithm of the ratio of two steps' times
-_DRIFT = 0.002  # the share of the first doubt that returns with each step, so that a size is tried again
+_DRIFT = 0.002  # the share of the doubt that returns with each step, so that a size is tried again
 _OPTIMISM = 0.5  # standard deviations
+_CAUTION = 3  # standard deviations: a draft that may gain nothing within them is compared with a plain step
 
 
 class StepCosts:
@@ -28,12 +29,15 @@ class StepCosts:
     def __init__(self, requests: int) -> None:
         self._rises = np.diff(np.log1p(_SIZES * requests / (requests + _FIXED_COST_TOKENS)))
         # The guess may be wrong as a whole, and kernels make steps in the curve.
-        self._first_doubt = np.outer(self._rises, self._rises) / 4 + np.diag((0.03 + self._rises / 2) ** 2)
-        self._doubt = self._first_doubt.copy()
+        self._lasting_doubt = np.outer(self._rises, self._rises) / 4 + np.diag((0.03 + self._rises / 2) ** 2)
+        when_full = np.diff(np.log1p(_SIZES)) - self._rises
+        self._doubt = self._lasting_doubt + np.outer(when_full, when_full) / 4
+        self._last_size = 0.0
         self._refresh()
 
     def observe(self, size: float, earlier_size: float, time_ratio: float) -> None:
-        self._doubt += _DRIFT * (self._first_doubt - self._doubt)
+        self._doubt += _DRIFT * (self._lasting_doubt - self._doubt)
+        self._last_size = size
         if size != earlier_size:
             covered = _covered(size) - _covered(earlier_size)
             spread = self._doubt @ covered
@@ -43,6 +47,12 @@ class StepCosts:
             self._rises += spread * (surprise / variance)
             self._doubt -= spread[:, None] * (spread / variance)
         self._refresh()
+
+    def needs_plain_step(self, size: float, speed_up: float) -> bool:
+        """Steps that all have drafts would never show that drafting loses."""
+        covered = _covered(size)
+        deviation = math.sqrt(covered @ self._doubt @ covered)
+        return self._last_size > 0 and deviation > max(_NOISE, math.log(speed_up) / _CAUTION)
 
     def _refresh(self) -> None:
         deviations = np.sqrt(self._doubt.cumsum(0).cumsum(1).diagonal())
@@ -70,13 +80,16 @@ class Budget:
         offers = sorted(((node[2], row) for row, draft in enumerate(drafts) for node in draft), reverse=True)
         if not offers:
             return list(drafts)
-        times, sizes = self._costs_for(requests).relative_times, _SIZES.tolist()
+        costs = self._costs_for(requests)
+        times, sizes = costs.relative_times, _SIZES.tolist()
         best_count, best_rate = 0, float(requests)
         for count, gain in enumerate(itertools.accumulate(probability for probability, _ in offers), 1):
             above = bisect.bisect_left(sizes, count / requests, 1, len(sizes) - 1)
             part = (count / requests - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
             if (rate := (requests + gain) / (times[above - 1] + part * (times[above] - times[above - 1]))) > best_rate:
                 best_count, best_rate = count, rate
+        if best_count and costs.needs_plain_step(best_count / requests, best_rate / requests):
+            best_count = 0
         counts = [0] * len(drafts)
         for _, row in offers[:best_count]:
             counts[row] += 1

@@ -30,7 +30,7 @@ def misleading_tree(answers, shape="tree"):
 
 @pytest.mark.parametrize(("architecture", "shape"), [*((name, "tree") for name in ARCHITECTURES), ("llama", "chain")])
 def test_greedy_answers_are_the_models_own_and_only_their_kv_is_stored(store, architecture, shape):
-    model, prompt = tiny_model(architecture), tokens(40)
+    model, prompt = tiny_model(architecture, tie_word_embeddings=False), tokens(40)  # or Gemma repeats one token
     answer = plain_greedy(model, prompt, 70)
     runner = Runner(model, store, draft=misleading_tree([answer], shape))
 

@@ -23,8 +23,10 @@ typedef struct {
 
 static uint32_t run_before(const Text *text, uint32_t at, const Place *place) {
     uint32_t run = 0;
-    while (run < TAIL_TOKENS && run < at && text->entries[at - 1 - run].token == place->tail[TAIL_TOKENS - 1 - run])
-        run++;
+    for (; run < TAIL_TOKENS && run < at; run++) {
+        uint32_t token = text->entries[at - 1 - run].token;
+        if (token != place->tail[TAIL_TOKENS - 1 - run] || token == NO_TOKEN) break;
+    }
     return run;
 }
 
