@@ -7,6 +7,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ucm.rope import Rope
 
+_CPU_RUN_QUERIES, _GPU_RUN_QUERIES = 64, 2048
+
 
 @dataclass(frozen=True)
 class LayerTraits:
@@ -51,6 +53,18 @@ def attend_causally(queries: torch.Tensor, rows: torch.Tensor, scale: float, win
         return attend(queries, rows, scale)
     positions = torch.arange(rows.shape[1] - count, rows.shape[1], device=rows.device)
     return attend(queries, rows, scale, visible(positions, rows.shape[1], window_tokens))
+
+
+def attend_at(
+    queries: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, scale: float, window_tokens: int | None
+) -> torch.Tensor:
+    """Causal, for queries at any rising positions. They go in runs, so that each reads no further than it must."""
+    step, outputs = _CPU_RUN_QUERIES if rows.is_cpu else _GPU_RUN_QUERIES, []
+    for start in range(0, len(positions), step):
+        own = positions[start : start + step]
+        end = int(own[-1]) + 1
+        outputs.append(attend(queries[:, start : start + step], rows[:, :end], scale, visible(own, end, window_tokens)))
+    return torch.cat(outputs, 1)
 
 
 def visible(positions: torch.Tensor, tokens: int, window_tokens: int | None) -> torch.Tensor:

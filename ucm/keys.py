@@ -67,6 +67,12 @@ def chain(parent: bytes, tokens: bytes, block_tokens: int, media: Iterable[Media
     return [parent := sha256(parent + block).digest() for block in blocks]
 
 
+def chain_starts(parent: bytes, tokens: bytes, block_tokens: int) -> list[bytes]:
+    """The first key of a chain that would begin at each token."""
+    step = block_tokens * TOKEN_BYTES
+    return [sha256(parent + tokens[end - step : end]).digest() for end in range(step, len(tokens) + 1, TOKEN_BYTES)]
+
+
 def _checked(media: Media, token_count: int) -> tuple[int, bytes]:
     if not isinstance(media, tuple) or len(media) != 2 or not media[1]:
         raise InvalidArgumentError(f"media must be (offset, digest) pairs, not {media!r:.60}")

@@ -160,7 +160,7 @@ class KVSpec:
         """
         labels = label_bytes("salt", salt), label_bytes("adapter", adapter)
         if parent is None:
-            parent = digest_of(b"chain", self._namespace, *labels)
+            parent = self._root(salt, adapter)
         elif any(labels):
             raise InvalidArgumentError("parent already covers the salt and the adapter; pass it alone")
         else:
@@ -186,6 +186,10 @@ class KVSpec:
     def block_bytes(self) -> int:
         """The size of one block in the store, over all layers."""
         return sum(len(group.layers) * group.stored_bytes for group in self._page_groups)
+
+    def _root(self, salt: str | bytes | None, adapter: str | bytes | None = None) -> bytes:
+        """The parent of a chain's first key."""
+        return digest_of(b"chain", self._namespace, label_bytes("salt", salt), label_bytes("adapter", adapter))
 
     @cached_property
     def _page_groups(self) -> tuple[PageGroup, ...]:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from ucm.connectors.hf.buffers import SPARE_TOKENS, BufferCache, clear_padding
+from ucm.connectors.hf.generation import Result
 from ucm.connectors.hf.sequence import Context, StoredSequence
 from ucm.connectors.hf.stopwatch import PrefillStopwatch
 from ucm.errors import InvalidArgumentError
@@ -48,6 +49,21 @@ class PrefixCache(BufferCache):
         return list(zip(self._sequences, self._paddings, strict=True))
 
 
+class PromptSequence(StoredSequence):
+    """A sequence whose prompt the runner reads itself."""
+
+    def read(self, buffers: list[torch.Tensor]) -> torch.Tensor:
+        """Fills the buffers with the prompt's KV, and returns the logits behind it."""
+        cache = PrefixCache(self._context, buffers, [self])
+        return self._context.model.forward([self.prompt[cache.get_seq_length() :]], cache)
+
+    def report(self, result: Result) -> None:
+        result.reused_tokens = self.reused_tokens
+
+    def learn(self) -> None:
+        """Work for later requests, which waits until this one has its answer."""
+
+
 class UCMCache(PrefixCache):
     """The cache for one `model.generate` call of your own. From `runner.cache(input_ids)`; use it in `with`.
 
@@ -67,8 +83,9 @@ class UCMCache(PrefixCache):
         self._prompt_ids = torch.tensor([[0] * pad + sequence.prompt for sequence, pad in self._rows()])
         cache = weakref.ref(self)
 
-        def before_forward(_: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
-            if (live := cache()) is not None and any(value is live for value in named.values()):
+        def before_forward(_: Any, positional: tuple[Any, ...], named: Any = None) -> None:
+            # Other threads get no `named` while this hook is being added or removed.
+            if named and (live := cache()) is not None and any(value is live for value in named.values()):
                 live._announce(positional[0] if positional else named.get("input_ids"), named)
 
         hook = context.model.module.register_forward_pre_hook(before_forward, with_kwargs=True)

@@ -1,6 +1,7 @@
 """One sequence on compressed KV: from the store if it is there, and otherwise computed, compressed and stored."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -12,7 +13,8 @@ from ucm.compression.scorers.kvzip import KVzip
 from ucm.connectors.hf.buffers import Allocator
 from ucm.connectors.hf.compressor import Compressor
 from ucm.connectors.hf.contexts import StoredContexts, Tensors
-from ucm.connectors.hf.generation import Prompt
+from ucm.connectors.hf.generation import Prompt, Result
+from ucm.connectors.hf.reuse import StitchedSequence
 from ucm.connectors.hf.sequence import Context, StoredSequence
 from ucm.connectors.hf.tap import TappedCache
 from ucm.errors import InvalidArgumentError
@@ -28,6 +30,7 @@ class CompressedCache(TappedCache):
         self._most_tokens = context.model.reusable_tokens
         self._kv = kv = CompressedKV(compressor.setting, compressor.traits, context.layout.device)
         self._exact: StoredSequence | None = None
+        self._stitched: StitchedSequence | None = None
         self._unsaved: tuple[StoredContexts, Tensors] | None = None
         super().__init__(len(compressor.traits), kv.attend, lambda: kv.seen_tokens)
 
@@ -64,13 +67,14 @@ class CompressedCache(TappedCache):
 
     reset = crop = reorder_cache = batch_repeat_interleave = batch_select_indices = _refuse
 
-    def _read_context(self, parts: Prompt, needs_logits: bool) -> torch.Tensor | None:
+    def _read_context(self, parts: Prompt, needs_logits: bool, question: Sequence[int] = ()) -> torch.Tensor | None:
         """Returns the logits behind it, if they are needed. Compression does not change them."""
         kv, setting, tokens = self._kv, self._compressor.setting, list(itertools.chain(*parts))
         replays = self._replays(tokens)
         if extra_tokens := max((len(replay) for _, replay in replays), default=0):
             self._context.model.check_fixed_rotation("compression", len(tokens) + extra_tokens)
             self._context.model.check_tokens(tokens, extra_tokens + 1)
+        whole_prompt = [*parts, list(question)]
         # Under a cap alone, what is held after some parts does not depend on those that follow.
         is_chat = setting._is_capped and not setting._removed
         parts = [part for part in parts if part] if is_chat else [tokens]
@@ -82,9 +86,11 @@ class CompressedCache(TappedCache):
             kv.restore(tensors, self.reused_tokens)
         if count == len(parts):
             return logits
+        is_stitched = False
         if not (setting._is_capped or setting.prefill_block):
             needed = max(1, setting._scorer.queries_needed, ENTROPY_QUERIES * (setting.layers == "entropy"))
-            self._start_on_exact_prefix(tokens, len(tokens) - needed)
+            if not (is_stitched := self._start_on_chunks(whole_prompt, len(tokens) - needed)):
+                self._start_on_exact_prefix(tokens, len(tokens) - needed)
         for part in parts[count:] if is_chat else [tokens[kv.seen_tokens :]]:
             logits = self._feed(part)
         for chunk, replay in replays:
@@ -92,7 +98,8 @@ class CompressedCache(TappedCache):
             self._context.model.forward([replay], self)
         if replays:
             kv.end_replays()
-        self._unsaved = stored, kv.tensors() | ({"logits": logits} if needs_logits and logits is not None else {})
+        if not is_stitched:  # or it would depend on this question, and serve requests that reuse no chunks
+            self._unsaved = stored, kv.tensors() | ({"logits": logits} if needs_logits and logits is not None else {})
         return logits
 
     def _feed(self, tokens: list[int], logit_rows: int = 1) -> torch.Tensor:
@@ -106,6 +113,35 @@ class CompressedCache(TappedCache):
             start = stop
         return torch.cat(logits)
 
+    def _learn(self) -> None:
+        if self._stitched:
+            self._stitched.learn()
+
+    def _report(self, result: Result) -> None:
+        if self._stitched:
+            self._stitched.report(result)
+        result.reused_tokens, result.kv_bytes = max(result.reused_tokens, self.reused_tokens), self.kv_bytes
+
+    def _start_on_chunks(self, prompt: Prompt, tokens: int) -> bool:
+        """With the repaired KV of the prompt's first `tokens`, if it has stored chunks."""
+        if not self._context.reuse:
+            return False
+        context = replace(self._context, allocator=Allocator())
+        self._stitched = stitched = StitchedSequence(context, prompt)
+        if not stitched.has_chunks or tokens <= 0:
+            return False
+        try:
+            stitched.read(buffers := context.allocator.allocate(context.layout, 1, len(stitched.prompt)))
+        finally:
+            stitched.stop()
+        self._start_on(buffers, tokens)
+        return True
+
+    def _start_on(self, buffers: list[torch.Tensor], tokens: int) -> None:
+        for layer, buffer in zip(self._kv.layers, buffers, strict=True):
+            layer.append(buffer[0, :, :tokens], 0)
+        self._kv.seen_tokens = tokens
+
     def _start_on_exact_prefix(self, tokens: list[int], most_tokens: int) -> None:
         """A hit brings no queries, so the tokens whose queries the scorer needs are computed all the same."""
         context, kv = replace(self._context, allocator=Allocator()), self._kv  # the runner's would keep the memory
@@ -114,9 +150,8 @@ class CompressedCache(TappedCache):
             buffers = context.allocator.allocate(context.layout, 1, count)
             exact.start_load(buffers, count)
             exact.await_layer(len(buffers) - 1)
-            for layer, buffer in zip(kv.layers, buffers, strict=True):
-                layer.append(buffer[0, :, :count], 0)
-            self.reused_tokens, kv.seen_tokens = exact.reused_tokens, count
+            self._start_on(buffers, count)
+            self.reused_tokens = exact.reused_tokens
         layers = kv.layers
         kv.before_loss = lambda: exact.save_all([layer.tail[None] for layer in layers], tokens)
 

@@ -36,7 +36,7 @@ class CompressingDecoder:
         self._context_parts, self._question = (prompt[:-1], prompt[-1]) if has_question else (prompt, [])
 
     def prefill(self, row: int) -> int:
-        logits = self._cache._read_context(self._context_parts, needs_logits=not self._question)
+        logits = self._cache._read_context(self._context_parts, not self._question, self._question)
         return self._choose(self._cache._feed(self._question) if self._question or logits is None else logits)
 
     def step(self, last_tokens: list[int]) -> list[list[int]]:
@@ -45,7 +45,10 @@ class CompressingDecoder:
 
     def finish(self, results: list[Result]) -> None:
         self._cache.close()
-        results[0].reused_tokens, results[0].kv_bytes = self._cache.reused_tokens, self._cache.kv_bytes
+        self._cache._report(results[0])
+
+    def learn(self) -> None:
+        self._cache._learn()
 
     def _choose(self, logits: torch.Tensor) -> int:
         return self._sampler(logits)[0]

@@ -5,10 +5,11 @@ import itertools
 import torch
 
 from ucm.connectors.hf.buffers import SPARE_TOKENS, BufferCache, clear_padding
-from ucm.connectors.hf.cache import PrefixCache
+from ucm.connectors.hf.cache import PromptSequence
 from ucm.connectors.hf.generation import Prompt, Result
+from ucm.connectors.hf.reuse import open_sequence
 from ucm.connectors.hf.sampling import Sampler
-from ucm.connectors.hf.sequence import Context, StoredSequence
+from ucm.connectors.hf.sequence import Context
 
 
 class ExactDecoder:
@@ -17,6 +18,7 @@ class ExactDecoder:
     def __init__(self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int) -> None:
         self._context = context
         self._sampler = sampler
+        self._parts = prompts
         self._prompts = [list(itertools.chain.from_iterable(parts)) for parts in prompts]
         self._width = max(map(len, self._prompts))
         self._paddings = [self._width - len(prompt) for prompt in self._prompts]
@@ -25,19 +27,16 @@ class ExactDecoder:
         buffers = context.allocator.allocate(context.layout, len(prompts), self._width + spare_tokens)
         clear_padding(buffers, self._paddings)
         self._batch = self._running = BufferCache(context.layout, buffers, self._width)
-        self._sequences: list[StoredSequence] = []
+        self._sequences: list[PromptSequence] = []
         self._prefilled = 0
         self._steps = 0
         self._generated: list[int] = []  # of the first row
 
     def prefill(self, row: int) -> int:
-        model, prompt = self._context.model, self._prompts[row]
         if self._sequences:
             self._sequences[-1].await_saves()  # prompts of one batch often share a prefix
-        sequence = StoredSequence(self._context, prompt, len(prompt) <= model.reusable_tokens)
-        self._sequences.append(sequence)
-        cache = PrefixCache(self._context, self._batch._row_buffers(row, self._paddings[row]), [sequence])
-        logits = model.forward([prompt[cache.get_seq_length() :]], cache)
+        self._sequences.append(sequence := open_sequence(self._context, self._parts[row]))
+        logits = sequence.read(self._batch._row_buffers(row, self._paddings[row]))
         self._prefilled += 1
         return self._sampler(logits)[0]
 
@@ -69,12 +68,16 @@ class ExactDecoder:
         for row, sequence in enumerate(self._sequences[: self._prefilled]):
             result = results[row]
             fed = result.tokens[: self._fed_tokens(row)]
-            result.reused_tokens = sequence.reused_tokens
+            sequence.report(result)
             result.kv_bytes = (len(sequence.prompt) + len(fed)) * token_bytes
             buffers = self._batch._row_buffers(row, self._paddings[row])
             sequence.save_all(buffers, sequence.prompt + fed[:exact_steps])
         for sequence in self._sequences:
             sequence.await_saves()
+
+    def learn(self) -> None:
+        for sequence in self._sequences:
+            sequence.learn()
 
     def _fed_tokens(self, row: int) -> int:
         """How many of the row's new tokens have KV."""

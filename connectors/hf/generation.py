@@ -5,6 +5,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ucm.reuse import ReuseStats
 from ucm.sparse import SparseStats
 from ucm.speculation import DraftStats
 
@@ -14,11 +15,12 @@ Prompt = list[list[int]]  # its parts, of which the last is the question
 @dataclass
 class Result:
     tokens: list[int] = field(default_factory=list)  # the new ones, with the end-of-sequence token
-    reused_tokens: int = 0  # prompt tokens that were loaded and not computed
+    reused_tokens: int = 0  # prompt tokens that were loaded; chunk reuse computes some of them again
     ttft_s: float = 0.0  # from the call to the first token
     kv_bytes: int = 0  # of this sequence, in the model's own memory at the end
     log_probs: list[float] = field(default_factory=list)  # only from `Runner.log_probs`
     sparse: SparseStats | None = None  # unless the request stayed dense
+    reuse: ReuseStats | None = None  # from a runner that reuses chunks
     draft: DraftStats | None = None  # if it was decoded with drafting
 
 
@@ -38,6 +40,9 @@ class Decoder(Protocol):
     def finish(self, results: list[Result]) -> None:
         """Saves what it can, and fills in the figures. Also called after an error."""
 
+    def learn(self) -> None:
+        """Work that only serves later requests. Not called after an error or Ctrl-C."""
+
 
 def generate(
     decoder: Decoder, results: list[Result], max_new_tokens: int, end_tokens: set[int], started_at: float
@@ -53,6 +58,7 @@ def generate(
                 results[row].tokens.append(token)
                 yield row, token
 
+    has_failed = False
     try:
         for row, result in enumerate(results):
             first = decoder.prefill(row)
@@ -61,5 +67,10 @@ def generate(
         while any(map(is_running, results)):
             for row, tokens in enumerate(decoder.step([result.tokens[-1] for result in results])):
                 yield from accept(row, tokens)
+    except BaseException as error:
+        has_failed = not isinstance(error, GeneratorExit)
+        raise
     finally:
         decoder.finish(results)
+        if not has_failed:
+            decoder.learn()

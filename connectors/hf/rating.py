@@ -5,38 +5,42 @@ from collections.abc import Callable
 
 import torch
 
-from ucm.connectors.hf.cache import PrefixCache
+from ucm.connectors.hf.buffers import BufferCache
 from ucm.connectors.hf.compressed import CompressedCache
 from ucm.connectors.hf.compressor import Compressor
 from ucm.connectors.hf.generation import Prompt, Result
-from ucm.connectors.hf.sequence import Context, StoredSequence
+from ucm.connectors.hf.reuse import open_sequence
+from ucm.connectors.hf.sequence import Context
 from ucm.connectors.hf.sparse import SparseDecoder
 
 _RATED_AT_ONCE = 256  # tokens, each of which has a row of logits
 
 
 def rate_exactly(context: Context, parts: Prompt, rated: list[int]) -> Result:
-    model, head = context.model, [*itertools.chain(*parts), *rated[:1]]
-    total = len(head) + max(0, len(rated) - 2)
-    sequence = StoredSequence(context, head, total <= model.reusable_tokens)
-    cache = PrefixCache(context, context.allocator.allocate(context.layout, 1, total), [sequence])
+    model, layout, head = context.model, context.layout, [*parts, rated[:1]]
+    total = sum(map(len, head)) + max(0, len(rated) - 2)
+    sequence, buffers = open_sequence(context, head, total), context.allocator.allocate(layout, 1, total)
+    result = Result(kv_bytes=total * sum(layer.token_bytes for layer in layout.layers))
     try:
-        first = model.forward([head[cache.get_seq_length() :]], cache)
-        log_probs = _log_probs(first, rated[1:2])
-        log_probs += _rate(lambda tokens: model.logits([tokens], cache, len(tokens))[0], rated[1:])
+        result.log_probs = _log_probs(sequence.read(buffers), rated[1:2])
+        cache = BufferCache(layout, buffers, len(sequence.prompt))
+        result.log_probs += _rate(lambda tokens: model.logits([tokens], cache, len(tokens))[0], rated[1:])
     finally:
         sequence.stop()
         sequence.await_saves()
-    kv_bytes = total * sum(layer.token_bytes for layer in context.layout.layers)
-    return Result(reused_tokens=sequence.reused_tokens, kv_bytes=kv_bytes, log_probs=log_probs)
+    sequence.report(result)
+    sequence.learn()
+    return result
 
 
 def rate_compressed(context: Context, compressor: Compressor, parts: Prompt, rated: list[int]) -> Result:
     with CompressedCache(context, compressor) as cache:
         if any(parts):
-            cache._read_context(parts, needs_logits=False)
-        log_probs = _rate(lambda tokens: cache._feed(tokens, len(tokens)), rated)
-    return Result(reused_tokens=cache.reused_tokens, kv_bytes=cache.kv_bytes, log_probs=log_probs)
+            cache._read_context(parts, needs_logits=False, question=rated[:1])
+        result = Result(log_probs=_rate(lambda tokens: cache._feed(tokens, len(tokens)), rated))
+    cache._report(result)
+    cache._learn()
+    return result
 
 
 def rate_sparsely(decoder: SparseDecoder, rated: list[int]) -> Result:

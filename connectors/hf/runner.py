@@ -24,13 +24,17 @@ from ucm.connectors.hf.drafting import DraftingDecoder
 from ucm.connectors.hf.exact import ExactDecoder
 from ucm.connectors.hf.generation import Decoder, Prompt, Result
 from ucm.connectors.hf.model import KVLayout, Model
+from ucm.connectors.hf.narrowing import check_can_reuse
+from ucm.connectors.hf.options import check_options
 from ucm.connectors.hf.rating import rate_compressed, rate_exactly, rate_sparsely
+from ucm.connectors.hf.reuse import store_chunks
 from ucm.connectors.hf.sampling import Sampler
 from ucm.connectors.hf.sequence import Context
 from ucm.connectors.hf.sparse import SparseDecoder
 from ucm.connectors.hf.traits import read_traits
 from ucm.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.keys import label_bytes, pack_tokens
+from ucm.reuse import ChunkReuse
 from ucm.sparse import Sparse
 from ucm.sparse.plan import stays_dense
 from ucm.spec import KVSpec
@@ -57,6 +61,7 @@ class Runner:
         compress: Compress | None = None,
         guard: Guard | None = None,
         sparse: Sparse | None = None,
+        reuse: ChunkReuse | None = None,
         draft: PMRTree | None = None,
     ) -> None:
         if not hasattr(store, "attach"):
@@ -72,8 +77,7 @@ class Runner:
         ]
         store.attach(layout.spec, empty)  # refuses now a store that could not hold this model's blocks
         self._traits: list[tuple[KVLayout, list[LayerTraits]]] = []  # at most one; copies of the runner share it
-        self._set_options(compress, guard, sparse)
-        self._set_draft(draft)
+        self._set_options(compress, guard, sparse, reuse, draft)
 
     def with_options(
         self,
@@ -81,12 +85,12 @@ class Runner:
         compress: Compress | None = None,
         guard: Guard | None = None,
         sparse: Sparse | None = None,
+        reuse: ChunkReuse | None = None,
         draft: PMRTree | None = None,
     ) -> "Runner":
         """Another runner of the same model and store, without hashing the weights again."""
         other = copy.copy(self)
-        other._set_options(compress, guard, sparse)
-        other._set_draft(draft)
+        other._set_options(compress, guard, sparse, reuse, draft)
         return other
 
     @property
@@ -133,12 +137,22 @@ class Runner:
         """Rates the last part behind the others: `log_probs` has one for each of its tokens but the first."""
         *parts, scored = _parts(prompt)
         self._model.check_tokens(tokens := [*itertools.chain(*parts), *scored], 0)
+        context = self._context(salt, len(tokens))
         if compressor := self._compressor(len(tokens)):
-            return rate_compressed(self._context(salt), compressor, parts, scored)
+            return rate_compressed(context, compressor, parts, scored)
         head = [*parts, scored[:1]]
-        if decoder := self._sparse_decoder(self._context(salt), head, Sampler(), max(0, len(scored) - 1)):
+        if decoder := self._sparse_decoder(context, head, Sampler(), max(0, len(scored) - 1)):
             return rate_sparsely(decoder, scored)
-        return rate_exactly(self._context(salt), parts, scored)
+        return rate_exactly(context, parts, scored)
+
+    def store_chunks(self, chunks: Any, *, salt: str | bytes | None = None) -> int:
+        """Readies lists of token ids for chunk reuse. Returns the count of tokens that had to be computed."""
+        if not self._reuse:
+            raise InvalidArgumentError("only a runner that was given `reuse` stores chunks")
+        parts = [part for part in _parts(chunks) if part]
+        for part in parts:
+            self._model.check_tokens(part, 0)
+        return store_chunks(self._context(salt, max(map(len, parts), default=0)), parts)
 
     def cache(
         self, input_ids: Any, attention_mask: Any = None, *, salt: str | bytes | None = None, question_tokens: int = 1
@@ -147,8 +161,8 @@ class Runner:
 
         A runner that compresses takes one row, and reads and compresses all but its last `question_tokens` now.
         """
-        if self._sparse or self._draft:
-            feature = "sparse attention" if self._sparse else "drafting"
+        if self._sparse or self._reuse or self._draft:
+            feature = "sparse attention" if self._sparse else "chunk reuse" if self._reuse else "drafting"
             raise InvalidArgumentError(f"{feature} needs the runner's own loop: use generate() or stream()")
         rows = _parts(input_ids)
         masks = [[1] * len(row) for row in rows] if attention_mask is None else _mask_rows(attention_mask)
@@ -161,12 +175,13 @@ class Runner:
             raise UnsupportedModelError("padding changes this model's KV; give it rows of equal length")
         for prompt in prompts:
             self._model.check_tokens(prompt, 1)
+        context = self._context(salt, len(rows[0]))
         if not (compressor := self._compressor(len(prompts[0]))):
-            return UCMCache(self._context(salt), prompts)
+            return UCMCache(context, prompts)
         if len(prompts) > 1:
             raise InvalidArgumentError("a compressed cache takes one row")
         question_tokens = checks.whole_number("question_tokens", question_tokens, 1, len(prompts[0]))
-        with CompressedCache(self._context(salt), compressor) as cache:
+        with CompressedCache(context, compressor) as cache:
             if context_tokens := prompts[0][:-question_tokens]:
                 cache._read_context([context_tokens], needs_logits=False)
         return cache
@@ -191,7 +206,8 @@ class Runner:
         parts = [_parts(prompt) for prompt in prompts]
         for prompt in parts:
             self._model.check_tokens([token for part in prompt for token in part], max_new_tokens)
-        decoder = self._decoder(self._context(salt), parts, sampler, max_new_tokens)
+        context = self._context(salt, max(sum(map(len, prompt)) for prompt in parts) + max_new_tokens)
+        decoder = self._decoder(context, parts, sampler, max_new_tokens)
         results = [Result() for _ in parts]
         return results, generation.generate(decoder, results, max_new_tokens, self._model.end_tokens, started_at)
 
@@ -221,34 +237,26 @@ class Runner:
         self._model.check_fixed_rotation("sparse attention", tokens)
         return SparseDecoder(context, self._sparse, traits, prompt, sampler, new_tokens, self._sparse_requests)
 
-    def _set_options(self, compress: Compress | None, guard: Guard | None, sparse: Sparse | None) -> None:
-        if not isinstance(sparse, Sparse | None):
-            raise InvalidArgumentError("sparse must be a ucm.sparse.Sparse")
-        if sparse and compress:
-            raise InvalidArgumentError("sparse attention keeps all KV and compression drops it: give one of the two")
+    def _set_options(
+        self,
+        compress: Compress | None,
+        guard: Guard | None,
+        sparse: Sparse | None,
+        reuse: ChunkReuse | None,
+        draft: PMRTree | None,
+    ) -> None:
+        """Refuses now what cannot work on this model."""
+        check_options(compress, guard, sparse, reuse, draft)
         if sparse:
-            sparse._dense_among(len(self._read_traits()))  # refuses now what cannot work
-        self._sparse = sparse
+            sparse._dense_among(len(self._read_traits()))
+        if reuse:
+            check_can_reuse(self._model, self._read_traits())
+        self._compress, self._guard, self._sparse, self._reuse, self._draft = compress, None, sparse, reuse, draft
         self._sparse_requests: set[object] = set()
-        if not isinstance(compress, Compress | None) or not isinstance(guard, Guard | None):
-            raise InvalidArgumentError("compress must be a ucm.compression.Compress, and guard a Guard")
-        if guard and not compress:
-            raise InvalidArgumentError("a guard watches compression: give `compress` too")
-        self._compress, self._guard = compress, None
-        self._compressor(0)  # refuses now what cannot work
+        self._compressor(0)
         if guard and compress:
             guard._watch(compress)
-        self._guard = guard
-
-    def _set_draft(self, draft: PMRTree | None) -> None:
-        if not isinstance(draft, PMRTree | None):
-            raise InvalidArgumentError("draft must be a ucm.speculation.PMRTree")
-        if draft and (self._sparse or self._compress):
-            raise InvalidArgumentError(
-                "drafting does not combine with sparse attention or compression: they choose KV token by token, so "
-                "verifying several tokens at once would change the answer"
-            )
-        self._draft, self._drafts_trees = draft, False
+        self._guard, self._drafts_trees = guard, False
         with contextlib.suppress(UnsupportedModelError):  # chains need no more than the model's own attention
             self._drafts_trees = bool(draft and self._read_traits())
 
@@ -267,10 +275,13 @@ class Runner:
             return traits
         return known[0]
 
-    def _context(self, salt: str | bytes | None) -> Context:
-        return Context(
-            self._model, self._model.layout(), self._store, self._allocator, self._cost, label_bytes("salt", salt)
-        )
+    def _context(self, salt: str | bytes | None, tokens: int) -> Context:
+        """For sequences of up to this length."""
+        if self._reuse:
+            self._model.check_fixed_rotation("chunk reuse", tokens)
+        reuse = (self._reuse, self._read_traits()) if self._reuse else None
+        shared = self._model, self._model.layout(), self._store, self._allocator, self._cost
+        return Context(*shared, label_bytes("salt", salt), reuse)
 
 
 def _parts(prompt: Any) -> Prompt:

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 
 import torch
 
+from ucm.attention import LayerTraits
 from ucm.connectors.hf.buffers import Allocator, BufferCache
 from ucm.connectors.hf.model import KVLayout, Model
 from ucm.errors import StoreClosedError
+from ucm.reuse import ChunkReuse
 from ucm.store.cost import CostModel
 from ucm.store.load import Load
 from ucm.store.save import Save
 from ucm.store.store import Store
 from ucm.store.view import KV
+from ucm.transfer.pages import row_pages
 
 # Long enough for a healthy store, so that the next turn hits. After that the save goes on by itself.
 _SAVE_WAIT_S = 2.0
@@ -28,6 +31,11 @@ class Context:
     allocator: Allocator
     cost: CostModel
     salt: str | bytes | None
+    reuse: tuple[ChunkReuse, list[LayerTraits]] | None = None
+
+    @property
+    def block_tokens(self) -> int:
+        return self.layout.spec.block_tokens
 
 
 class StoredSequence:
@@ -116,9 +124,4 @@ class StoredSequence:
             self._context.cost.observe_load(self._match.tiers[:blocks], seconds)
 
     def _attach(self, buffers: list[torch.Tensor]) -> KV:
-        size = self._spec.block_tokens
-        tokens = buffers[0].shape[2] // size * size
-        pages = [
-            buffer[0, :, :tokens].view(buffer.shape[1], -1, size, buffer.shape[3]).transpose(0, 1) for buffer in buffers
-        ]
-        return self._context.store.attach(self._spec, pages)
+        return self._context.store.attach(self._spec, [row_pages(each[0], self._spec.block_tokens) for each in buffers])

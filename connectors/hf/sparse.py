@@ -60,6 +60,9 @@ class SparseDecoder:
             results[0].reused_tokens, results[0].kv_bytes = self._reused_tokens, self._kv.held_bytes
         self._close()
 
+    def learn(self) -> None:
+        """All was stored on the way."""
+
     def read_prompt(self) -> torch.Tensor:
         self._running.add(self)
         return self._recovering(self._build)

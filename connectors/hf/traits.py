@@ -65,7 +65,7 @@ class _MaskProbe(TappedCache):
 
 def _windows(model: Model, layout: KVLayout) -> list[int | None]:
     """A configuration may name a window that the model ignores."""
-    with _refusing(model):
+    with refusing(model):
         model.forward([[1, 2]], probe := _MaskProbe(layout), None, torch.arange(2, device=layout.device)[None])
         if len(probe.windows) != len(layout.layers):
             raise UnsupportedModelError("its attention is not torch's")
@@ -93,14 +93,14 @@ def _ropes(model: Model, layout: KVLayout) -> list[Rope | None]:
 def _check_same_result(model: Model, layout: KVLayout, traits: list[LayerTraits]) -> None:
     kv = CompressedKV(Compress(), traits, layout.device)
     tapped = TappedCache(len(traits), kv.attend, lambda: kv.seen_tokens)
-    with _refusing(model):
+    with refusing(model):
         logits = [model.forward([tokens], tapped) for tokens in ([1, 2, 3], [4, 5], [6])][-1]
         if not are_close(logits, model.forward([[1, 2, 3, 4, 5, 6]], DynamicCache())):
             raise UnsupportedModelError("its results differ")
 
 
 @contextlib.contextmanager
-def _refusing(model: Model) -> Iterator[None]:
+def refusing(model: Model) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, AttributeError, IndexError, UnsupportedModelError) as error:

@@ -82,6 +82,16 @@ def test_compression_holds_fewer_bytes_and_is_plotted(ucm_eval, tmp_path):
     assert len(points) == 4
 
 
+def test_sparse_attention_captures_more_as_it_keeps_more(ucm_eval, tmp_path):
+    settings = ["--sparse", "gsa,dense_below=0,dense_layers=0", "--keeps", "0.25,0.5", "--sparse", "mean,keep=1"]
+    sizes = ["--cases", 1, "--context-tokens", 400]
+    report = ucm_eval("needle", *settings, *sizes, "--plot", plot := tmp_path / "plot.svg", "--json")
+    control, quarter, half, whole = report["settings"]
+    assert quarter["kv_bytes"] < half["kv_bytes"] < whole["kv_bytes"] == control["kv_bytes"]
+    assert 0 < quarter["measures"]["captured_attention"] < half["measures"]["captured_attention"] < 1
+    assert whole["cases"][0]["replies"] == control["cases"][0]["replies"] and "Captured attention" in plot.read_text()
+
+
 def test_perplexity_is_that_of_transformers(ucm_eval, data, model, tokenizer):
     ids = tokenizer.encode(text := "The tide turns twice a day, and the boats in the harbor swing round with it.")
     sizes = ["--context-tokens", 6, "--scored-tokens", len(ids) - 7]

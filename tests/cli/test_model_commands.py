@@ -35,10 +35,19 @@ def test_a_compressed_context_serves_another_question_in_another_process(tmp_pat
     assert second["kv_bytes"] < 0.3 * second["prompt_tokens"] * 30 * 3 * 128 * 4
 
 
+def test_sparse_attention_answers_with_half_of_the_kv(tmp_path):
+    filler = "Nothing else matters much. " * 60
+    (context := tmp_path / "note.txt").write_text(f"{filler}The vault's code is 7319. {filler}")
+    answer = ucm_json("generate", "--context", context, "--max-new-tokens", 12, "--sparse", "gsa", "What is the code?")
+    assert "7319" in answer["text"] and answer["sparse"]["fetched_bytes"] > 0
+    assert answer["kv_bytes"] < 0.5 * answer["prompt_tokens"] * 30 * 3 * 128 * 4
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["--compress", "kvzip,ratio=2"], "from 0 to below 1"),
+        (["--sparse", "gsa,keep=2"], "at most 1"),
         (["--context", "missing.txt"], "cannot read missing.txt"),
         (["--context", "/dev/null"], "is empty"),
         (["--model", "/no/such/model"], "cannot load the model"),

@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -12,12 +11,10 @@ import click
 
 from ucm.cli import models
 from ucm.cli.draft import tree_for_command
-from ucm.cli.options import connect_flag, json_flag, model_flags, setting_flags, with_default_store
+from ucm.cli.options import connect_flag, json_flag, model_flags, open_store, setting_flags
 from ucm.cli.output import print_json, printable
-from ucm.daemon.connect import connect_with
 from ucm.settings import Settings
 from ucm.sizes import MIB, format_size
-from ucm.store.store import Store
 from ucm.text_files import read_text
 
 _MAX_TEXT_BYTES = 16 * MIB
@@ -54,6 +51,12 @@ _MAX_TEXT_BYTES = 16 * MIB
     "such as gsa,keep=0.25.",
 )
 @click.option(
+    "--reuse",
+    metavar="SETTING",
+    help="Reuse the KV of each --context at any position: adaptive or another method with any NAME=VALUE, such as "
+    "adaptive,recompute=0.3. `ucm warm` stores documents in advance.",
+)
+@click.option(
     "--draft",
     is_flag=False,
     flag_value="tree",
@@ -74,6 +77,7 @@ def generate(
     raw: bool,
     compress: str | None,
     sparse: str | None,
+    reuse: str | None,
     draft: str | None,
     address: str | None,
     as_json: bool,
@@ -91,47 +95,57 @@ def generate(
     contexts = [read_text(path, _MAX_TEXT_BYTES).strip() for path in context_files]
     if not all(contexts):
         raise click.UsageError(f"{context_files[contexts.index('')]} is empty")
-    text = "\n\n".join([*contexts, prompt])
-    settings_of_runner = _runner_options(model, compress, sparse, draft)
+    settings_of_runner = _runner_options(model, compress, sparse, reuse, draft)
     setting = settings_of_runner["compress"]
-    with connect_with(settings, address) if address else Store(with_default_store(settings)) as store:
+    with open_store(settings, address) as store:
         tokenizer = models.load_tokenizer(model)
-        tokens = models.prompt_tokens(tokenizer, text, as_chat=not raw)
+        parts = _parts(tokenizer, contexts, prompt, not raw, settings_of_runner)
         loaded = models.load_model(model, device, dtype)
-        limit = getattr(loaded.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-        if len(tokens) > limit:
-            raise click.UsageError(f"the prompt has {len(tokens):,} tokens, and the model takes {limit:,}")
+        if (tokens := sum(map(len, parts))) > (limit := models.most_tokens(loaded)):
+            raise click.UsageError(f"the prompt has {tokens:,} tokens, and the model takes {limit:,}")
 
         from ucm.connectors.hf import Runner
 
-        parts = [tokens]
-        if setting and contexts:  # they end where their tokens depend on what follows
-            alone = models.prompt_tokens(tokenizer, "\n\n".join(contexts), as_chat=not raw)
-            shared = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, tokens, alone)))
-            parts = [tokens[:shared], tokens[shared:]]
         runner = Runner(loaded, store, **settings_of_runner)
         result = runner.generate(parts, on_token=None if as_json else _printer(tokenizer), **options)
     if as_json:
         answer = tokenizer.decode(result.tokens, skip_special_tokens=True)
         figures = {name: value for name, value in asdict(result).items() if name != "log_probs" and value is not None}
-        print_json({"text": answer, "prompt_tokens": len(tokens)} | figures)
+        print_json({"text": answer, "prompt_tokens": tokens} | figures)
     else:
         click.echo()
-        reused = f"{result.reused_tokens:,} of {len(tokens):,} prompt tokens reused"
+        reused = f"{result.reused_tokens:,} of {tokens:,} prompt tokens reused"
         reused += f"; {format_size(result.kv_bytes)} of KV held" if setting or result.sparse else ""
         reused += f"; {result.sparse.pool_hit_ratio:.0%} of chosen blocks were resident" if result.sparse else ""
+        reused += f"; {result.reuse.computed_share:.0%} of the prefill was computed" if result.reuse else ""
         reused += f"; {result.draft.tokens_per_pass:.1f} tokens a pass" if result.draft else ""
         click.echo(f"[{reused}; first token after {result.ttft_s:.2f} s]", err=True)
 
 
-def _runner_options(model: str, compress: str | None, sparse: str | None, draft: str | None) -> dict[str, Any]:
+def _runner_options(
+    model: str, compress: str | None, sparse: str | None, reuse: str | None, draft: str | None
+) -> dict[str, Any]:
+    from ucm.reuse import ChunkReuse
     from ucm.sparse import Sparse
 
     return {
         "compress": None if compress is None else _compression(compress, model),
         "sparse": None if sparse is None else Sparse.parse(sparse),
+        "reuse": None if reuse is None else ChunkReuse.parse(reuse),
         "draft": None if draft is None else tree_for_command(draft, model),
     }
+
+
+def _parts(tokenizer: Any, contexts: list[str], prompt: str, as_chat: bool, options: dict[str, Any]) -> list[list[int]]:
+    if options["reuse"] and contexts:
+        return models.chunked_prompt(tokenizer, contexts, prompt, as_chat)
+    tokens = models.prompt_tokens(tokenizer, "\n\n".join([*contexts, prompt]), as_chat)
+    if not (options["compress"] and contexts):
+        return [tokens]
+    # The contexts end where their tokens depend on what follows.
+    alone = models.prompt_tokens(tokenizer, "\n\n".join(contexts), as_chat)
+    shared = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, tokens, alone)))
+    return [tokens[:shared], tokens[shared:]]
 
 
 def _compression(given: str, model: str) -> Any:

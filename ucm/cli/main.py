@@ -19,6 +19,7 @@ from ucm.cli.serve import serve
 from ucm.cli.simulate import simulate
 from ucm.cli.size import size
 from ucm.cli.upkeep import check, clear, stat
+from ucm.cli.warm import warm
 from ucm.errors import UCMError
 
 _EXIT_ERROR = 2  # as for a wrong flag; 1 is a finding, such as damage
@@ -28,6 +29,7 @@ _EXIT_ERROR = 2  # as for a wrong flag; 1 is a finding, such as damage
     commands=[
         demo,
         generate,
+        warm,
         draft,
         evaluate,
         serve,

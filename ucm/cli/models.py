@@ -7,6 +7,8 @@ from typing import Any
 
 from ucm.errors import InvalidArgumentError
 
+_CUT = "\0"
+
 
 class ModelUnavailableError(InvalidArgumentError):
     """transformers is missing, or cannot find or read the model."""
@@ -35,6 +37,33 @@ def load_model(name: str, device: str, dtype: str) -> Any:
 def load_tokenizer(name: str) -> Any:
     with _loading(name) as transformers:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def most_tokens(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+
+def chunk_tokens(tokenizer: Any, text: str) -> list[int]:
+    """The same wherever the text stands."""
+    return list(tokenizer.encode(text.strip(), add_special_tokens=False, verbose=False))
+
+
+def chunked_prompt(tokenizer: Any, documents: list[str], question: str, as_chat: bool) -> list[list[int]]:
+    """With each document a part of its own."""
+    if as_chat and tokenizer.chat_template:
+        messages = [{"role": "user", "content": f"{_CUT}\n\n{question.replace(_CUT, '')}"}]
+        opening, _, ending = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        ).partition(_CUT)
+        head = tokenizer.encode(opening, add_special_tokens=False)
+    else:
+        head, ending = (
+            [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id],
+            f"\n\n{question}",
+        )
+    gap = tokenizer.encode("\n\n", add_special_tokens=False)
+    parts = [part for text in documents for part in (gap, chunk_tokens(tokenizer, text))]
+    return [head, *parts[1:], tokenizer.encode(ending, add_special_tokens=False)]
 
 
 def prompt_tokens(tokenizer: Any, text: str, as_chat: bool) -> list[int]:

@@ -10,10 +10,12 @@ from typing import Any
 
 import click
 
+from ucm.daemon.connect import connect_with
 from ucm.settings import LISTS, Settings, cache_home, read_settings
 from ucm.sizes import GIB
 from ucm.storage_backends.nvme.folder import explained
 from ucm.storage_backends.nvme.survey import region_bytes
+from ucm.store.store import Store
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -72,7 +74,11 @@ def store_folders(settings: Settings) -> tuple[Path, ...]:
     return settings.disk_path or (cache_home() / "store",)
 
 
-def with_default_store(settings: Settings) -> Settings:
+def open_store(settings: Settings, address: str | None) -> Store:
+    return connect_with(settings, address) if address else Store(_with_default_store(settings))
+
+
+def _with_default_store(settings: Settings) -> Settings:
     """A command's process is short, so it needs a disk tier unless it was given another."""
     if not (settings.disk_path or settings.disk_size) and (settings.host_size or settings.gpu_size or settings.remote):
         return settings

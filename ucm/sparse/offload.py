@@ -15,6 +15,7 @@ from ucm.store.index import DISK, HOST
 from ucm.store.load import Load
 from ucm.store.store import Store
 from ucm.store.view import KV, Pin
+from ucm.transfer.pages import row_pages
 
 _SUMMARY_FORMAT = "summaries-1"  # a change to any scorer's bytes needs another
 _DISK_SHARE = 0.9  # headers, checksums and the region kept for reclaiming take the rest
@@ -64,7 +65,7 @@ class Offload:
         size = self._spec.block_tokens
         end = self.blocks + rows[0].shape[1] // size
         self._keys += [secrets.token_bytes(32) for _ in range(len(self._keys), end)]
-        pages = [each.unflatten(1, (-1, size)).transpose(0, 1) for each in rows]
+        pages = [row_pages(each, size) for each in rows]
         keys, parent = self._keys[self.blocks : end], self._keys[self.blocks - 1] if self.blocks else None
         self._attach(self._spec, pages).save(keys, range(len(keys)), parent=parent).wait()
         with self._pin:

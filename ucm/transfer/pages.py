@@ -66,6 +66,12 @@ class GroupPages:
             raise InvalidArgumentError("the pages' memory was moved or freed since attach(); attach them again")
 
 
+def row_pages(rows: "torch.Tensor", block_tokens: int) -> "torch.Tensor":
+    """The whole blocks of [kv_heads, tokens, width] as packed pages, with no copy."""
+    blocks = rows.shape[1] // block_tokens
+    return rows[:, : blocks * block_tokens].unflatten(1, (blocks, block_tokens)).transpose(0, 1)
+
+
 def check_pages(spec: KVSpec, pages: Any) -> tuple[list[GroupPages], str]:
     """Each group's pages, and the name of their device."""
     import torch

@@ -34,6 +34,7 @@ def test_reading_every_block_is_dense_attention_in_every_kind_of_store(model, st
     cold, warm = runner.generate(PROMPT, 24), runner.generate(PROMPT, 24)
     assert cold.tokens == warm.tokens == expected
     assert (cold.reused_tokens, warm.reused_tokens, warm.sparse.steps) == (0, 688, 23)
+    store.flush()  # a block is pinned until it is on disk
     assert store.stats().pinned_blocks == 0
 
 

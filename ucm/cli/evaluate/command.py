@@ -12,12 +12,12 @@ from click.core import ParameterSource
 
 from ucm.cli import models
 from ucm.cli.evaluate import dialogs, picture, report
-from ucm.cli.evaluate.contenders import CONTROL, compressing, sparse
+from ucm.cli.evaluate.contenders import CONTROL, compressing, reusing, sparse
 from ucm.cli.evaluate.data_file import read_cases
 from ucm.cli.evaluate.prompts import Encoder
 from ucm.cli.evaluate.run import checked_trials, run_trials
 from ucm.cli.evaluate.summary import differences, summarize
-from ucm.cli.evaluate.tasks import TASKS, Shape, generated_cases
+from ucm.cli.evaluate.tasks import KINDS, TASKS, Shape, generated_cases
 from ucm.cli.options import json_flag, model_flags
 from ucm.cli.output import print_json, printable
 from ucm.cli.replay_flags import show
@@ -28,13 +28,14 @@ from ucm.sizes import parse_size
 from ucm.store.store import Store
 
 _DEFAULT_CASES = 25
+_DEFAULT_CONTEXT_TOKENS, _CONTEXT_TOKENS = 1100, {"documents": 2000}
 _EXIT_INTERRUPTED = 130
 _TOKENS = click.IntRange(1, 1 << 20)
 # Where a flag has an effect: on generated cases, and on those of --data.
 _TASKS_BY_FLAG = {
-    "kinds": (["dialog"], []),
+    "kinds": ([*KINDS], []),
     "turns": (["dialog"], []),
-    "context_tokens": (["needle", "perplexity"], ["perplexity"]),
+    "context_tokens": (["needle", "documents", "perplexity"], ["perplexity"]),
     "scored_tokens": (["perplexity"], ["perplexity"]),
 }
 
@@ -49,6 +50,12 @@ _TASKS_BY_FLAG = {
     "--sparse", multiple=True, metavar="SETTING", help='Such as "gsa,keep=0.25". It may be given several times.'
 )
 @click.option("--keeps", metavar="K,K...", help="Run each --sparse that has no keep at each of these.")
+@click.option(
+    "--reuse", multiple=True, metavar="SETTING", help='Such as "adaptive,recompute=0.3". It may be given several times.'
+)
+@click.option(
+    "--recomputes", metavar="R,R...", help="Run each --reuse that takes a share, and has none, at each of these."
+)
 @click.option("--data", type=click.Path(path_type=Path, readable=False), metavar="FILE", help="Cases as JSON Lines.")
 @click.option(
     "--cases",
@@ -57,10 +64,20 @@ _TASKS_BY_FLAG = {
     help="Texts or dialogs.",
 )
 @click.option("--seed", default=0, help="Of the generated cases.")
-@click.option("--context-tokens", default=1100, type=_TOKENS, help="Of a needle text, or before the scored tokens.")
+@click.option(
+    "--context-tokens",
+    type=_TOKENS,
+    show_default="1100, or 2000 for documents",
+    help="Of a case, or before the scored tokens.",
+)
 @click.option("--scored-tokens", default=256, type=_TOKENS, help="Of each window, for perplexity.")
 @click.option(
-    "--kind", "kinds", multiple=True, type=click.Choice(dialogs.KINDS), default=dialogs.KINDS, help="Of the dialogs."
+    "--kind",
+    "kinds",
+    multiple=True,
+    type=click.Choice([*itertools.chain(*KINDS.values())]),
+    show_default="all",
+    help="Of the dialogs or documents.",
 )
 @click.option(
     "--turns", default=8, type=click.IntRange(dialogs.MIN_TURNS, dialogs.MAX_TURNS), help="In each half of a dialog."
@@ -72,28 +89,30 @@ _TASKS_BY_FLAG = {
 @model_flags
 @json_flag
 def evaluate(task: str, data: Path | None, plot: Path | None, model: str, as_json: bool, **flags: Any) -> None:
-    """Measure quality against KV bytes for each --compress or --sparse setting, beside the exact control.
+    """Measure quality against cost for each --compress, --sparse or --reuse setting, beside the exact control.
 
     Ctrl-C reports the cases that are finished.
     """
     _check_flags(task, data)
     if plot:
         _check_plot(plot, data)
-    ratios, keeps = (
+    ratios, keeps, recomputes = (
         [parse_share(f"--{name}", each) for each in flags[name].split(",")] if flags[name] else []
-        for name in ("ratios", "keeps")
+        for name in ("ratios", "keeps", "recomputes")
     )
     adapted_share = parse_share("--adapted-share", flags["adapted_share"])
     # Loads always, so that a run does not depend on what the store has timed.
     settings = Settings(host_size=parse_size("--store-size", flags["store_size"]), load_when="always")
     cases = dict(itertools.islice(read_cases(data, task).items(), flags["cases"])) if data else {}
     contenders = [CONTROL, *compressing(flags["compress"], ratios), *sparse(flags["sparse"], keeps)]
+    contenders += reusing(flags["reuse"], recomputes)
 
     with Store(settings) as store:
         tokenizer = models.load_tokenizer(model)
-        sizes = flags["context_tokens"], flags["scored_tokens"]
+        sizes = flags["context_tokens"] or _CONTEXT_TOKENS.get(task, _DEFAULT_CONTEXT_TOKENS), flags["scored_tokens"]
         if not data:
-            shape = Shape(flags["cases"] or _DEFAULT_CASES, flags["seed"], *sizes, flags["kinds"], flags["turns"])
+            kinds = flags["kinds"] or KINDS.get(task, ())
+            shape = Shape(flags["cases"] or _DEFAULT_CASES, flags["seed"], *sizes, kinds, flags["turns"])
             cases = generated_cases(task, shape, lambda text: len(tokenizer.tokenize(text)))
         loaded = models.load_model(model, flags["device"], flags["dtype"])
         trials = checked_trials(cases, Encoder(tokenizer, *sizes), loaded, flags["max_new_tokens"])
@@ -125,6 +144,8 @@ def _check_flags(task: str, data: Path | None) -> None:
         is_given = flag.name and context.get_parameter_source(flag.name) is ParameterSource.COMMANDLINE
         if is_given and flag.name in _TASKS_BY_FLAG and task not in _TASKS_BY_FLAG[flag.name][bool(data)]:
             raise click.UsageError(f"{flag.opts[0]} does not apply to {task}{' with --data' if data else ''}")
+    if foreign := [kind for kind in context.params["kinds"] if kind not in KINDS[task]]:
+        raise click.UsageError(f"--kind {foreign[0]} does not apply to {task}")
 
 
 def _check_plot(plot: Path, data: Path | None) -> None:

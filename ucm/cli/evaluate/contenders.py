@@ -59,6 +59,23 @@ def sparse(texts: Sequence[str], keeps: Sequence[float]) -> list[Contender]:
     ]
 
 
+def reusing(texts: Sequence[str], shares: Sequence[float]) -> list[Contender]:
+    if not texts and not shares:
+        return []
+    from ucm.reuse import ChunkReuse
+
+    given = [ChunkReuse.parse(text) for text in texts]
+    swept = [each for each in given if shares and each._has_share and each.recompute is None]
+    if shares and not swept:
+        raise InvalidArgumentError("--recomputes needs a --reuse whose method takes a share, with no recompute")
+    settings = [
+        replace(each, recompute=share) for each in given for share in (shares if each in swept else [each.recompute])
+    ]
+    return [
+        Contender(str(each), str(replace(each, recompute=None)), {"reuse": each}) for each in dict.fromkeys(settings)
+    ]
+
+
 def _leaves_ratio_open(setting: "Compress") -> bool:
     """Quantization alone has no ratio, and a list of `layers` is a list of ratios."""
     is_fixed = setting.ratio is not None or setting.max_tokens or setting.max_bytes or isinstance(setting.layers, tuple)

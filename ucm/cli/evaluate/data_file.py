@@ -111,4 +111,9 @@ def _text(value: object, field: str) -> str:
     return value.strip()
 
 
-_READERS: dict[str, Callable[[Record], Case]] = {"needle": _reading, "perplexity": _passage, "dialog": _dialog}
+_READERS: dict[str, Callable[[Record], Case]] = {
+    "needle": _reading,
+    "documents": _reading,
+    "perplexity": _passage,
+    "dialog": _dialog,
+}

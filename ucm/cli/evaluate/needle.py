@@ -41,25 +41,36 @@ _SENTENCES = (
 
 
 def needle_case(rng: random.Random, context_tokens: int, count_tokens: Callable[[str], int]) -> Reading:
-    owners = rng.sample(_OWNERS.split(), _NEEDLES)
-    numbers = [str(number) for number in rng.sample(range(10_000, 100_000), _NEEDLES)]
-    openings = [f"The secret number of the {owner} is" for owner in owners]
-    needles = [f"{opening} {number}." for opening, number in zip(openings, numbers, strict=True)]
-    filler, tokens = [], count_tokens(" ".join(needles))
-    while tokens < context_tokens:
-        filler.append(_sentence(rng))
-        tokens += count_tokens(" " + filler[-1])
+    needles, questions = zip(*map(secret_number, *owners_and_numbers(rng)), strict=True)
+    sentences = filler(rng, context_tokens - count_tokens(" ".join(needles)), count_tokens)
     # One needle in each quarter, so that keeping only one end of the text cannot score by luck.
-    places = [int((quarter + rng.random()) * len(filler) / _NEEDLES) for quarter in range(_NEEDLES)]
+    places = [int((quarter + rng.random()) * len(sentences) / _NEEDLES) for quarter in range(_NEEDLES)]
     for place, needle in reversed(list(zip(places, needles, strict=True))):
-        filler.insert(place, needle)
-    starts = range(0, len(filler), _SENTENCES_PER_PARAGRAPH)
-    text = "\n".join(" ".join(filler[start : start + _SENTENCES_PER_PARAGRAPH]) for start in starts)
-    questions = (
-        Question(f"What is the secret number of the {owner}?", (number,), opening, answer_leads=True)
-        for owner, number, opening in zip(owners, numbers, openings, strict=True)
-    )
-    return Reading((text,), tuple(questions))
+        sentences.insert(place, needle)
+    return Reading((prose(sentences),), questions)
+
+
+def owners_and_numbers(rng: random.Random) -> tuple[list[str], list[str]]:
+    return rng.sample(_OWNERS.split(), _NEEDLES), [*map(str, rng.sample(range(10_000, 100_000), _NEEDLES))]
+
+
+def secret_number(owner: str, number: str) -> tuple[str, Question]:
+    opening = f"The secret number of the {owner} is"
+    question = Question(f"What is the secret number of the {owner}?", (number,), opening, answer_leads=True)
+    return f"{opening} {number}.", question
+
+
+def filler(rng: random.Random, tokens: int, count_tokens: Callable[[str], int]) -> list[str]:
+    sentences = []
+    while tokens > 0:
+        sentences.append(_sentence(rng))
+        tokens -= count_tokens(" " + sentences[-1])
+    return sentences
+
+
+def prose(sentences: list[str]) -> str:
+    starts = range(0, len(sentences), _SENTENCES_PER_PARAGRAPH)
+    return "\n".join(" ".join(sentences[start : start + _SENTENCES_PER_PARAGRAPH]) for start in starts)
 
 
 def _sentence(rng: random.Random) -> str:

@@ -65,7 +65,11 @@ def _plots(task: str, figures: Sequence[Figures]) -> list[str]:
     held = Axis(f"KV held ({unit})", "{:.4g}".format), lambda row: row.kv_bytes / unit_bytes
     keep = Axis("Blocks read", _percent), lambda row: row.keep
     captured = Axis("Captured attention", _percent), lambda row: row.measures.get("captured_attention")
-    pairs: list[tuple[_Side, _Side]] = [(held, quality), (keep, quality), (keep, captured)]
+    ttft = Axis("First token (s)", "{:.3g}".format), lambda row: row.measures.get("ttft_s")
+    divergence = Axis("Divergence (nats)", "{:.3g}".format), lambda row: row.measures.get("divergence")
+    pairs: list[tuple[_Side, _Side]] = [(keep, quality), (keep, captured), (ttft, quality), (ttft, divergence)]
+    if "ttft_s" not in figures[0].measures or any(row.kv_bytes < most_bytes for row in figures):
+        pairs.insert(0, (held, quality))
     return [plot for across, up in pairs if (plot := _plot(figures, across, up))]
 
 

@@ -48,7 +48,8 @@ class Encoder:
         return Trial(self._reading(case) if isinstance(case, Reading) else self._dialog(case), case.kind)
 
     def _reading(self, case: Reading) -> list[Probe]:
-        context = "".join(f"{document}\n\n{_CUT}" for document in case.documents)
+        # Among several, the first is cut from the chat template too, since it may stand elsewhere next time.
+        context = _CUT * (len(case.documents) > 1) + "".join(f"{document}\n\n{_CUT}" for document in case.documents)
         return [self._ask([_user(context + question.text)], question) for question in case.questions]
 
     def _dialog(self, case: Dialog) -> list[Probe]:

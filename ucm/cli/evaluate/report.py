@@ -10,7 +10,12 @@ from ucm.planner.tables import Table
 from ucm.sizes import format_size
 
 _TEST_NAMES = {True: "query-agnostic", False: "query-aware", None: "-"}
-_MEASURES = {"captured_attention": ("Captured attention", "{:.1%}")}
+_MEASURES = {
+    "captured_attention": ("Captured attention", "{:.1%}"),
+    "ttft_s": ("First token", "{:.3f} s"),
+    "computed_share": ("Token-layers computed", "{:.1%}"),
+    "divergence": ("Divergence", "{:.3f}"),
+}
 
 
 def workload(trials: Sequence[Trial]) -> dict[str, int]:

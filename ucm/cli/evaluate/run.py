@@ -11,13 +11,14 @@ from ucm.cli.evaluate.cases import Case
 from ucm.cli.evaluate.contenders import Contender
 from ucm.cli.evaluate.measure import Outcome, measure
 from ucm.cli.evaluate.prompts import Encoder, Trial
+from ucm.cli.models import most_tokens
 from ucm.cli.output import progress
 from ucm.errors import InvalidArgumentError
 from ucm.store.store import Store
 
 
 def checked_trials(cases: dict[str, Case], encoder: Encoder, model: Any, max_new_tokens: int) -> list[Trial]:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    limit = most_tokens(model)
     trials = []
     for place, case in cases.items():
         try:
@@ -51,8 +52,8 @@ def run_trials(
             # Trial by trial, so that the store needs room for one context only.
             for trial in trials:
                 outcomes = []
-                for runner in runners:
-                    outcomes.append(measure(runner, trial, tokenizer, max_new_tokens))
+                for outcome in measure(runners, trial, tokenizer, max_new_tokens):
+                    outcomes.append(outcome)
                     advance(1)
                 finished.append(outcomes)
                 if not sys.stderr.isatty():

@@ -1,0 +1,105 @@
+"""Reading a prompt from stored chunks, and storing them."""
+
+import itertools
+import logging
+
+import torch
+
+from ucm.connectors.hf.buffers import Allocator, BufferCache
+from ucm.connectors.hf.cache import PromptSequence
+from ucm.connectors.hf.generation import Prompt, Result
+from ucm.connectors.hf.narrowing import narrowing_forward
+from ucm.connectors.hf.sequence import Context
+from ucm.reuse import ReuseStats
+from ucm.reuse.chunks import Chunks
+from ucm.reuse.passes import Pass
+from ucm.reuse.plan import Plan
+from ucm.reuse.stitch import ChunkLostError, Stitch
+
+_log = logging.getLogger(__name__)
+
+
+def open_sequence(context: Context, parts: Prompt, most_tokens: int = 0) -> PromptSequence:
+    """`most_tokens` is given if the first passes go beyond the prompt."""
+    if context.reuse:
+        return StitchedSequence(context, parts)
+    prompt = list(itertools.chain(*parts))
+    return PromptSequence(context, prompt, max(most_tokens, len(prompt)) <= context.model.reusable_tokens)
+
+
+def store_chunks(context: Context, parts: Prompt) -> int:
+    """Computes each that is not stored yet, alone. Returns the tokens that this took."""
+    chunks, size, computed_tokens = Chunks(context.store, context.layout.spec, context.salt), context.block_tokens, 0
+    allocator = Allocator()  # the runner's has lent its memory to the request
+    for part in parts:
+        if not chunks.has(tokens := part[: len(part) // size * size]):
+            buffers = allocator.allocate(context.layout, 1, len(tokens))
+            context.model.forward([tokens], BufferCache(context.layout, buffers, 0))
+            chunks.save(tokens, [buffer[0] for buffer in buffers])
+            computed_tokens += len(tokens)
+    return computed_tokens
+
+
+class StitchedSequence(PromptSequence):
+    """Behind its exact prefix it loads the stored chunks. From the first that has moved, nothing is saved as exact."""
+
+    def __init__(self, context: Context, parts: Prompt) -> None:
+        assert context.reuse is not None
+        self._parts = [part for part in parts if part]
+        super().__init__(context, list(itertools.chain(*parts)), shares_prefix=True)
+        self._setting, self._traits = context.reuse
+        self._chunks = Chunks(context.store, self._spec, context.salt)
+        found, self._named = self._chunks.find(self._parts)
+        self._found = self._chunks.behind(found, self._stored_blocks * context.block_tokens)
+        if self._setting._share == 1:
+            self._found = []
+        self._stats = ReuseStats(full_token_layers=len(self.prompt) * len(self._traits))
+
+    @property
+    def has_chunks(self) -> bool:
+        return bool(self._found)
+
+    def read(self, buffers: list[torch.Tensor]) -> torch.Tensor:
+        if not self._found:
+            logits = super().read(buffers)
+            self._stats.computed_token_layers = (len(self.prompt) - self.reused_tokens) * len(self._traits)
+            return logits
+        self.start_load(buffers, self.stored_tokens)
+        while True:
+            try:
+                return self._stitch([buffer[0, :, : len(self.prompt)] for buffer in buffers])
+            except ChunkLostError as error:
+                _log.warning("%s, so it is computed", str(error))
+                self._found.remove(error.found)
+                self._stats.lost_chunks += 1
+
+    def save_all(self, buffers: list[torch.Tensor], tokens: list[int]) -> None:
+        super().save_all(buffers, tokens[: next((each.start for each in self._found if each.origin), None)])
+
+    def report(self, result: Result) -> None:
+        stats = result.reuse = self._stats
+        stats.chunks, stats.chunk_tokens = len(self._found), sum(each.stop - each.start for each in self._found)
+        stats.is_exact = not any(each.origin for each in self._found)
+        result.reused_tokens = self.reused_tokens + stats.chunk_tokens
+
+    def learn(self) -> None:
+        if self._setting.learn:
+            store_chunks(self._context, self._named)
+
+    @torch.inference_mode()
+    def _stitch(self, rows: list[torch.Tensor]) -> torch.Tensor:
+        stitch = Stitch(rows, self._traits, self.await_layer)
+        plan = Plan(self._setting, stitch, self._found, self.stored_tokens, len(self._parts[-1]))
+        try:
+            stitch.start(self._chunks, self._found)
+            if scout := plan.scout():
+                self._run(scout)
+            return self._run(plan.repair(scout))
+        finally:
+            stitch.stop()
+
+    def _run(self, one: Pass) -> torch.Tensor:
+        try:
+            return narrowing_forward(self._context.model, self.prompt, one.attend, lambda: one.positions)
+        finally:
+            self._stats.computed_token_layers += one.token_layers
