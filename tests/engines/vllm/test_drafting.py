@@ -73,7 +73,7 @@ def test_a_crowd_that_is_preempted_and_sampled_keeps_its_answers(start_drafting,
     )
     prompts = [tokens(40 + 7 * seed, seed) for seed in range(5)]
     answers = [plain_greedy(model, prompt, 70) for prompt in prompts]
-    likeliest = SamplingParams(temperature=1, top_k=1, max_tokens=70, ignore_eos=True, detokenize=False)
+    likeliest = SamplingParams(temperature=1, top_p=1e-6, max_tokens=70, ignore_eos=True, detokenize=False)
 
     for sampling in (None, likeliest):
         names = [engine.add(prompt, 70, sampling=sampling if row % 2 else None) for row, prompt in enumerate(prompts)]
