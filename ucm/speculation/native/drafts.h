@@ -139,7 +139,7 @@ void advance(const Request *request, Place *place, uint32_t token, int depth);
 
 /* votes.c */
 void count_votes(const Request *request, Place *place);
-/* Returns the probability that was given to `token`, or if it had none, to all such tokens together. */
+/* Returns the probability that was given to `token`. */
 float learn(const Request *request, uint32_t token);
 
 /* tree.c: nodes come likeliest first, so each follows its parent. The root is -1. */

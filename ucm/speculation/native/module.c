@@ -88,7 +88,7 @@ static PyObject *py_commit(PyObject *Py_UNUSED(self), PyObject *args) {
     double log_likelihood = 0;
     for (request.own.length -= count; count--;) {
         uint32_t token = request.own.entries[request.own.length].token;
-        log_likelihood += logf(fmaxf(learn(&request, token), 1e-6f));
+        log_likelihood += logf(fmaxf(learn(&request, token), 1e-9f));
         request.own.length++;
         link_text(&request.own, request.own.length - 1);
         advance(&request, &request.state->place, token, count ? SHALLOW : DEEP);

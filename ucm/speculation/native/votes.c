@@ -5,6 +5,7 @@
 
 #define LEAST_REJECTED 0.1f /* a token that was less likely than this is not worth a verdict */
 #define MOST_LOG_ODDS 6.f
+#define BLIND_GUESS 1e-3f /* the chance to hit a token with no vote; at 1, fitting would reward offering nothing */
 
 enum { USING_RUN = 8 }; /* a source counts as used when this many tokens follow it */
 
@@ -107,5 +108,5 @@ float learn(const Request *request, uint32_t token) {
             request->passages[cursor->passage].used_at = request->clock;
     }
     if (place->cursor_count && weights->swap_rate) note_swap(request, token);
-    return given ? given : left;
+    return given + left * BLIND_GUESS;
 }
