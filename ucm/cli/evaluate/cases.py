@@ -9,6 +9,7 @@ class Question:
     answers: tuple[str, ...]  # any one of them is right
     answer_prefix: str = ""  # put into the model's mouth, so that a short reply is enough
     answer_leads: bool = False  # the reply must begin with the answer, so a wrong one shows at once
+    needs_all: bool = False  # the reply must hold every one of the answers
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ def verdict(question: Question, reply: str, has_ended: bool) -> bool | None:
     growing = r"[\w\ufffd]\Z" if question.answer_leads else r"([\w\ufffd]|\d[.,]|\d,\d+)\Z"
     complete = said[:-1] if not has_ended and re.search(growing, reply) else said
     starts = [0] if question.answer_leads else range(len(complete))
-    if any(complete[start : start + len(answer)] == answer for answer in answers for start in starts):
+    found = [any(complete[start : start + len(answer)] == answer for start in starts) for answer in answers]
+    if all(found) if question.needs_all else any(found):
         return True
     if has_ended or (question.answer_leads and not any("".join(each).startswith("".join(said)) for each in answers)):
         return False
