@@ -3,13 +3,15 @@
 python tools/draft_figures.py passes|ablation|time|batches|scale [--model FOLDER] [--device cuda]
 
 `passes` and `scale` also measure Arctic if it is installed:
-pip install nanobind==2.9.2 wheel cmake ninja && pip install --no-deps --no-build-isolation arctic-inference==0.3.0
+pip install nanobind==2.9.2 wheel cmake ninja grpcio-tools
+pip install --no-deps --no-build-isolation arctic-inference==0.3.0
 """
 
 import argparse
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import draft_scale
 import draft_timing
@@ -27,6 +29,7 @@ Documents = dict[str, list[int]]
 
 _CAP = 32
 _ARCTIC_FLOOR = 0.1
+_IDLE_REQUESTS = 3000
 
 
 def ours(documents: Documents, weights: Weights | None = None, floor: float = 0.0, **options: object) -> Ours:
@@ -42,7 +45,23 @@ def compare(contenders: dict[str, Callable[[], Contender]], cases: Cases) -> Non
         rows.append(
             [name, *(f"{each.tokens / each.passes:.2f} ({each.drafted / each.passes:.0f})" for each in tallies)]
         )
-    print_table(["Tokens a pass (drafted)", *cases], rows)
+    print_table(["Tokens a pass (drafted)", *(f"{kind}, {len(own)}" for kind, own in cases.items())], rows)
+
+
+def compare_after_change(
+    contenders: dict[str, Callable[[], Ours]], steps: list[workloads.Case], tokenizer: Any
+) -> None:
+    """Half the agent's steps are remembered in an outdated format, and grow old. The other half is measured."""
+    old, new = steps[: len(steps) // 2], steps[len(steps) // 2 :]
+    texts = [tokenizer.decode(answer).replace("arguments", "args").replace("max_lines", "limit") for _, answer in old]
+    rows = []
+    for name, make in contenders.items():
+        contender = make()
+        replay(contender, [case._replace(answer=tokenizer.encode(text)) for case, text in zip(old, texts, strict=True)])
+        replay(contender, [workloads.Case([0], [0, 0, 0])] * _IDLE_REQUESTS)
+        tally = replay(contender, new)
+        rows.append([name, f"{tally.tokens / tally.passes:.2f}"])
+    print_table(["Tokens a pass", "agent steps after a change of format"], rows)
 
 
 def peers(documents: Documents, has_arctic: bool) -> dict[str, Callable[[], Contender]]:
@@ -63,7 +82,7 @@ def peers(documents: Documents, has_arctic: bool) -> dict[str, Callable[[], Cont
     return contenders
 
 
-def ablations(documents: Documents) -> dict[str, Callable[[], Contender]]:
+def ablations(documents: Documents) -> dict[str, Callable[[], Ours]]:
     never = -100.0
     changes = {
         "the request": {"prompt": never, "answer": never},
@@ -81,6 +100,7 @@ def ablations(documents: Documents) -> dict[str, Callable[[], Contender]]:
         "all": lambda: ours(documents),
         "without branches": lambda: ours(documents, shape="chain"),
         "without documents": lambda: ours({}),
+        "without documents and the request": lambda: ours({}, Weights()._replace(**changes["the request"])),
         **{
             f"without {name}": lambda change=change: ours(documents, Weights()._replace(**change))
             for name, change in changes.items()
@@ -98,20 +118,21 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=workloads.KINDS, default=list(workloads.KINDS))
     parser.add_argument("--prompts", type=int, default=workloads.PROMPTS, help="Of each kind.")
     parser.add_argument("--sizes", nargs="+", type=int, default=[2, 4, 8, 16, 32], help="Of the batches.")
-    parser.add_argument("--no-budget", action="store_true", help="Also time drafting with no budget.")
+    parser.add_argument("--also", nargs="+", choices=draft_timing.CONTROLS, default=[], help="Runners to time.")
     options = parser.parse_args()
     everything = workloads.load_cases(options.model, options.half, options.answers)
     cases = {kind: everything[kind][: options.prompts] for kind in options.kinds}
     tokenizer, has_arctic = models.load_tokenizer(options.model), bool(importlib.util.find_spec("arctic_inference"))
     documents = workloads.documents(tokenizer)
-    if options.figure in ("passes", "ablation"):
-        compare(peers(documents, has_arctic) if options.figure == "passes" else ablations(documents), cases)
+    if options.figure == "passes":
+        compare(peers(documents, has_arctic), cases)
+    elif options.figure == "ablation":
+        compare(ablations(documents), cases)
+        compare_after_change(ablations(documents), everything["agent steps"], tokenizer)
     elif options.figure == "scale":
         draft_scale.report(tokenizer, cases, has_arctic)
     else:
-        race = draft_timing.Race(
-            models.load_model(options.model, options.device, "float32"), documents, options.no_budget
-        )
+        race = draft_timing.Race(models.load_model(options.model, options.device, "float32"), documents, options.also)
         race.report_alone(cases) if options.figure == "time" else race.report_batches(cases, options.sizes)
 
 

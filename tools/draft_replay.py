@@ -101,13 +101,8 @@ class Arctic:
 
 
 def replay(contender: Contender, cases: Sequence[Case], before_step: Callable[[], object] = bool) -> Tally:
-    """In order, each once. An answer that is the same as an earlier one is left out."""
     tokens = passes = drafted = 0
-    seen = set()
     for prompt, answer in cases:
-        if tuple(answer) in seen:
-            continue
-        seen.add(tuple(answer))
         contender.begin(prompt)
         made, done = answer[:1], 1
         while done < len(answer):

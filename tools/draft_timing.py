@@ -12,14 +12,16 @@ import ucm
 from ucm.connectors.hf import Runner
 from ucm.speculation import PMRTree
 
+# With no drafts, a batch still runs the verifier's attention, and not the model's own over padded rows.
+CONTROLS = {"no-budget": {"adaptive": False}, "no-drafts": {"max_tokens": 0}}
+
 _BATCH_NEW_TOKENS = 64
 
 
 class Race:
-    def __init__(self, model: Any, documents: dict[str, list[int]], also_unbudgeted: bool) -> None:
+    def __init__(self, model: Any, documents: dict[str, list[int]], controls: Sequence[str]) -> None:
         self._documents = documents
-        self._trees = {"plain": None, "drafting": PMRTree()}
-        self._trees |= {"no budget": PMRTree(adaptive=False)} if also_unbudgeted else {}
+        self._trees = {"plain": None, "drafting": PMRTree()} | {name: PMRTree(**CONTROLS[name]) for name in controls}
         self._stores = {name: ucm.open(host_size="512MiB") for name in self._trees}
         self._runners = {name: Runner(model, self._stores[name], draft=tree) for name, tree in self._trees.items()}
         for runner in self._runners.values():

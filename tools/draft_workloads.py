@@ -149,7 +149,7 @@ def documents(tokenizer: Any) -> dict[str, list[int]]:
 
 
 def load_cases(model: str, half: str, folder: Path) -> dict[str, list[Case]]:
-    """Greedy answers are generated once, and kept in `folder`."""
+    """Greedy answers are generated once, and kept in `folder`. One that is the same as an earlier one is left out."""
     tokenizer, cases = models.load_tokenizer(model), {}
     runner: Any = None
     with ucm.open(host_size="256MiB") as store:
@@ -161,8 +161,10 @@ def load_cases(model: str, half: str, folder: Path) -> dict[str, list[Case]]:
                 runner = runner or Runner(models.load_model(model, "cpu", "float32"), store)
                 folder.mkdir(parents=True, exist_ok=True)
                 path.write_text(json.dumps([result.tokens for result in runner.generate_batch(inputs, NEW_TOKENS)]))
-            answers = zip(asked, json.loads(path.read_text()), strict=True)
-            cases[kind] = list(map(Case, inputs, (_cut(tokenizer, answer, each.stop) for each, answer in answers)))
+            cases[kind] = []
+            for prompt, tokens, uncut in zip(asked, inputs, json.loads(path.read_text()), strict=True):
+                if (answer := _cut(tokenizer, uncut, prompt.stop)) not in [case.answer for case in cases[kind]]:
+                    cases[kind].append(Case(tokens, answer))
     return cases
 
 

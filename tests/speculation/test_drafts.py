@@ -56,15 +56,16 @@ def paths(draft):
     return found
 
 
-def test_a_renaming_is_applied_to_the_rest_of_the_source():
-    old, new = 11, 12
-    source = [token for start in range(0, 60, 12) for token in (*A[start : start + 12], old)]
-    renamed = [new if token == old else token for token in source]
-    drafter = begin(PMRTree(), source)
+@pytest.mark.parametrize(("old", "new"), [([11], [12]), ([11], [12, 13, 14]), ([11, 13, 14], [12])])
+def test_a_renaming_is_applied_to_the_rest_of_the_source(old, new):
+    def lines(name, start, stop):
+        return [token for at in range(start, stop, 10) for token in (*A[at : at + 10], *name)]
 
-    drafter.commit(renamed[:46])
+    drafter = begin(PMRTree(), lines(old, 0, 60))
 
-    assert chain(drafter, 12) == renamed[46:58]
+    drafter.commit(lines(new, 0, 40) + A[40:45])
+
+    assert chain(drafter, 10 + len(new)) == A[45:50] + new + A[50:55]
 
 
 def test_the_more_frequent_continuation_comes_first():

@@ -84,7 +84,9 @@ def test_the_answer_ends_inside_a_draft(store):
     assert runner.generate(prompt + answer[:20], 1).reused_tokens == 16
     model.generation_config.eos_token_id = answer[9]
     ended, other = runner.generate_batch([prompt, tokens(5, 1)], 20)
-    assert ended.tokens == answer[: answer.index(answer[9]) + 1] and other.tokens == plain_greedy(model, tokens(5, 1), 20)
+    assert ended.tokens == answer[: answer.index(answer[9]) + 1] and other.tokens == plain_greedy(
+        model, tokens(5, 1), 20
+    )
 
 
 def test_a_seed_gives_the_samples_of_plain_decoding(store):
@@ -121,7 +123,9 @@ def test_samples_have_the_models_own_distribution(store):
     seen = Counter(tuple(result.tokens) for result in results)
     chi_squared = sum((seen[one] - count * share) ** 2 / (count * share) for one, share in exact.items())
     assert seen.keys() <= exact.keys() and chi_squared < 37.7  # the 99.9th percentile at 15 degrees of freedom
-    accepted, drafted = (sum(getattr(each.draft, name) for each in results) for name in ("accepted_tokens", "drafted_tokens"))
+    accepted, drafted = (
+        sum(getattr(each.draft, name) for each in results) for name in ("accepted_tokens", "drafted_tokens")
+    )
     assert count / 2 < accepted < drafted - count / 2
 
 

@@ -97,15 +97,16 @@ static void resume(const Request *request, const Place *place, Pool *pool) {
     const Break *broken = &place->broken;
     const Weights *weights = request->weights;
     uint32_t source = broken->cursor.source, last = place->tail[TAIL_TOKENS - 1];
+    const Swap *swap = swap_of(request->state, broken);
+    if (swap && swap->written == broken->gap) /* the new name counts as a match */
+        resume_at(request, broken, swap->skipped, swap->written, weights->swapped, pool);
     for (uint32_t ahead = 1; ahead <= LONGEST_SKIP; ahead++) {
         uint32_t at = broken->cursor.at + ahead, before = token_at(request, source, at - 1);
         if (before == NO_TOKEN) break;
         if (before == last)
             resume_at(request, broken, ahead, run_before(text_of(request, source), at, place), 0, pool);
-        else if (broken->gap <= BLIND_GAP && ahead <= broken->gap + 2) {
-            float bonus = (ahead != broken->gap) * weights->blind_uneven + broken->was_swap * weights->swapped;
-            resume_at(request, broken, ahead, 0, bonus, pool);
-        }
+        else if (broken->gap <= BLIND_GAP && ahead <= broken->gap + 2)
+            resume_at(request, broken, ahead, 0, (ahead != broken->gap) * weights->blind_uneven, pool);
     }
     if (broken->gap <= BLIND_GAP) resume_at(request, broken, 0, 0, weights->blind_insertion, pool);
 }
@@ -160,9 +161,7 @@ static void note_break(const Request *request, Place *place, uint32_t token) {
     float strength = logf(best->run + expf(best->credit));
     float left = broken->gap ? broken->strength - request->weights->gap * logf(1 + broken->gap) : 0;
     if (strength < fmaxf(1, left)) return;
-    *broken = (Break){*best, 1, strength, false};
-    for (uint32_t n = 0; n < place->option_count; n++)
-        broken->was_swap |= place->options[n].token == token && place->options[n].swap >= 0;
+    *broken = (Break){*best, 1, strength, token_at(request, best->source, best->at), token};
 }
 
 void advance(const Request *request, Place *place, uint32_t token, int depth) {

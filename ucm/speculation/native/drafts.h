@@ -61,7 +61,7 @@ typedef struct {
 /* ucm/speculation/weights.py has the same fields, and explains them. */
 typedef struct {
     float by_source[SOURCES], length, second_token, frequency, nearness, recency, similarity;
-    float credit, credit_fade, gap, skip, blind, blind_insertion, blind_uneven, swap, swap_rate, swapped;
+    float credit, credit_fade, gap, skip, blind, blind_insertion, blind_uneven, swap, swap_rate, resumed, swapped;
     float rejection_rate, trust_rate;
 } Weights;
 
@@ -77,7 +77,7 @@ typedef struct {
     Cursor cursor;
     uint32_t gap; /* tokens since; 0 if there is none */
     float strength;
-    bool was_swap;
+    uint32_t from, to; /* the token that was expected, and the one that came */
 } Break;
 
 typedef struct {
@@ -99,6 +99,7 @@ typedef struct {
 typedef struct {
     uint32_t from, to;
     float log_odds;
+    uint32_t written, skipped; /* tokens of the request and of the source until they agreed again; 0 if they never did */
 } Swap;
 
 /* Of one request. It starts as zeros. */
@@ -128,6 +129,18 @@ static inline const Text *text_of(const Request *request, uint32_t source) {
 static inline uint32_t token_at(const Request *request, uint32_t source, size_t at) {
     const Text *text = text_of(request, source);
     return at < text->length && text->entries[at].token < request->vocabulary ? text->entries[at].token : NO_TOKEN;
+}
+
+/* -1 if there is none. */
+static inline int32_t swap_from(const State *state, uint32_t token) {
+    for (uint32_t n = 0; n < state->swap_count && n < SWAPS; n++)
+        if (state->swaps[n].from == token) return n;
+    return -1;
+}
+
+static inline Swap *swap_of(State *state, const Break *broken) {
+    int32_t n = broken->gap ? swap_from(state, broken->from) : -1;
+    return n >= 0 && state->swaps[n].to == broken->to ? &state->swaps[n] : NULL;
 }
 
 static inline bool is_long(const Cursor *cursor) { return cursor->run >= 4; }

@@ -7,18 +7,16 @@
 #define MOST_LOG_ODDS 6.f
 #define BLIND_GUESS 1e-3f /* the chance to hit a token with no vote; at 1, fitting would reward offering nothing */
 
-enum { USING_RUN = 8 }; /* a source counts as used when this many tokens follow it */
+enum {
+    USING_RUN = 8,    /* a source counts as used when this many tokens follow it */
+    RESUMED_RUN = 3,
+    LONGEST_NAME = 6, /* tokens */
+};
 
 static uint32_t pair_of(const Place *place, uint32_t token) { return mix(mix(1, place->tail[TAIL_TOKENS - 1]), token); }
 
 static Verdict *verdict_for(const Request *request, uint32_t pair) {
     return &request->verdicts[slot_of(pair, request->verdict_count)];
-}
-
-static int32_t swap_from(const State *state, uint32_t token) {
-    for (uint32_t n = 0; n < state->swap_count && n < SWAPS; n++)
-        if (state->swaps[n].from == token) return n;
-    return -1;
 }
 
 typedef struct {
@@ -85,7 +83,26 @@ static void note_swap(const Request *request, uint32_t token) {
     if (expected == token || token >= request->vocabulary || !(is_long(best) || (best->run && best->credit > 1))) return;
     int32_t known = swap_from(state, expected);
     if (known < 0 || state->swaps[known].to != token)
-        state->swaps[known < 0 ? state->swap_count++ % SWAPS : (uint32_t)known] = (Swap){expected, token, request->weights->swap};
+        state->swaps[known < 0 ? state->swap_count++ % SWAPS : (uint32_t)known] = (Swap){expected, token, request->weights->swap, 0, 0};
+}
+
+/* A swap that is followed by the rest of its source was a renaming, and shows how long the two names are. */
+static void measure_swap(const Request *request, uint32_t token) {
+    const Place *place = &request->state->place;
+    const Break *broken = &place->broken;
+    Swap *swap = swap_of(request->state, broken);
+    if (!swap || swap->written) return;
+    for (const Cursor *cursor = place->cursors; cursor < place->cursors + place->cursor_count; cursor++) {
+        bool is_resumed = cursor->credit > 0 && cursor->source == broken->cursor.source && cursor->run >= RESUMED_RUN;
+        uint32_t agreed = cursor->run < broken->gap ? cursor->run : broken->gap - 1;
+        uint32_t written = broken->gap - agreed, skipped = cursor->at - agreed - broken->cursor.at;
+        if (is_resumed && written <= LONGEST_NAME && skipped <= LONGEST_NAME &&
+            token_at(request, cursor->source, cursor->at) == token) {
+            swap->written = written, swap->skipped = skipped;
+            nudge(&swap->log_odds, request->weights->resumed);
+            return;
+        }
+    }
 }
 
 float learn(const Request *request, uint32_t token) {
@@ -107,6 +124,7 @@ float learn(const Request *request, uint32_t token) {
         if (came && cursor->source >= RESPONSE && cursor->run >= USING_RUN && cursor->passage < request->passage_count)
             request->passages[cursor->passage].used_at = request->clock;
     }
+    measure_swap(request, token);
     if (place->cursor_count && weights->swap_rate) note_swap(request, token);
     return given + left * BLIND_GUESS;
 }
