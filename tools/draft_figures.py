@@ -91,7 +91,8 @@ def ablations(documents: Documents) -> dict[str, Callable[[], Ours]]:
         "recency": {"recency": 0.0, "nearness": 0.0},
         "similarity": {"similarity": 0.0},
         "partial matches": {"credit": 0.0},
-        "rejection memory": {"rejection_rate": 0.0, "swap_rate": 0.0},
+        "rejected pairs": {"rejection_rate": 0.0},
+        "swaps": {"swap_rate": 0.0},
         "trust": {"trust_rate": 0.0},
     }
     unranked = changes["frequency"] | changes["recency"] | changes["similarity"] | changes["trust"]
