@@ -17,6 +17,7 @@ from ucm.cli.evaluate.contenders import compressing
 from ucm.cli.evaluate.data_file import read_cases
 from ucm.cli.evaluate.intervals import proportion, ratio
 from ucm.cli.evaluate.judge import verdict
+from ucm.cli.evaluate.look_alikes import documents_case
 from ucm.cli.evaluate.needle import needle_case
 from ucm.cli.evaluate.prompts import Encoder
 from ucm.cli.evaluate.summary import Tally, adapted_at_turn
@@ -90,6 +91,29 @@ def test_sparse_attention_captures_more_as_it_keeps_more(ucm_eval, tmp_path):
     assert quarter["kv_bytes"] < half["kv_bytes"] < whole["kv_bytes"] == control["kv_bytes"]
     assert 0 < quarter["measures"]["captured_attention"] < half["measures"]["captured_attention"] < 1
     assert whole["cases"][0]["replies"] == control["cases"][0]["replies"] and "Captured attention" in plot.read_text()
+
+
+def test_chunk_reuse_is_set_against_a_full_prefill(ucm_eval, tmp_path):
+    settings = ["--reuse", "adaptive", "--reuse", "rotation", "--recomputes", "0.3,1", "--max-new-tokens", 2]
+    report = ucm_eval(
+        "documents", *settings, "--cases", 2, "--context-tokens", 400, "--plot", plot := tmp_path / "plot.svg", "--json"
+    )
+    control, some, whole, none = (each["measures"] for each in report["settings"])
+    assert none["computed_share"] < some["computed_share"] < 0.95 < whole["computed_share"] <= 1
+    assert min(none["divergence"], some["divergence"]) > 100 * abs(whole["divergence"]) and control["divergence"] == 0
+    assert list(report["settings"][0]["kinds"]) == ["look-alike", "two-documents"]
+    assert "Right answers against First token" in plot.read_text() and "KV held" not in plot.read_text()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_answer_of_a_pair_is_in_another_document(seed):
+    case = documents_case(random.Random(seed), "two-documents", 200, lambda text: len(text.split()))
+    for question in case.questions:
+        first, second = (
+            [f"is {answer}." in text for text in case.documents].index(True) for answer in question.answers
+        )
+        assert first != second and verdict(question, " and ".join(question.answers), has_ended=True)
+        assert verdict(question, question.answers[0], has_ended=True) is False
 
 
 def test_perplexity_is_that_of_transformers(ucm_eval, data, model, tokenizer):

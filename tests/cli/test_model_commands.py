@@ -38,14 +38,29 @@ def test_a_compressed_context_serves_another_question_in_another_process(tmp_pat
 def test_sparse_attention_answers_with_half_of_the_kv(tmp_path):
     filler = "Nothing else matters much. " * 60
     (context := tmp_path / "note.txt").write_text(f"{filler}The vault's code is 7319. {filler}")
-    answer = ucm_json("generate", "--context", context, "--max-new-tokens", 12, "--sparse", "gsa", "What is the code?")
+    answer = ucm_json(
+        "generate", "--context", context, "--max-new-tokens", 12, "--sparse", "gsa", "--raw", "The vault's code is"
+    )
     assert "7319" in answer["text"] and answer["sparse"]["fetched_bytes"] > 0
     assert answer["kv_bytes"] < 0.5 * answer["prompt_tokens"] * 30 * 3 * 128 * 4
+
+
+def test_warmed_documents_are_reused_in_any_order_however_they_were_saved(tmp_path):
+    (folder := tmp_path / "notes").mkdir()
+    (vault := folder / "vault.txt").write_text("The vault's code is 7319.\n" + "Nothing else matters much.\n" * 20)
+    (ferry := folder / "ferry.md").write_text("The ferry leaves at noon. " + "The sea is calm today. " * 20)
+    (folder / "short.txt").write_text("Too short.")
+    assert (stored := ucm_json("warm", folder))["documents"] == stored["stored_documents"] == 2
+    vault.write_bytes(vault.read_text().replace("\n", "\r\n").encode("utf-16"))
+    contexts = ["--context", vault, "--context", ferry, "--max-new-tokens", 12]
+    answer = ucm_json("generate", *contexts, "--reuse", "adaptive", "What is the vault's code?")
+    assert "7319" in answer["text"] and answer["reuse"]["chunk_tokens"] == stored["computed_tokens"]
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        (["--reuse", "epic,recompute=0.5"], "takes no recompute"),
         (["--compress", "kvzip,ratio=2"], "from 0 to below 1"),
         (["--sparse", "gsa,keep=2"], "at most 1"),
         (["--context", "missing.txt"], "cannot read missing.txt"),

@@ -13,6 +13,7 @@ from ucm.connectors.hf import Runner
 from ucm.connectors.hf.model import cache_argument
 from ucm.connectors.hf.reuse import open_sequence
 from ucm.reuse import ChunkReuse
+from ucm.reuse.selection import SELECTIONS
 from ucm.sparse import Sparse
 from ucm.speculation import PMRTree
 
@@ -256,3 +257,11 @@ def test_models_whose_keys_cannot_be_turned_are_refused(open_store):
 def test_a_wrong_setting_is_named(text, problem):
     with pytest.raises(ucm.InvalidArgumentError, match=problem):
         ChunkReuse.parse(text)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_method_runs_on_the_device(warm, device):
+    model = tiny_model(num_hidden_layers=5).to(device)
+    assert warm(EVERY_TOKEN, model).generate(PARTS, 8).tokens == plain_greedy(model, flat(PARTS), 8)
+    for method in SELECTIONS:
+        assert 0 < warm(ChunkReuse(method), model).generate(PARTS, 2).reuse.computed_share < 0.7
