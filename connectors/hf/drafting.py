@@ -14,6 +14,8 @@ from ucm.connectors.hf.verifying import ChainVerifier, PackedVerifier, Verifier
 from ucm.speculation import DraftStats, PMRTree
 from ucm.speculation.drafter import Draft, Drafter
 
+_ASSUMED_PASSES = 4  # of one token each, so that one lucky draft does not set a row's pace
+
 
 class DraftingDecoder(ExactDecoder):
     """Every token is the model's own choice. A draft only decides which logits are ready without another pass.
@@ -48,7 +50,8 @@ class DraftingDecoder(ExactDecoder):
             self._start_drafters(last_tokens)
         rows = [row for row, token in enumerate(last_tokens) if self._left[row] > 0 and token not in self._end_tokens]
         depths = [self._left[row] - 1 for row in rows]
-        drafts = self._planner.plan([self._drafters[row] for row in rows], depths, len(rows))
+        steps_left = [self._steps_left(row) for row in rows]
+        drafts = self._planner.plan([self._drafters[row] for row in rows], depths, len(rows), steps_left)
         started_at = time.perf_counter()
         logits = self._verifier.run(rows, [last_tokens[row] for row in rows], drafts)
         choose, root = self._chooser(logits), 0
@@ -70,6 +73,11 @@ class DraftingDecoder(ExactDecoder):
 
     def _fed_tokens(self, row: int) -> int:
         return self._stats[row].passes + self._stats[row].accepted_tokens
+
+    def _steps_left(self, row: int) -> float:
+        """If it goes on at its pace so far, up to its limit."""
+        passes = self._stats[row].passes + _ASSUMED_PASSES
+        return self._left[row] * passes / (passes + self._stats[row].accepted_tokens)
 
     def _start_drafters(self, first_tokens: list[int]) -> None:
         vocabulary = self._context.model.module.get_input_embeddings().weight.shape[0]

@@ -40,8 +40,19 @@ def test_a_full_machine_gets_next_to_no_drafts(requests):
 
 @pytest.mark.parametrize("requests", [1, 8, 64])
 def test_an_idle_machine_is_found_out_and_used(requests):
-    assert settle(budget := Budget(), MACHINES["idle"], requests) > 2.5
-    assert all(len(own) >= 4 for own in budget.share([draft(0.7)] * requests, requests))
+    assert settle(Budget(), MACHINES["idle"], requests) > 3
+
+
+def test_drafts_come_back_when_the_machine_is_free_again():
+    settle(budget := Budget(), MACHINES["full"], 8)
+    settle(budget, MACHINES["idle"], 8, steps=1000)
+    assert settle(budget, MACHINES["idle"], 8) > 2
+
+
+def test_a_batch_that_none_joins_drafts_for_the_request_that_ends_last():
+    budget = Budget()
+    behind, ahead = budget.share([draft(0.6)] * 2, 2, budget.worth_in_batch([100, 40]))
+    assert len(behind) > len(budget.share([draft(0.6)] * 2, 2)[0]) > len(ahead)
 
 
 def test_a_draft_stays_below_a_cliff_in_the_cost():

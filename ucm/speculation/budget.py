@@ -12,10 +12,13 @@ from ucm.speculation.drafter import Draft
 
 # Draft tokens for each request, at which the cost is learned. It is interpolated between them.
 _SIZES = np.array([0, 1e-3, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128])
+_DOUBLED = _SIZES.tolist().index(1)
+_STRAGGLING = 5  # the odds that a request ends last are its expected steps to this power
 _FIXED_COST_TOKENS = 16  # the first guess: a step costs as much as this many tokens, and then its own
 _NOISE = 0.08  # of the logarithm of the ratio of two steps' times
 _DRIFT = 0.002  # the share of the doubt that returns with each step, so that a size is tried again
 _OPTIMISM = 0.5  # standard deviations
+_YOUNG_STEPS = 300  # until then, it has under half of that: a short life would not repay its trials
 _CAUTION = 3  # standard deviations: a draft that may gain nothing within them is compared with a plain step
 
 
@@ -32,12 +35,12 @@ class StepCosts:
         self._lasting_doubt = np.outer(self._rises, self._rises) / 4 + np.diag((0.03 + self._rises / 2) ** 2)
         when_full = np.diff(np.log1p(_SIZES)) - self._rises
         self._doubt = self._lasting_doubt + np.outer(when_full, when_full) / 4
-        self._last_size = 0.0
+        self._last_size, self._steps = 0.0, 0
         self._refresh()
 
     def observe(self, size: float, earlier_size: float, time_ratio: float) -> None:
         self._doubt += _DRIFT * (self._lasting_doubt - self._doubt)
-        self._last_size = size
+        self._last_size, self._steps = size, self._steps + 1
         if size != earlier_size:
             covered = _covered(size) - _covered(earlier_size)
             spread = self._doubt @ covered
@@ -56,7 +59,8 @@ class StepCosts:
 
     def _refresh(self) -> None:
         deviations = np.sqrt(self._doubt.cumsum(0).cumsum(1).diagonal())
-        hoped = np.exp(np.maximum(0, self._rises.cumsum() - _OPTIMISM * deviations))
+        optimism = _OPTIMISM * self._steps / (self._steps + _YOUNG_STEPS)
+        hoped = np.exp(np.maximum(0, self._rises.cumsum() - optimism * deviations))
         self.relative_times: list[float] = [1.0, *hoped.tolist()]
         self.least_probability = float(((hoped[1:] - 1) / _SIZES[2:]).min())  # a token that is less likely never pays
 
@@ -75,9 +79,22 @@ class Budget:
     def least_probability(self, requests: int) -> float:
         return self._costs_for(requests).least_probability
 
-    def share(self, drafts: Sequence[Draft], requests: int) -> list[Draft]:
-        """Takes the likeliest nodes of all requests, as many as give the most tokens a second."""
-        offers = sorted(((node[2], row) for row, draft in enumerate(drafts) for node in draft), reverse=True)
+    def worth_in_batch(self, steps_left: Sequence[float]) -> list[float]:
+        """Of each request's tokens, where no other request takes the place of one that ends. The mean is 1.
+
+        Any token saves its own cost later, but only those of the request that ends last save a step's fixed cost.
+        """
+        fixed_share = min(1.0, max(0.0, 2 - self._costs_for(len(steps_left)).relative_times[_DOUBLED]))
+        odds = [steps**_STRAGGLING for steps in steps_left]
+        mean = sum(odds) / len(odds)
+        return [1 + fixed_share * (each / mean - 1) for each in odds]
+
+    def share(self, drafts: Sequence[Draft], requests: int, worths: Sequence[float] | None = None) -> list[Draft]:
+        """Takes the most promising nodes of all requests, as many as give the most tokens a second."""
+        worths = worths or [1.0] * len(drafts)
+        offers = sorted(
+            ((node[2] * worths[row], row) for row, draft in enumerate(drafts) for node in draft), reverse=True
+        )
         if not offers:
             return list(drafts)
         costs = self._costs_for(requests)

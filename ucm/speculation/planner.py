@@ -17,14 +17,22 @@ class StepPlanner:
         self._budget = budget
         self._last_step: tuple[int, int, float] | None = None
 
-    def plan(self, drafters: Sequence[Drafter], depths: Sequence[int], requests: int) -> list[Draft]:
-        """`requests` is how many share the step, with a drafter or without."""
-        least = max(_LEAST_PROBABILITY, self._budget.least_probability(requests) if self._budget else 0)
+    def plan(
+        self,
+        drafters: Sequence[Drafter],
+        depths: Sequence[int],
+        requests: int,
+        steps_left: Sequence[float] | None = None,
+    ) -> list[Draft]:
+        """`requests` share the step, with a drafter or without. `steps_left` is a guess for a batch that none joins."""
+        budget = self._budget
+        worths = budget.worth_in_batch(steps_left) if budget and steps_left else [1.0] * len(drafters)
+        least = budget.least_probability(requests) if budget else 0
         drafts = [
-            drafter.draft(self._max_tokens, depth, least, self._branches)
-            for drafter, depth in zip(drafters, depths, strict=True)
+            drafter.draft(self._max_tokens, depth, max(_LEAST_PROBABILITY, least / max(worth, 1e-6)), self._branches)
+            for drafter, depth, worth in zip(drafters, depths, worths, strict=True)
         ]
-        return self._budget.share(drafts, requests) if self._budget else drafts
+        return budget.share(drafts, requests, worths) if budget else drafts
 
     def note_time(self, requests: int, draft_tokens: int, seconds: float) -> None:
         earlier, self._last_step = self._last_step, (requests, draft_tokens, seconds)
