@@ -21,7 +21,7 @@ def copy(table: CopyTable, check: Check = ..., /) -> int:
     """With a check, the packed pages are cells, and each is copied only after it has passed."""
 
 def score_summaries(summaries: Bytes, queries: NDArray[np.float32], logits: NDArray[np.float32], /, *sizes: int) -> int:
-    """`sizes` are the heads, the group, the keys' width, the tokens in a block and the bytes of a summary. 0 if it cannot."""
+    """`sizes` are the heads, the group, the keys' width, a block's tokens and a summary's bytes. 0 if it cannot."""
 
 def attend_pages(
     pages: Bytes, ids: Int64s, queries: NDArray[np.float32], outputs: NDArray[np.float32], /, *sizes: int

@@ -15,6 +15,11 @@ class Rope:
         self._signed = torch.zeros(width, device=frequencies.device)  # radians for each position
         self._signed[firsts], self._signed[seconds] = -frequencies.float(), frequencies.float()
 
+    @property
+    def turns(self) -> bool:
+        """False for a layer that tells no positions."""
+        return bool(self._signed.any())
+
     def tables(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The weights of each channel and of its partner, [..., width] each."""
         angles = positions[..., None].float() * self._signed

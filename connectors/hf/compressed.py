@@ -31,6 +31,7 @@ class CompressedCache(TappedCache):
         self._kv = kv = CompressedKV(compressor.setting, compressor.traits, context.layout.device)
         self._exact: StoredSequence | None = None
         self._stitched: StitchedSequence | None = None
+        self._read_tokens = 0  # by `_feed`, and in replays
         self._unsaved: tuple[StoredContexts, Tensors] | None = None
         super().__init__(len(compressor.traits), kv.attend, lambda: kv.seen_tokens)
 
@@ -96,6 +97,7 @@ class CompressedCache(TappedCache):
         for chunk, replay in replays:
             kv.replayed = chunk
             self._context.model.forward([replay], self)
+            self._read_tokens += len(replay)
         if replays:
             kv.end_replays()
         if not is_stitched:  # or it would depend on this question, and serve requests that reuse no chunks
@@ -105,6 +107,7 @@ class CompressedCache(TappedCache):
     def _feed(self, tokens: list[int], logit_rows: int = 1) -> torch.Tensor:
         """The logits behind the last `logit_rows` tokens. Passes are cut so that no cap is passed."""
         model, start, logits = self._context.model, 0, []
+        self._read_tokens += len(tokens)
         while start < len(tokens):
             stop = min(len(tokens), start + self._kv.pass_tokens())
             wanted = min(stop - start, stop - (len(tokens) - logit_rows))
@@ -112,6 +115,10 @@ class CompressedCache(TappedCache):
             logits += [rows] * (wanted > 0)
             start = stop
         return torch.cat(logits)
+
+    def _end_prompt(self) -> None:
+        if self._stitched:
+            self._stitched.count_tokens(self._read_tokens)
 
     def _learn(self) -> None:
         if self._stitched:

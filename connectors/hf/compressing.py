@@ -37,7 +37,9 @@ class CompressingDecoder:
 
     def prefill(self, row: int) -> int:
         logits = self._cache._read_context(self._context_parts, not self._question, self._question)
-        return self._choose(self._cache._feed(self._question) if self._question or logits is None else logits)
+        logits = self._cache._feed(self._question) if self._question or logits is None else logits
+        self._cache._end_prompt()
+        return self._choose(logits)
 
     def step(self, last_tokens: list[int]) -> list[list[int]]:
         self._cache.close()  # behind the first token

@@ -45,7 +45,7 @@ def narrowing_forward(
 @torch.inference_mode()
 def check_can_reuse(model: Model, traits: list[LayerTraits]) -> None:
     """Chunk reuse turns keys, and needs a narrowed pass to give what a whole one does."""
-    if not all(layer.rope for layer in traits):
+    if not all(layer.rope for layer in traits) or not any(layer.rope and layer.rope.turns for layer in traits):
         name = type(model.module).__name__
         raise UnsupportedModelError(f"{name} does not tell positions by rotating its keys, so its chunks cannot move")
     tokens, known = [1, 2, 3, 4, 5, 6], DynamicCache()

@@ -37,6 +37,7 @@ def rate_compressed(context: Context, compressor: Compressor, parts: Prompt, rat
     with CompressedCache(context, compressor) as cache:
         if any(parts):
             cache._read_context(parts, needs_logits=False, question=rated[:1])
+            cache._end_prompt()
         result = Result(log_probs=_rate(lambda tokens: cache._feed(tokens, len(tokens)), rated))
     cache._report(result)
     cache._learn()

@@ -27,7 +27,7 @@ def open_sequence(context: Context, parts: Prompt, most_tokens: int = 0) -> Prom
     return PromptSequence(context, prompt, max(most_tokens, len(prompt)) <= context.model.reusable_tokens)
 
 
-def store_chunks(context: Context, parts: Prompt) -> int:
+def store_chunks(context: Context, parts: Prompt, is_optional: bool = False) -> int:
     """Computes each that is not stored yet, alone. Returns the tokens that this took."""
     chunks, size, computed_tokens = Chunks(context.store, context.layout.spec, context.salt), context.block_tokens, 0
     allocator = Allocator()  # the runner's has lent its memory to the request
@@ -35,8 +35,9 @@ def store_chunks(context: Context, parts: Prompt) -> int:
         if not chunks.has(tokens := part[: len(part) // size * size]):
             buffers = allocator.allocate(context.layout, 1, len(tokens))
             context.model.forward([tokens], BufferCache(context.layout, buffers, 0))
-            chunks.save(tokens, [buffer[0] for buffer in buffers])
             computed_tokens += len(tokens)
+            if not chunks.save(tokens, [buffer[0] for buffer in buffers]) and is_optional:
+                break  # a stalled store would cost its timeout for each
     return computed_tokens
 
 
@@ -76,6 +77,10 @@ class StitchedSequence(PromptSequence):
     def save_all(self, buffers: list[torch.Tensor], tokens: list[int]) -> None:
         super().save_all(buffers, tokens[: next((each.start for each in self._found if each.origin), None)])
 
+    def count_tokens(self, tokens: int) -> None:
+        """That went through every layer for this prompt, outside `read`."""
+        self._stats.computed_token_layers += tokens * len(self._traits)
+
     def report(self, result: Result) -> None:
         stats = result.reuse = self._stats
         stats.chunks, stats.chunk_tokens = len(self._found), sum(each.stop - each.start for each in self._found)
@@ -84,7 +89,7 @@ class StitchedSequence(PromptSequence):
 
     def learn(self) -> None:
         if self._setting.learn:
-            store_chunks(self._context, self._named)
+            store_chunks(self._context, self._named, is_optional=True)
 
     @torch.inference_mode()
     def _stitch(self, rows: list[torch.Tensor]) -> torch.Tensor:

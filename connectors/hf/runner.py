@@ -104,8 +104,11 @@ class Runner:
         results, tokens = self._start([prompt], max_new_tokens, **options)
         with contextlib.closing(tokens):
             for _, token in tokens:
-                if on_token:
-                    on_token(token)
+                try:
+                    if on_token:
+                        on_token(token)
+                except BaseException as error:
+                    tokens.throw(error)  # or the loop would take it for an early stop
         return results[0]
 
     def generate_batch(self, prompts: Sequence[Any], max_new_tokens: int = 64, **options: Any) -> list[Result]:

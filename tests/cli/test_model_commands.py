@@ -51,6 +51,8 @@ def test_warmed_documents_are_reused_in_any_order_however_they_were_saved(tmp_pa
     (ferry := folder / "ferry.md").write_text("The ferry leaves at noon. " + "The sea is calm today. " * 20)
     (folder / "short.txt").write_text("Too short.")
     assert (stored := ucm_json("warm", folder))["documents"] == stored["stored_documents"] == 2
+    too_small = ["--host-size", "64MiB", "--disk-size", "4MiB", "--disk-path", tmp_path / "small"]
+    assert "too small" in run_ucm("warm", folder, *too_small, status=1).stderr
     vault.write_bytes(vault.read_text().replace("\n", "\r\n").encode("utf-16"))
     contexts = ["--context", vault, "--context", ferry, "--max-new-tokens", 12]
     answer = ucm_json("generate", *contexts, "--reuse", "adaptive", "What is the vault's code?")

@@ -57,7 +57,7 @@ def warm(
         if not chunks:
             raise click.UsageError("no document could be stored")
         store.flush()
-        kept = sum(map(Chunks(store, runner.spec, salt).has, chunks))
+        kept = sum(map(Chunks(store, runner.spec, salt).outlasts_process, chunks))
     if as_json:
         print_json({"documents": len(chunks), "stored_documents": kept, "computed_tokens": computed_tokens})
     else:

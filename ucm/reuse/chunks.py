@@ -12,6 +12,7 @@ import torch
 from ucm.errors import StoreClosedError
 from ucm.keys import chain_starts, pack_tokens
 from ucm.spec import KVSpec
+from ucm.store.index import DISK
 from ucm.store.load import Load
 from ucm.store.store import Store
 from ucm.transfer.pages import row_pages
@@ -58,6 +59,11 @@ class Chunks:
         keys = self._spec.keys(tokens, self._salt)
         return self._view._look_up(keys, is_counted=False).blocks == len(keys)
 
+    def outlasts_process(self, tokens: list[int]) -> bool:
+        view = self._store.attach(self._spec)
+        view._reachable = DISK  # a daemon or a remote tier is asked all the same
+        return bool(view._locate(self._spec.keys(tokens, self._salt)).all())
+
     def behind(self, found: list[Found], position: int) -> list[Found]:
         """Without the blocks that begin before `position`."""
         skips = [(each, max(0, -((each.start - position) // self._size))) for each in found]
@@ -72,10 +78,12 @@ class Chunks:
         pages = [row_pages(each[:, found.start : found.stop], self._size) for each in rows]
         return self._store.attach(self._spec, pages).load(found.keys, range(len(found.keys)))
 
-    def save(self, tokens: list[int], rows: list[torch.Tensor]) -> None:
+    def save(self, tokens: list[int], rows: list[torch.Tensor]) -> bool:
+        """Whether the store took all of it."""
         keys, pages = self._spec.keys(tokens, self._salt), [row_pages(each, self._size) for each in rows]
         with contextlib.suppress(StoreClosedError):  # an answer is worth more than the save
-            self._store.attach(self._spec, pages).save(keys, range(len(keys))).wait()
+            return self._store.attach(self._spec, pages).save(keys, range(len(keys))).wait() == len(keys)
+        return False
 
     def _search(self, tokens: list[int], origin: int) -> Iterator[Found]:
         """Asks for a first block at every offset, so the store is the only index."""

@@ -29,7 +29,8 @@ class Budget:
 
     def blocks(self, stored: int, requests: int) -> int:
         """For a step over this many stored blocks, while this many requests are decoding."""
-        self._last = min(self._ceiling(stored, requests), int(max(self._paced, self._floor(self._fixed(stored)))))
+        paced = stored if stored * self._block_tokens < self._setting.dense_below else self._paced
+        self._last = min(self._ceiling(stored, requests), int(max(paced, self._floor(self._fixed(stored)))))
         return self._last
 
     def slots(self, stored: int, requests: int, now: int) -> int:

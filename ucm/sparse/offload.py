@@ -1,14 +1,16 @@
 """One sparse sequence's blocks and summaries in the store."""
 
 import contextlib
+import math
 import secrets
+import time
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from ucm.errors import BlockLostError, InvalidArgumentError, UCMError
-from ucm.sizes import format_size
+from ucm.errors import BlockLostError, DaemonError, InvalidArgumentError, UCMError
+from ucm.sizes import KIB, format_size
 from ucm.spec import KVSpec, LayerGroup
 from ucm.store.heads import HeadPages, HeadReader
 from ucm.store.index import DISK, HOST
@@ -18,21 +20,31 @@ from ucm.store.view import KV, Pin
 from ucm.transfer.pages import row_pages
 
 _SUMMARY_FORMAT = "summaries-1"  # a change to any scorer's bytes needs another
-_DISK_SHARE = 0.9  # headers, checksums and the region kept for reclaiming take the rest
+# Headers, checksums, the index and the region kept for reclaiming take the rest of a disk.
+_DISK_SHARE, _DISK_FIXED_BYTES = 0.9, 400 * KIB
+# Other saves may evict a block before it is pinned, and a daemon may be coming back.
+_PAUSES_BEFORE_SAVING_S = (0, 0, 0, 0, 0.05, 0.2, 0.5)
 
 
 def check_room(store: Store, spec: KVSpec, tokens: int) -> None:
+    needed_bytes = tokens // spec.block_tokens * spec.block_bytes
+    if needed_bytes > (room_bytes := _room_bytes(store)):
+        raise InvalidArgumentError(
+            f"sparse attention keeps the whole context in the store: {tokens:,} tokens, the new ones included, take "
+            f"{format_size(needed_bytes)}, and its host or disk tier holds {format_size(int(room_bytes))}"
+        )
+
+
+def _room_bytes(store: Store) -> float:
     runtime = store._runtime
     sizes = {"host": runtime.settings.host_size, "disk": runtime.settings.disk_size}
     if runtime._has_daemon:
-        tiers = store.stats().tiers
-        sizes = {name: tiers[name].capacity_bytes if name in tiers else 0 for name in sizes}
-    needed_bytes = tokens // spec.block_tokens * spec.block_bytes
-    if needed_bytes > (room_bytes := max(sizes["host"], int(_DISK_SHARE * sizes["disk"]))):
-        raise InvalidArgumentError(
-            f"sparse attention keeps the whole context in the store: {tokens:,} tokens, the new ones included, take "
-            f"{format_size(needed_bytes)}, and its host or disk tier holds {format_size(room_bytes)}"
-        )
+        sizes = {name: tier.capacity_bytes for name, tier in store.stats().tiers.items() if name != "gpu"}
+        if not sizes:
+            raise DaemonError("sparse attention keeps the context in the store, and the daemon cannot be reached")
+    if "quota" in sizes:  # all that a tenant is told
+        return sizes["quota"] or math.inf
+    return max(sizes.get("host", 0), _DISK_SHARE * sizes.get("disk", 0) - _DISK_FIXED_BYTES)
 
 
 class Offload:
@@ -67,12 +79,18 @@ class Offload:
         self._keys += [secrets.token_bytes(32) for _ in range(len(self._keys), end)]
         pages = [row_pages(each, size) for each in rows]
         keys, parent = self._keys[self.blocks : end], self._keys[self.blocks - 1] if self.blocks else None
-        self._attach(self._spec, pages).save(keys, range(len(keys)), parent=parent).wait()
-        with self._pin:
-            self._pin = self._view.pin(self._keys[:end])
-        if self._pin.count < end:
+        kv = self._attach(self._spec, pages)
+        for pause_s in _PAUSES_BEFORE_SAVING_S:
+            time.sleep(pause_s)
+            kv.save(keys, range(len(keys)), parent=parent).wait()
+            with self._pin:
+                self._pin = self._view.pin(self._keys[:end])
+            if self._pin.count == end:
+                break
+        else:
             raise BlockLostError(
-                f"the store did not keep block {self._pin.count} of the context; it is full, or has failed"
+                f"the store did not keep block {self._pin.count} of the context; it is full of other requests' "
+                "blocks, is past its write budget, or has failed"
             )
         self._add(end)
 

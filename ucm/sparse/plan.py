@@ -10,7 +10,7 @@ from ucm.sparse.budget import Budget
 from ucm.sparse.pool import Pool
 from ucm.sparse.settings import SCORERS, Sparse
 
-_SPARE_TOKENS = 128
+_SPARE_TOKENS, _DENSE_SPARE_TOKENS = 128, 256
 # A prompt is read in passes of an eighth of its length. Shorter ones would slow the model's products down.
 _PASS_TOKENS = range(256, 2049)
 
@@ -109,9 +109,8 @@ def sparse_layers(setting: Sparse, traits: list[LayerTraits]) -> list[int]:
 
 def stays_dense(setting: Sparse, traits: list[LayerTraits], most_tokens: int) -> bool:
     """Whether a sequence of up to this length would read every block in every step, and may hold them all."""
-    if setting.max_bytes and (most_tokens + _SPARE_TOKENS) * sum(each.token_bytes for each in traits) > int(
-        setting.max_bytes
-    ):
+    held_tokens = most_tokens + max(_DENSE_SPARE_TOKENS, most_tokens // 4)  # as dense buffers grow
+    if setting.max_bytes and held_tokens * sum(each.token_bytes for each in traits) > int(setting.max_bytes):
         return False
     keeps_all = setting._kept == 1 and not (setting.step_s or setting.shared_tokens)
     keeps_all &= (setting.budget_tokens or most_tokens) >= most_tokens

@@ -265,3 +265,25 @@ def test_every_method_runs_on_the_device(warm, device):
     assert warm(EVERY_TOKEN, model).generate(PARTS, 8).tokens == plain_greedy(model, flat(PARTS), 8)
     for method in SELECTIONS:
         assert 0 < warm(ChunkReuse(method), model).generate(PARTS, 2).reuse.computed_share < 0.7
+
+
+@pytest.mark.parametrize("options", [{}, {"compress": Compress("snapkv", ratio=0.5)}])
+@pytest.mark.parametrize("salt", [None, "cold"])
+def test_the_report_counts_what_went_through_the_layers(model, warm, options, salt):
+    runner, rows = warm(ChunkReuse(learn=False), **options), []
+    runner.generate([QUESTION, QUESTION], 1, salt="probes")
+    hooks = [
+        each.mlp.register_forward_hook(lambda _, __, out: rows.append(out.shape[1])) for each in model.model.layers
+    ]
+    try:
+        assert runner.generate(PARTS, 1, salt=salt).reuse.computed_token_layers == sum(rows)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def test_nothing_is_learned_after_an_error_in_the_callback(warm):
+    runner, new = warm(), tokens(64, 77)
+    with pytest.raises(ZeroDivisionError):
+        runner.generate([OPENING, new, QUESTION], 4, on_token=lambda _: 1 / 0)
+    assert runner.store_chunks([new]) == 64

@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from ucm.connectors.hf.model import Model
 from ucm.connectors.hf.tap import TappedCache
 from ucm.sparse import Sparse
 from ucm.sparse.settings import SCORERS
+from ucm.store.view import KVView
 
 PROMPT = tokens(700)
 QUARTER = Sparse("gsa", keep=0.25, dense_layers=1)
@@ -227,3 +229,35 @@ def test_on_a_gpu(open_store, tier):
     settings = [replace(QUARTER, prefetch=prefetch) for prefetch in (True, False)]
     with_it, without = (runner.with_options(sparse=each).generate(PROMPT, 40) for each in settings)
     assert with_it.tokens == without.tokens
+
+
+def test_a_block_evicted_before_its_pin_is_saved_again(model, open_store, quarter_answer, monkeypatch):
+    real, calls = KVView.pin, itertools.count()
+
+    def late_pin(view, keys):
+        if next(calls) % 2:
+            view.delete(keys[-1:])
+        return real(view, keys)
+
+    monkeypatch.setattr(KVView, "pin", late_pin)
+    result = Runner(model, open_store(host_size="8MiB"), sparse=QUARTER).generate(PROMPT, 40)
+    assert result.tokens == quarter_answer and result.sparse.recoveries == 0
+
+
+def test_a_tenant_of_a_daemon_is_held_to_its_quota(model, quarter_answer, start_daemon, connect, tmp_path):
+    (tenants := tmp_path / "tenants.toml").write_text(
+        f"[free]\ntoken = '{'f' * 16}'\n[small]\ntoken = '{'s' * 16}'\nquota = '256KiB'"
+    )
+    daemon = start_daemon(host_size="8MiB", tenants_file=tenants)
+    free, small = (Runner(model, connect(daemon, token=letter * 16), sparse=QUARTER) for letter in "fs")
+    assert free.generate(PROMPT, 40).tokens == quarter_answer
+    with pytest.raises(ucm.InvalidArgumentError, match="holds 256 KiB"):
+        small.generate(PROMPT, 40)
+    daemon.kill()
+    with pytest.raises(ucm.DaemonError, match="cannot be reached"):
+        free.generate(PROMPT, 40)
+
+
+def test_a_latency_target_leaves_short_sequences_dense(model, open_store):
+    runner = Runner(model, open_store(host_size="8MiB"), sparse=Sparse(step_s=1e-9, dense_below=740, dense_layers=1))
+    assert runner.generate(PROMPT, 41).tokens == plain_greedy(model, PROMPT, 41)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ucm.connectors.hf import Runner
 
 _AUDITED_TOKENS = 7  # about the length of an answer
+_TEMPLATE_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,12 @@ def _prepare(runner: "Runner", trial: Trial) -> str | None:
     """Stores the chunks of a runner that reuses them. Returns a salt, so that it meets no other's exact prefix."""
     if not runner._reuse:
         return None
-    if runner._reuse._share == 1:
-        return str(runner._reuse)
-    runner.store_chunks([part for probe in trial.probes for part in probe.parts[:-1]], salt="chunks")
-    return "chunks"
+    # Sharing spares the chunks' prefill, and is fair where only the chat template stays in place.
+    is_shared = runner._reuse._share < 1 and len(trial.probes[0].parts[0]) <= _TEMPLATE_TOKENS
+    salt = "chunks" if is_shared else str(runner._reuse)
+    if runner._reuse._share < 1:
+        runner.store_chunks([part for probe in trial.probes for part in probe.parts[:-1]], salt=salt)
+    return salt
 
 
 def _audit(runner: "Runner", trial: Trial) -> dict[str, float]:
