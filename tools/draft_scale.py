@@ -66,9 +66,10 @@ def report(tokenizer: Any, cases: dict[str, list[Case]], has_arctic: bool) -> No
             PMRTree(path=folder, tokenizer=tokenizer, max_bytes="1GiB").add(documents)
             tree, started_at = PMRTree(path=folder, tokenizer=tokenizer, max_bytes="1GiB"), time.perf_counter()
             tree.documents()
+            open_s, file_bytes = time.perf_counter() - started_at, next(Path(folder).iterdir()).stat().st_size
             print(
-                f"{count:,} tokens: opened in {time.perf_counter() - started_at:.2f} s; {tree.size_bytes / count:.1f} "
-                f"bytes a token in memory, {sum(each.stat().st_size for each in Path(folder).iterdir()) / count:.1f} on disk"
+                f"{count:,} tokens: opened in {open_s:.2f} s; {tree.size_bytes / count:.1f} bytes a token in memory, "
+                f"{file_bytes / count:.1f} on disk"
             )
         for name, options in (("within the budget", {}), ("always 32 nodes", {"adaptive": False})):
             (tree := PMRTree(max_bytes="1GiB", **options)).add(documents)

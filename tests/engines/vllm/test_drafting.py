@@ -1,11 +1,16 @@
 """The proposer beside the connector."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 from vllm import SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
 import ucm
-from tests.engines.vllm.engine import BLOCK
+from tests.engines.servers import SMOL, EngineServer
+from tests.engines.vllm.engine import BLOCK, serve_command
 from tests.support.models import plain_greedy, tokens
 from ucm.speculation import PMRTree
 
@@ -80,6 +85,25 @@ def test_a_crowd_that_is_preempted_and_sampled_keeps_its_answers(start_drafting,
         engine.drain()
         assert [engine.answer(name)[0] for name in names] == answers
     assert engine.counted("num_preemptions") > 0 and engine.counted(ACCEPTED) > 100
+
+
+@pytest.mark.server
+def test_a_server_drafts_from_a_document_that_the_command_added(tmp_path):
+    options = {"host_size": "64MiB", "draft": {"path": str(tmp_path / "drafts"), "adaptive": False}}
+
+    def ask(salt):
+        before = server.metric(f"vllm:{ACCEPTED}_total")
+        body = {"prompt": "A lighthouse is", "max_tokens": 24, "temperature": 0, "cache_salt": salt}
+        text = json.loads(server.post("/v1/completions", **body))["choices"][0]["text"]
+        return text, server.metric(f"vllm:{ACCEPTED}_total") - before
+
+    with EngineServer(tmp_path, serve_command(SMOL, options, speculative_config=PROPOSER)) as server:
+        text, unaided = ask("a")
+        (notes := tmp_path / "notes.txt").write_text(text)
+        add = ["draft", "add", notes, "--model", SMOL, "--salt", "b", "--path", tmp_path / "drafts"]
+        subprocess.run([sys.executable, "-m", "ucm", *add], check=True)
+        again, aided = ask("b")
+    assert again == text and unaided < 8 and aided > 15
 
 
 @pytest.mark.parametrize(
