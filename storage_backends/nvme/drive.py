@@ -88,6 +88,7 @@ class Drive:
             region.used_bytes = found[-1][0].segment.end
             region.trim()
             self._admit(region)
+            self._unsynced.add(region)  # a process that was killed may have left it so
             for header, was_indexed in found:
                 self._count_header(region, header.segment)
                 self.lost_blocks += header.damaged_blocks

@@ -18,6 +18,7 @@ from ucm.storage_backends.family import Family
 from ucm.storage_backends.nvme.drive import Drive
 from ucm.storage_backends.nvme.format import block_tags
 from ucm.storage_backends.nvme.read import HostReadBuffer, Run
+from ucm.storage_backends.nvme.region import Region
 from ucm.storage_backends.nvme.write import pieces, write_piece
 from ucm.store.disk_tier import DiskTier, Ledger, Placed
 from ucm.transfer.table import CopyTable, Runs
@@ -80,6 +81,26 @@ class DiskIO:
                 self.tier.drop(placed.rows())
                 self.tier.outdated.discard(placed)
             raise
+
+    def commit_moved(self, placed: Placed, rows: Rows, source: Region) -> None:
+        """Flushed blocks stay flushed: the books keep the old copies until the new ones are durable."""
+        ledger, tier = placed.ledger, self.tier
+        with self._lock:
+            header = tier.header_of(placed, rows)
+        has_moved = False
+        try:
+            with self._guarding(ledger):
+                ledger.region.sync()  # recovery trusts the later of two headers, so its cells must be there
+                ledger.drive.write_header(ledger.region, header)
+                ledger.drive.sync()
+            has_moved = True
+        finally:
+            with self._lock:
+                wanted = tier.still_in(rows, source) & has_moved
+                tier.fill(placed, rows, wanted)
+                if not wanted.all() and ledger.region in tier.ledgers:  # the header may list more than the books do
+                    ledger.has_erasures = True
+                    tier.outdated.add(placed)
 
     def update_headers(self) -> None:
         """Erases on disk what the books have dropped. What fails stays outdated, and the first error is raised."""
@@ -145,7 +166,7 @@ class DiskIO:
     def _write_header(self, placed: Placed) -> None:
         with self._lock:
             self.tier.outdated.discard(placed)
-            header = self.tier.header_of(placed)
+            header = self.tier.header_of(placed, placed.rows())
         with self._guarding(placed.ledger):
             placed.ledger.drive.write_header(placed.ledger.region, header)
 

@@ -106,8 +106,8 @@ class DiskTier:
         self._index.enter(new, DISK)
         self.evictor.add(new)
 
-    def header_of(self, placed: Placed) -> Header:
-        rows, keys = placed.rows(), self._index.keys
+    def header_of(self, placed: Placed, rows: Rows) -> Header:
+        keys = self._index.keys
         return Header(placed.segment, keys[rows], keys[self._index.parents[rows]], rows != NO_ROW)
 
     def hold(self, positions: Int64s, rows: Rows) -> list[Run]:

@@ -97,8 +97,6 @@ class Reclaimer:
         finally:
             with self._lock:
                 self._index.unpin(rows)
-        if len(rows):
-            drive.sync()  # flushed blocks stay flushed: their new copies are durable before the old ones go
         with self._lock:
             idle = self._lock.wait_for(lambda: not ledger.users, self._timeout_s)
         self._io.retire(ledger, keep_file=idle)  # a stalled reader keeps its bytes if the file is unlinked
@@ -143,9 +141,7 @@ class Reclaimer:
             write = self._io.start_segment(drive, family, keys, addresses)
             self._io.await_cells(write)
             count = write.placed.segment.count
-            with self._lock:
-                self._tier.fill(write.placed, rows[:count], self._tier.still_in(rows[:count], source.region))
-            self._io.commit_segment(write.placed)
+            self._io.commit_moved(write.placed, rows[:count], source.region)
             self._counters.add("disk_blocks_moved", count)
             rows, addresses = rows[count:], addresses[count:]
         return True

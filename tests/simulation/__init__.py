@@ -1,0 +1,1 @@
+"""Drives the real store against a dictionary, on a drive that fails. docs/faults.md describes it."""

@@ -1,0 +1,72 @@
+"""Hooks in the real store: they tell the model what the disk tier does, and stall readers."""
+
+import contextlib
+import os
+import threading
+import time
+
+import ucm
+from tests.simulation.model import names_of
+from ucm import _native
+from ucm.daemon import server, session
+from ucm.settings import read_settings
+from ucm.store.disk_tier import DiskTier
+from ucm.store.evictor import Evictor
+from ucm.store.index import DISK
+
+_LEASE_S = 0.05
+_STALL_S = {"stalled reader": 0.03, "expired lease": 0.3}  # the daemon looks at its leases ten times a second
+
+
+def report_to(model, patch):
+    fill, evict = DiskTier.fill, Evictor.evict
+
+    def reporting_fill(tier, placed, rows, wanted):
+        model.placed(names_of(tier._index.keys[rows[wanted]]), placed.ledger.region.generation)
+        fill(tier, placed, rows, wanted)
+
+    def reporting_evict(evictor, *arguments):
+        rows = evict(evictor, *arguments)
+        if evictor._bit == DISK:
+            model.evicted(names_of(evictor._index.keys[rows]))
+        return rows
+
+    patch.setattr(DiskTier, "fill", reporting_fill)
+    patch.setattr(Evictor, "evict", reporting_evict)
+
+
+def stall_loads(drive, patch):
+    """While the drive has a stall armed, the next read or copy of a load sleeps first."""
+
+    def stalling(real, is_of_a_load):
+        def call(*arguments):
+            if is_of_a_load(threading.current_thread().name, arguments[0]):
+                time.sleep(_STALL_S.get(next(filter(drive._strikes, _STALL_S), None), 0))
+            return real(*arguments)
+
+        return call
+
+    patch.setattr(_native, "transfer_file", stalling(_native.transfer_file, lambda thread, _: "ucm-read" in thread))
+    patch.setattr(_native, "copy", stalling(_native.copy, lambda thread, table: "copy" in thread and table.to_pages))
+
+
+@contextlib.contextmanager
+def through_a_daemon(socket_path, settings, patch):
+    """The daemon runs in this process, so that it has the same drive."""
+    settings = read_settings(settings | {"listen": f"unix://{socket_path}"}, None)
+    patch.setattr(session, "_LEASE_PER_LOAD_TIMEOUT", _LEASE_S / settings.load_timeout_s)
+    patch.setattr(os, "umask", lambda _: 0)
+    stop, listening = threading.Event(), threading.Event()
+
+    def serve():
+        with contextlib.suppress(ucm.DiskError):  # of its last flush
+            server.serve(settings, stop, listening.set)
+
+    (thread := threading.Thread(target=serve, daemon=True)).start()
+    try:
+        listening.wait()
+        with ucm.connect(settings.listen) as store:
+            yield store
+    finally:
+        stop.set()
+        thread.join()
