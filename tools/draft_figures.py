@@ -118,6 +118,7 @@ def main() -> None:
     parser.add_argument("--half", choices=workloads.HALVES, default=workloads.HALVES[0])
     parser.add_argument("--kinds", nargs="+", choices=workloads.KINDS, default=list(workloads.KINDS))
     parser.add_argument("--prompts", type=int, default=workloads.PROMPTS, help="Of each kind.")
+    parser.add_argument("--new-tokens", type=int, default=workloads.NEW_TOKENS, help="The most that are timed.")
     parser.add_argument("--sizes", nargs="+", type=int, default=[2, 4, 8, 16, 32], help="Of the batches.")
     parser.add_argument("--also", nargs="+", choices=draft_timing.CONTROLS, default=[], help="Runners to time.")
     options = parser.parse_args()
@@ -134,7 +135,10 @@ def main() -> None:
         draft_scale.report(tokenizer, cases, has_arctic)
     else:
         race = draft_timing.Race(models.load_model(options.model, options.device, "float32"), documents, options.also)
-        race.report_alone(cases) if options.figure == "time" else race.report_batches(cases, options.sizes)
+        if options.figure == "time":
+            race.report_alone(cases, options.new_tokens)
+        else:
+            race.report_batches(cases, options.sizes, options.new_tokens)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from ucm.speculation import PMRTree
 # With no drafts, a batch still runs the verifier's attention, and not the model's own over padded rows.
 CONTROLS = {"no-budget": {"adaptive": False}, "no-drafts": {"max_tokens": 0}}
 
-_BATCH_NEW_TOKENS = 64
+_LEAST_PROMPTS = 8  # small batches are run several times
 
 
 class Race:
@@ -27,18 +27,19 @@ class Race:
         for runner in self._runners.values():
             runner.generate([1] * 64, 1)
 
-    def report_alone(self, cases: dict[str, list[Case]]) -> None:
+    def report_alone(self, cases: dict[str, list[Case]], new_tokens: int) -> None:
         for kind, own in cases.items():
             self._forget_responses()
-            self._report(kind, [self._run([prompt], len(answer)) for prompt, answer in own])
+            self._report(kind, [self._run([prompt], min(new_tokens, len(answer))) for prompt, answer in own])
 
-    def report_batches(self, cases: dict[str, list[Case]], sizes: Sequence[int]) -> None:
+    def report_batches(self, cases: dict[str, list[Case]], sizes: Sequence[int], new_tokens: int) -> None:
         """A batch takes the kinds in turn. Equal prompts in it do not help each other: none has ended."""
         mixed = [case.prompt for turn in zip(*cases.values(), strict=True) for case in turn]
         for size in sizes:
             self._forget_responses()
-            prompts = list(itertools.islice(itertools.cycle(mixed), size))
-            self._report(f"batch of {size}", [self._run(prompts, _BATCH_NEW_TOKENS)])
+            prompts = itertools.cycle(mixed)
+            batches = [list(itertools.islice(prompts, size)) for _ in range(max(1, _LEAST_PROMPTS // size))]
+            self._report(f"batch of {size}", [self._run(batch, new_tokens) for batch in batches])
 
     def _forget_responses(self) -> None:
         for tree in filter(None, self._trees.values()):
