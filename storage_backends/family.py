@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ucm.arrays import Grid, Int64s, Keys
+from ucm.spec import MAX_LAYERS, MAX_PAGE_BYTES
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,15 @@ class Family:
     def is_chained(self) -> bool:
         """A window's blocks are of use without those before them."""
         return not self.described.get("unchained")
+
+    @property
+    def is_sound(self) -> bool:
+        """For one that was read from a file."""
+        try:
+            has_label = bool(self.model) and self.block_tokens >= 0
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            return False
+        return has_label and 0 < self.layers <= MAX_LAYERS and 0 < self.page_bytes <= MAX_PAGE_BYTES
 
     def pages_at(self, blocks: Int64s, base: int = 0) -> Grid:
         """The pages of blocks in memory, where a block's layers lie one after another."""

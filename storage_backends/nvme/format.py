@@ -1,5 +1,6 @@
 """The bytes of a segment. docs/disk-format.md draws them."""
 
+import functools
 import struct
 from dataclasses import dataclass
 
@@ -28,6 +29,8 @@ MAX_HEADER_BYTES = round_up(2 * SECTOR_BYTES + MAX_SEGMENT_BLOCKS * ENTRY_BYTES,
 _TRAILER_BYTES = 16
 _KEY_MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)
 _LAYER_MULTIPLIER = np.uint64(0xA0761D6478BD642F)
+
+_family = functools.lru_cache(256)(Family)  # so that a label is parsed once, and not for each segment
 
 
 @dataclass(frozen=True)
@@ -125,8 +128,8 @@ def decode_header(data: bytes, store_id: bytes, generation: int, offset: int) ->
     label_end = _LABEL_AT + label_bytes
     if place != [generation, offset] or not is_sealed(data, _LAYOUT_AT, label_end):
         return None
-    segment = Segment(Family(namespace, layers, page_bytes, data[_LABEL_AT:label_end]), offset, count)
-    if not 0 < count <= MAX_SEGMENT_BLOCKS or len(data) < segment.header_bytes:
+    segment = Segment(family := _family(namespace, layers, page_bytes, data[_LABEL_AT:label_end]), offset, count)
+    if not (family.is_sound and 0 < count <= MAX_SEGMENT_BLOCKS) or len(data) < segment.header_bytes:
         return None
     fixed = data[: label_end + _CRC.size]
     entries = np.frombuffer(data, _ENTRY, count, len(fixed))

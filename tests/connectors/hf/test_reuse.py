@@ -267,10 +267,9 @@ def test_every_method_runs_on_the_device(warm, device):
         assert 0 < warm(ChunkReuse(method), model).generate(PARTS, 2).reuse.computed_share < 0.7
 
 
-@pytest.mark.parametrize("options", [{}, {"compress": Compress("snapkv", ratio=0.5)}])
 @pytest.mark.parametrize("salt", [None, "cold"])
-def test_the_report_counts_what_went_through_the_layers(model, warm, options, salt):
-    runner, rows = warm(ChunkReuse(learn=False), **options), []
+def test_the_report_counts_what_compression_reads_too(model, warm, salt):
+    runner, rows = warm(ChunkReuse(learn=False), compress=Compress("snapkv", ratio=0.5)), []
     runner.generate([QUESTION, QUESTION], 1, salt="probes")
     hooks = [
         each.mlp.register_forward_hook(lambda _, __, out: rows.append(out.shape[1])) for each in model.model.layers

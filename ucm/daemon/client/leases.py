@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ucm.arrays import Int64s, Keys
+from ucm.arrays import Int64s, Keys, leading
 from ucm.daemon.client.contact import FAULTS, Connection
 from ucm.daemon.messages import int64s, require
 from ucm.daemon.v1 import fast_path_pb2 as fast
@@ -62,6 +62,7 @@ class StreamedLease(Lease):
         self._layers = layers
         self._ready_layers = layers.start
         self._is_broken = False
+        self._has_arrived = np.zeros((layers.stop, self.count), np.bool_)
 
     def steps(self, receiver: Receiver, layers: range, readers: Executor) -> Iterator[Step]:
         for layer in layers:
@@ -80,7 +81,10 @@ class StreamedLease(Lease):
                 if reply.positions:
                     self._receive_cells(receiver, reply)
                 else:
-                    receiver.cut(reply.intact_blocks)
+                    # Only cells have a checksum, so a frame's word alone is never enough for a hit.
+                    require(self._ready_layers < reply.ready_layers <= self._layers.stop, "a frame is out of order")
+                    arrived = self._has_arrived[self._ready_layers : reply.ready_layers].all(axis=0)
+                    receiver.cut(min(reply.intact_blocks, leading(arrived)))
                     self._ready_layers = reply.ready_layers
         except FAULTS:
             self._is_broken = True
@@ -105,6 +109,7 @@ class StreamedLease(Lease):
             positions,
             Cells(cells, cell_check(self._family, self._tags.layers(layers).blocks(positions)), buffer),
         )
+        self._has_arrived[layers.start : layers.stop, positions] = True
 
 
 class Prefetch(Lease):

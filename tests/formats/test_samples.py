@@ -1,0 +1,51 @@
+"""What a release stored opens whole in every later one."""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import ucm
+from tests.formats import samples
+from tests.support.drafts import knows
+from ucm.speculation import PMRTree
+
+MOST_ERROR = {None: 0, "fp8": 0.07, "int8": 0.01, "kivi4": 0.08, "kivi2": 0.35}
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("v*.tar.gz")), ids=lambda path: path.name)
+def home(request, tmp_path_factory):
+    shutil.unpack_archive(request.param, home := tmp_path_factory.mktemp("f"))
+    return home
+
+
+def assert_loads(store, spec):
+    expected = torch.stack(samples.pages_of(spec))
+    pages = torch.zeros_like(expected)
+    assert store.attach(spec, list(pages)).load(samples.keys_of(spec), range(samples.BLOCKS)).wait() == samples.BLOCKS
+    assert (pages - expected).abs().max() <= MOST_ERROR[spec.codec]
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_blocks_and_records(home, has_index):
+    if not has_index:
+        (home / "store/ucm-index.mdb").unlink()
+    with ucm.open(disk_path=home / "store", disk_size=samples.DISK_SIZE) as store:
+        for spec in samples.SPECS.values():
+            assert_loads(store, spec)
+        name, value = samples.RECORD
+        assert store.records(samples.SPECS["plain"]).get(hashlib.sha256(name).digest()) == value
+        assert store.check() == store.stats().counters["damaged_blocks"] == 0
+
+
+def test_a_tenants_blocks(home):
+    with samples.daemon_on(home) as daemon, ucm.connect(daemon.address, token=samples.TOKEN) as store:
+        assert_loads(store, samples.SPECS["split"])
+
+
+def test_the_draft_index(home):
+    tree = PMRTree(path=home / "drafts", tokenizer="words")
+    assert tree.documents(salt="salt") == {"notes": len(samples.DOCUMENT)}
+    assert knows(tree, samples.DOCUMENT, "salt") and knows(tree, samples.RESPONSE, "salt")
