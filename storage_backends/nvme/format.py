@@ -133,16 +133,18 @@ def decode_header(data: bytes, store_id: bytes, generation: int, offset: int) ->
         return None
     fixed = data[: label_end + _CRC.size]
     entries = np.frombuffer(data, _ENTRY, count, len(fixed))
-    erased = ~entries.view(np.uint8).reshape(count, -1).any(axis=1)
-    live = (entries["crc"] == _entry_crcs(entries, fixed)) & ~erased
-    damaged_blocks = count - int((live | erased).sum())
-    return Header(segment, entries["key"].copy(), entries["parent"].copy(), live, damaged_blocks)
+    live, damaged_blocks = entries["crc"] == _entry_crcs(entries, fixed), 0
+    if np.count_nonzero(live) < count or np.count_nonzero(entries["crc"]) < count:
+        erased = ~entries.view(np.uint8).reshape(count, -1).any(axis=1)
+        live &= ~erased
+        damaged_blocks = count - int((live | erased).sum())
+    return Header(segment, entries["key"], entries["parent"], live, damaged_blocks)
 
 
 def _entry_crcs(entries: np.ndarray, fixed: bytes) -> np.ndarray:
     # With the header's own CRC mixed in, an entry left over from an earlier use of the sector fails.
     crcs = np.empty(len(entries), np.uint32)
-    covered = np.concatenate([entries["key"], entries["parent"]], axis=1)
+    covered = entries.view(np.uint8).reshape(-1, ENTRY_BYTES)[:, : -_CRC.size].copy()
     _native.crc32c_rows(covered, ENTRY_BYTES - _CRC.size, crcs)
     return crcs ^ np.frombuffer(fixed[-_CRC.size :], np.uint32)
 
@@ -152,4 +154,4 @@ def with_crc(data: bytes) -> bytes:
 
 
 def is_sealed(data: bytes, start: int, end: int) -> bool:
-    return data[start : end + _CRC.size] == with_crc(data[start:end])
+    return data[end : end + _CRC.size] == _CRC.pack(_native.crc32c(memoryview(data)[start:end]))

@@ -36,12 +36,12 @@ class SegmentIndex:
             return 0
 
     def records(self, prefix: bytes) -> dict[int, bytes]:
-        """One region's headers, by offset."""
+        """One region's headers, by offset. Each has its checksum behind it."""
         parts = self._ask(b"read", prefix)
         offsets = (int.from_bytes(key[PREFIX_BYTES:], "big") for key in parts[::2])
         pairs = zip(offsets, parts[1::2], strict=True)
         # Zeros are a valid entry, so a header's own checksums would miss a zeroed page of the file.
-        return {offset: value[:-CRC_BYTES] for offset, value in pairs if is_sealed(value, 0, len(value) - CRC_BYTES)}
+        return {offset: value for offset, value in pairs if is_sealed(value, 0, len(value) - CRC_BYTES)}
 
     def put(self, prefix: bytes, offset: int, header: bytes) -> None:
         """An empty header deletes the record."""
@@ -54,6 +54,10 @@ class SegmentIndex:
     def prefixes(self) -> set[bytes]:
         """Of all regions that have a record."""
         return set(self._ask(b"prefixes"))
+
+    def listed_bytes(self) -> int:
+        """Of all headers, or up to a few times as much."""
+        return min(self.file_bytes, sum(map(int, self._ask(b"size"))))
 
     def commit(self, limit_bytes: int) -> None:
         changes, self._changes = self._changes, {}
@@ -102,7 +106,7 @@ class _Helper:
                 start_new_session=True,
             )
             ours.settimeout(_REPLY_TIMEOUT_S)
-            self.stream = ours.makefile("rwb")
+            self.stream = ours.makefile("rwb", index_process.BUFFER_BYTES)
             self._descriptor = ours.fileno()
             forking.keep_from_children(self._descriptor)
 

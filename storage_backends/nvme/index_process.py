@@ -12,29 +12,28 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-MAX_MESSAGE_BYTES = 1 << 30
+MAX_PART_BYTES = 1 << 20  # above any header
+BUFFER_BYTES = 1 << 18
 PREFIX_BYTES = 12  # a key is a region's prefix, then a segment's offset
 
 _LENGTH = struct.Struct("<I")
 
 
 def send(stream: io.BufferedIOBase, parts: Sequence[bytes]) -> None:
-    body = b"".join(_LENGTH.pack(len(part)) + part for part in parts)
-    stream.write(_LENGTH.pack(len(body)) + body)
+    stream.write(_LENGTH.pack(len(parts)))
+    for part in parts:
+        stream.write(_LENGTH.pack(len(part)))
+        stream.write(part)
     stream.flush()
 
 
 def receive(stream: io.BufferedIOBase) -> list[bytes]:
-    head = stream.read(_LENGTH.size)
-    length = int.from_bytes(head, "little")
-    if len(head) < _LENGTH.size or length > MAX_MESSAGE_BYTES or len(body := stream.read(length)) < length:
-        raise EOFError("the other process went away")
-    parts, at = [], 0
-    while at < length:
-        start = at + _LENGTH.size
-        at = start + int.from_bytes(body[at:start], "little")
-        parts.append(body[start:at])
-    return parts
+    def take(length: int) -> bytes:
+        if length > MAX_PART_BYTES or len(data := stream.read(length)) < length:
+            raise EOFError("the other process went away")
+        return data
+
+    return [take(*_LENGTH.unpack(take(_LENGTH.size))) for _ in range(*_LENGTH.unpack(take(_LENGTH.size)))]
 
 
 def _keys_from(cursor: Any, start: bytes) -> Iterator[bytes]:
@@ -63,6 +62,11 @@ def _prefixes(environment: Any) -> list[bytes]:
         return list({key[:PREFIX_BYTES] for key in _keys_from(transaction.cursor(), b"")})
 
 
+def _size(environment: Any) -> list[bytes]:
+    counts = environment.stat()
+    return [b"%d" % ((counts["leaf_pages"] + counts["overflow_pages"]) * counts["psize"])]
+
+
 def _write(environment: Any, limit_bytes: bytes, *changes: bytes) -> list[bytes]:
     """Applies (key, value) pairs. An empty value deletes all keys that start so."""
     environment.set_mapsize(int(limit_bytes))
@@ -84,8 +88,8 @@ def _serve(path: str, lmdb_folder: str) -> None:
     fcntl.flock(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
     # No syncing: a record that is lost or torn is read from its region again.
     environment = lmdb.open(path, subdir=False, lock=False, sync=False, map_size=1 << 40)
-    operations: dict[bytes, Any] = {b"read": _read, b"prefixes": _prefixes, b"write": _write}
-    with open(0, "rb") as requests, open(1, "wb") as replies:
+    operations: dict[bytes, Any] = {b"read": _read, b"prefixes": _prefixes, b"size": _size, b"write": _write}
+    with open(0, "rb") as requests, open(1, "wb", BUFFER_BYTES) as replies:
         while True:
             operation, *arguments = receive(requests)
             send(replies, operations[operation](environment, *arguments))

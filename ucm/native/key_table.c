@@ -4,6 +4,8 @@
 
 #include "native.h"
 
+#define AHEAD_KEYS 8
+
 /* Keys are mostly digests, but nothing forces a caller's to be. So every word counts, under a secret seed. */
 static inline size_t home_slot(const KeyTable *table, const Key *key) {
     uint64_t hash = table->seed;
@@ -22,14 +24,24 @@ static inline size_t slot_of(const KeyTable *table, const Key *key) {
     return slot;
 }
 
+/* A large table is in no cache. So a later key's slot is asked for early, and the key that it names after that. */
+static inline void look_ahead(const KeyTable *table, const Key *wanted, size_t left) {
+    if (left > 2 * AHEAD_KEYS) __builtin_prefetch(&table->slots[home_slot(table, wanted + 2 * AHEAD_KEYS)]);
+    if (left > AHEAD_KEYS) __builtin_prefetch(&table->keys[table->slots[home_slot(table, wanted + AHEAD_KEYS)]]);
+}
+
 void key_table_find(const KeyTable *table, const Key *wanted, size_t count, int32_t *rows) {
-    for (size_t i = 0; i < count; i++) rows[i] = table->slots[slot_of(table, &wanted[i])];
+    for (size_t i = 0; i < count; i++) {
+        look_ahead(table, wanted + i, count - i);
+        rows[i] = table->slots[slot_of(table, &wanted[i])];
+    }
 }
 
 /* Gives each new key the next spare row, and returns how many of those it used. */
 size_t key_table_intern(KeyTable *table, const Key *wanted, size_t count, const int32_t *spare, int32_t *rows) {
     size_t used = 0;
     for (size_t i = 0; i < count; i++) {
+        look_ahead(table, wanted + i, count - i);
         size_t slot = slot_of(table, &wanted[i]);
         if (!table->slots[slot]) {
             table->slots[slot] = spare[used++];

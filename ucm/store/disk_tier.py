@@ -7,10 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ucm.arrays import NO_ROW, Int64s, Mask, Rows, grown
+from ucm.arrays import NO_ROW, Int64s, Keys, Mask, Rows, grown
 from ucm.metrics import Counters
+from ucm.storage_backends.family import Family
 from ucm.storage_backends.nvme.drive import Drive
-from ucm.storage_backends.nvme.format import SECTOR_BYTES, Header, Segment, block_tags, cell_bytes, stored_block_bytes
+from ucm.storage_backends.nvme.format import (
+    ENTRY_BYTES,
+    SECTOR_BYTES,
+    Header,
+    Segment,
+    block_tags,
+    cell_bytes,
+    stored_block_bytes,
+)
 from ucm.storage_backends.nvme.read import MAX_GAP_BYTES, MAX_SPAN_BYTES, Run
 from ucm.storage_backends.nvme.region import Region
 from ucm.store.evictor import Evictor
@@ -18,6 +27,7 @@ from ucm.store.index import DISK, BlockIndex
 
 # A block's place. With its family, that is enough to work out its segment, so segments need no objects.
 _PLACE = np.dtype([("ledger", "i4"), ("member", "i4"), ("sector", "u4"), ("slot", "u2"), ("count", "u2")])
+_REPLAYED_TOGETHER = 64  # segments; more would not fit in the cache
 
 
 @dataclass(eq=False)
@@ -73,10 +83,12 @@ class DiskTier:
         return self._places.nbytes + members_bytes + self.evictor.memory_bytes
 
     def recover(self) -> None:
+        self._index.reserve(sum(drive.index.listed_bytes() for drive in self.drives) // ENTRY_BYTES)
         for drive in self.drives:
             for region, headers in drive.recover():
-                for header in headers:
-                    self._replay(self.open_segment(drive, region, header.segment), header)
+                for _, alike in itertools.groupby(headers, lambda header: header.segment.family):
+                    while some := list(itertools.islice(alike, _REPLAYED_TOGETHER)):
+                        self._replay([(self.open_segment(drive, region, each.segment), each) for each in some])
             self._counters.add("damaged_blocks", drive.lost_blocks)
         for region in sorted(self.ledgers, key=lambda region: region.generation):
             self.evictor.touch(self.ledgers[region].live_rows())  # older writes count as older uses
@@ -91,20 +103,7 @@ class DiskTier:
 
     def fill(self, placed: Placed, rows: Rows, wanted: Mask) -> None:
         """Enters the wanted slots of a written segment. A block that is on disk already moves here."""
-        slots, rows = np.flatnonzero(wanted), rows[wanted]
-        moved = self.has(rows)
-        self._vacate(rows[moved])
-        ledger, segment, first_member = placed
-        places = np.empty(len(rows), _PLACE)
-        places["ledger"], places["member"], places["slot"] = ledger.number, first_member + slots, slots
-        places["sector"], places["count"] = segment.offset // SECTOR_BYTES, segment.count
-        self._places[rows] = places
-        np.frombuffer(ledger.members, np.int32)[first_member + slots] = rows
-        ledger.live_bytes += len(rows) * stored_block_bytes(segment.family)
-        self.blocks += len(rows)
-        new = rows[~moved]
-        self._index.enter(new, DISK)
-        self.evictor.add(new)
+        self._enter(placed.ledger, placed.segment.family, rows[wanted], _places_of([placed])[wanted])
 
     def header_of(self, placed: Placed, rows: Rows) -> Header:
         keys = self._index.keys
@@ -169,18 +168,43 @@ class DiskTier:
         del self.ledgers[ledger.region], self._by_number[ledger.number]
         self.outdated = {placed for placed in self.outdated if placed.ledger is not ledger}
 
-    def _replay(self, placed: Placed, header: Header) -> None:
-        rows = np.zeros(header.segment.count, np.int32)
-        rows[header.live] = live = self._index.pin_keys(header.keys[header.live])
-        parent_keys = header.parents[header.live]
-        parents, named = np.zeros_like(live), parent_keys.any(axis=1)
-        parents[named] = self._index.pin_keys(parent_keys[named])
-        self._index.describe(live, parents, header.segment.family)
-        self.fill(placed, rows, header.live)  # of two copies, left by a crash, the later one wins
-        placed.ledger.has_erasures |= not header.live.all()
-        if header.damaged_blocks:
-            self.outdated.add(placed)
-        self._index.unpin(np.concatenate([live, parents[named]]))
+    def _enter(self, ledger: Ledger, family: Family, rows: Rows, places: np.ndarray) -> None:
+        moved = self.has(rows)
+        self._vacate(rows[moved])
+        self._places[rows] = places
+        np.frombuffer(ledger.members, np.int32)[places["member"]] = rows
+        ledger.live_bytes += len(rows) * stored_block_bytes(family)
+        self.blocks += len(rows)
+        new = rows[~moved]
+        self._index.enter(new, DISK)
+        self.evictor.add(new)
+
+    def _replay(self, found: list[tuple[Placed, Header]]) -> None:
+        """Segments of one family in a row. Together they cost hardly more calls than one does."""
+        index, (ledger, first_segment, _) = self._index, found[0][0]
+        live, keys, parent_keys = (
+            np.concatenate([getattr(header, name) for _, header in found]) for name in ("live", "keys", "parents")
+        )
+        places = _places_of([placed for placed, _ in found])
+        if not live.all():
+            ledger.has_erasures = True
+            keys, parent_keys, places = keys[live], parent_keys[live], places[live]
+        rows = index.pin_keys(keys)
+        if len(found) > 1 and (index.pins[rows] > 1).any():
+            # A crash left two copies. One segment at a time, the later one wins.
+            for each in found:
+                self._replay([each])
+            index.unpin(rows)
+            return
+        parents = np.roll(rows, 1)  # as a rule, so most need no search
+        others = np.flatnonzero(_differ(parent_keys, np.roll(keys, 1, axis=0)))
+        named = others[parent_keys[others].any(axis=1)]
+        parents[others] = NO_ROW
+        parents[named] = index.pin_keys(parent_keys[named])
+        index.describe(rows, parents, first_segment.family, may_circle=True)
+        self._enter(ledger, first_segment.family, rows, places)
+        self.outdated.update(placed for placed, header in found if header.damaged_blocks)
+        index.unpin(np.concatenate([rows, parents[named]]))
 
     def _vacate(self, rows: Rows) -> None:
         for placed, chosen in self._by_segment(rows):
@@ -208,6 +232,21 @@ class DiskTier:
 
     def _grow(self, row_count: int) -> None:
         self._places = grown(self._places, row_count)
+
+
+def _places_of(segments: list[Placed]) -> np.ndarray:
+    """Of every slot."""
+    firsts = [(ledger.number, member, each.offset // SECTOR_BYTES, 0, each.count) for ledger, each, member in segments]
+    counts = [placed.segment.count for placed in segments]
+    places = np.repeat(np.array(firsts, _PLACE).view(f"V{_PLACE.itemsize}"), counts).view(_PLACE)
+    places["slot"] = slots = np.arange(len(places)) - np.repeat(np.cumsum(counts) - counts, counts)
+    places["member"] += slots
+    return places
+
+
+def _differ(keys: Keys, others: Keys) -> Mask:
+    differ: Mask = (keys != others).view(np.uint32)[:, 0] != 0  # a key's four answers as one word
+    return differ
 
 
 def _split(breaks: Mask) -> list[slice]:

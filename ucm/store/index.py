@@ -51,6 +51,11 @@ class BlockIndex:
         _native.find_keys(self._slots, self.keys, self._seed, keys, rows)
         return rows
 
+    def reserve(self, count: int) -> None:
+        """Room for this many more rows, so that the columns are not copied again and again."""
+        if self._free_count < count:
+            self._grow(len(self.keys) + count)
+
     def pin_keys(self, keys: Keys) -> Rows:
         """Pins the keys' rows, and makes those that do not exist."""
         if self._free_count < len(keys):
@@ -68,13 +73,14 @@ class BlockIndex:
         add_at(self.pins, rows, -1)
         self._free_unused(rows)
 
-    def describe(self, rows: Rows, parents: Rows, family: Family) -> None:
-        """Says what distinct blocks are, just before they enter their first tier."""
+    def describe(self, rows: Rows, parents: Rows, family: Family, may_circle: bool = False) -> None:
+        """Says what distinct blocks are, just before they enter their first tier. One chain cannot circle by itself."""
         new = self.tiers[rows] == 0
         if not new.any():
             return
         rows, parents = rows[new], parents[new]
-        rejoined = rows[self.children[rows] > 0]
+        # In every circle, some block's parent has the higher row.
+        rejoined = rows[(self.children[rows] > 0) | (may_circle and parents >= rows)]
         self.family_ids[rows] = self._id_of(family)
         self.parents[rows] = parents
         add_at(self.children, parents, 1)

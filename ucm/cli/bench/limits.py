@@ -104,7 +104,9 @@ class RawFiles:
         _fill_randomly(self._buffer)
 
     def writes(self) -> list[Callable[[], float]]:
-        return [functools.partial(self._write, *shape) for shape in _IO_SHAPES]
+        """Into a new file, and over an old one."""
+        new = [functools.partial(self._write, *shape) for shape in _IO_SHAPES]
+        return [*new, functools.partial(self._transfer, os.pwritev, *_IO_SHAPES[0])]
 
     def reads(self) -> list[Callable[[], float]]:
         """Of the files that the last write left."""

@@ -10,9 +10,9 @@ from ucm.cli.bench.figures import expect, seconds_of
 from ucm.sizes import KIB, MIB, format_size
 
 BLOCK_SIZES_BYTES = (2 * MIB, 128 * KIB)
+CALL_BYTES = 128 * MIB
 
 _LAYERS = 32
-_CALL_BYTES = 128 * MIB
 _SMALL_CALLS = 200
 _HEADS = {2 * MIB: (8, 128), 128 * KIB: (1, 64)}  # kv_heads and head_dim, in bf16 with 16 tokens a block
 
@@ -25,7 +25,7 @@ class Workload:
         blocks = len(memory) // block_bytes
         self._pages = list(memory.view(torch.bfloat16).view(_LAYERS, blocks, *self.spec.page_shape()))
         self._ids = np.random.default_rng(0).permutation(blocks)
-        step = _CALL_BYTES // block_bytes
+        step = CALL_BYTES // block_bytes
         self._calls = [slice(start, start + step) for start in range(0, blocks, step)]
         self._keys = self.spec.keys(range(blocks * self.spec.block_tokens))
 
@@ -36,6 +36,11 @@ class Workload:
         for call in self._calls:
             keys, parent = self._keys[call], self._keys[call.start - 1] if call.start else None
             expect(self._kv.save(keys, self._ids[call], parent=parent).wait() == len(keys), "a save fell short")
+
+    def save_anew_s(self, store: ucm.Store) -> float:
+        """Under keys that the store has not seen, and until all is durable."""
+        self._keys = self.spec.keys(range(len(self._keys) * self.spec.block_tokens), self._keys[0])
+        return seconds_of(self.save) + seconds_of(store.flush)
 
     def load(self) -> None:
         for call in self._calls:
