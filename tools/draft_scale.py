@@ -18,7 +18,7 @@ _CACHE_BYTES = 64 << 20
 
 
 class Timed:
-    """A step is taking in the accepted tokens and making the next draft."""
+    """In processor time. A step is taking in the accepted tokens and making the next draft."""
 
     def __init__(self, contender: Contender) -> None:
         self.begin, self.end = contender.begin, contender.end
@@ -26,12 +26,12 @@ class Timed:
         self._contender = contender
 
     def commit(self, tokens: list[int]) -> None:
-        self._started_at = time.perf_counter()
+        self._started_at = time.thread_time()
         self._contender.commit(tokens)
 
     def draft(self) -> Nodes:
         nodes = self._contender.draft()
-        self.steps_ms.append(1e3 * (time.perf_counter() - self._started_at))
+        self.steps_ms.append(1e3 * (time.thread_time() - self._started_at))
         return nodes
 
 

@@ -8,9 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 import ucm
-from tests.support.cli import ucm_json
 from ucm.cli.documents import read_documents
 from ucm.cli.draft import draft
+from ucm.cli.generate import generate
 
 TEXT = "The tide turns at noon.\nBoats leave the harbor soon after, café or no café."
 
@@ -63,11 +63,14 @@ def test_documents_are_added_listed_and_forgotten(notes, monkeypatch):
 
 
 def test_generate_drafts_from_a_document_and_gives_the_same_answer(tmp_path):
-    arguments = ["generate", "Name the planets.", "--max-new-tokens", 24, "--draft"]
-    first = ucm_json(*arguments, "chain,path=none")
+    def generated(setting):
+        arguments = ["Name the planets.", "--max-new-tokens=16", "--host-size=32MiB", "--json", "--draft", setting]
+        return json.loads(CliRunner().invoke(generate, arguments, catch_exceptions=False).stdout)
+
+    first = generated("chain,path=none")
     (answer := tmp_path / "answer.txt").write_text(first["text"])
     ucm_draft("add", answer)
 
-    second = ucm_json(*arguments)
+    second = generated("tree,adaptive=false")
 
     assert second["tokens"] == first["tokens"] and second["draft"]["passes"] < first["draft"]["passes"] / 2
