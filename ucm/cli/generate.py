@@ -62,7 +62,8 @@ _MAX_TEXT_BYTES = 16 * MIB
     flag_value="tree",
     metavar="[SETTING]",
     help="Decode faster by drafting from the prompt, earlier answers and the documents of `ucm draft add`: tree or "
-    "chain with any NAME=VALUE, such as tree,max_tokens=16. Answers are kept in ~/.cache/ucm/drafts.",
+    "chain with any NAME=VALUE, such as tree,max_tokens=16. With no SETTING, give it after PROMPT. Answers are "
+    "kept in ~/.cache/ucm/drafts.",
 )
 @connect_flag
 @json_flag
