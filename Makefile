@@ -6,13 +6,20 @@ ENGINES = build/engines
 ENGINE_PIP = install --quiet --disable-pip-version-check --no-compile
 ENGINE_TESTS = env -u PYTHONDONTWRITEBYTECODE # or every server would compile its engine anew
 
-.PHONY: demo test test-engines test-vllm test-vllm-0.32 test-sglang lint bench bench-vllm
+.PHONY: demo test test-engines test-vllm test-vllm-0.32 test-sglang lint faults bench bench-vllm bench-peers
 
 demo: $(VENV)/.ucm
 	$(VENV)/bin/ucm demo
 
 bench: $(VENV)/.ucm
 	$(VENV)/bin/ucm bench
+
+bench-peers: $(VENV)/.ucm
+	$(VENV)/bin/python tools/compare
+
+faults: $(VENV)/.ucm $(VENV)/.test
+	$(VENV)/bin/python -m tests.simulation
+	FUZZ_FACTOR=20 $(VENV)/bin/pytest --timeout=0 tests/fuzz
 
 bench-vllm: $(ENGINES)/vllm/.ucm
 	$(ENGINE_TESTS) PYTHONPATH="$(CURDIR)" $(ENGINES)/vllm/bin/python tools/vllm_figures.py $(CASES)

@@ -54,11 +54,14 @@ def never_sync(patch):
 
 def trust_an_old_index(patch):
     patch.setattr(Drive, "distrust_index", lambda *_: None)
+    patch.setitem(run._CALL_WEIGHTS, "delete", 15)
+    patch.setattr(run, "_RESTART_CHANCE", 0.02)
 
 
 def forget_to_unpin(patch):
     patch.setattr(Tiers, "unpin", lambda *_: None)
     patch.setattr(run, "_UNPIN_S", 0.1)
+    patch.setattr(run, "_RESTART_CHANCE", 0.1)
 
 
 def ignore_the_end_of_a_lease(patch):
@@ -75,7 +78,7 @@ def leave_the_gate_open(patch):
         (skip_checksums, ["torn write", "flipped bit"], "wrong byte"),
         (leave_cells_untagged, ["lost write", "misplaced write"], "wrong byte"),
         (never_sync, ["power loss"], "flushed block is lost"),
-        (trust_an_old_index, CRASHES, "deleted block came back"),
+        (trust_an_old_index, ["restart"], "deleted block came back"),
         (forget_to_unpin, ["restart"], "leaked pin"),
         (ignore_the_end_of_a_lease, ["expired lease"], "wrong byte"),
         (leave_the_gate_open, ["stalled reader"], "after their transfer had ended"),
