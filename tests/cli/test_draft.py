@@ -8,9 +8,11 @@ import pytest
 from click.testing import CliRunner
 
 import ucm
+from tests.support.models import SMOL, tiny_model
 from ucm.cli.documents import read_documents
 from ucm.cli.draft import draft
 from ucm.cli.generate import generate
+from ucm.cli.models import load_tokenizer
 
 TEXT = "The tide turns at noon.\nBoats leave the harbor soon after, café or no café."
 
@@ -62,15 +64,16 @@ def test_documents_are_added_listed_and_forgotten(notes, monkeypatch):
     assert ucm_draft("list", "--salt", "a") == {}
 
 
-def test_generate_drafts_from_a_document_and_gives_the_same_answer(tmp_path):
-    def generated(setting):
-        arguments = ["Name the planets.", "--max-new-tokens=16", "--host-size=32MiB", "--json", "--draft", setting]
-        return json.loads(CliRunner().invoke(generate, arguments, catch_exceptions=False).stdout)
+def test_generate_keeps_its_answers_beside_the_documents_and_drafts_from_them(notes, tmp_path):
+    tiny_model(vocab_size=49152, hidden_size=16).save_pretrained(model := tmp_path / "model")
+    load_tokenizer(SMOL).save_pretrained(model)
+    ucm_draft("add", notes, "--model", model)
+    arguments = ["Hello.", f"--model={model}", "--max-new-tokens=24", "--host-size=32MiB", "--json", "--draft"]
 
-    first = generated("chain,path=none")
-    (answer := tmp_path / "answer.txt").write_text(first["text"])
-    ucm_draft("add", answer)
-
-    second = generated("tree,adaptive=false")
+    first, second = (
+        json.loads(CliRunner().invoke(generate, arguments + setting, catch_exceptions=False).stdout)
+        for setting in ([], ["chain,adaptive=false"])
+    )
 
     assert second["tokens"] == first["tokens"] and second["draft"]["passes"] < first["draft"]["passes"] / 2
+    assert len(list((tmp_path / "cache" / "ucm" / "drafts").iterdir())) == 1
