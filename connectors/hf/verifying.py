@@ -50,15 +50,15 @@ class PackedVerifier:
         self._cache = cache
         self._layers = cache._buffer_layers
         self._device = self._layers[0].device
+        self._has_windows = any(layer.window_tokens for layer in traits)
         self._starts = paddings
         self._cleared = cache.get_seq_length()
         self._ends = [self._cleared] * len(paddings)  # the column behind each row's kept KV
 
     def run(self, rows: list[int], last_tokens: list[int], drafts: list[Draft]) -> torch.Tensor:
-        if len(self._ends) == 1 and not drafts[0]:  # the model's own attention costs less Python
-            self._cache._set_length(self._ends[0])
-            return self._model.forward([last_tokens], self._cache)
         self._make_room(max(self._ends[row] + 1 + len(draft) for row, draft in zip(rows, drafts, strict=True)))
+        if len(rows) == len(self._ends) and not any(drafts) and (len(set(self._ends)) == 1 or not self._has_windows):
+            return self._run_plainly(last_tokens)
         tokens: list[int] = []
         positions, places = [], []
         self._drafted: list[tuple[int, slice, torch.Tensor, torch.Tensor]] = []
@@ -85,6 +85,22 @@ class PackedVerifier:
             columns = start + self._tensor(path)
             for layer in self._layers:
                 layer.buffer[row, :, start : self._ends[row]] = layer.buffer[row].index_select(1, columns)
+
+    def _run_plainly(self, last_tokens: list[int]) -> torch.Tensor:
+        """The model's own attention costs less Python. It puts all new KV in one column, and windows end there."""
+        column, mask, positions = max(self._ends), None, None
+        behind = [row for row, end in enumerate(self._ends) if end < column]
+        if behind or any(self._starts):
+            starts, ends = self._tensor(self._starts)[:, None], self._tensor(self._ends)[:, None]
+            columns = torch.arange(column + 1, device=self._device)
+            mask, positions = ((columns >= starts) & (columns < ends) | (columns == column)).long(), ends - starts
+        self._cache._set_length(column)
+        logits = self._model.forward([[token] for token in last_tokens], self._cache, mask, positions)
+        if behind:
+            rows, own_columns = self._tensor(behind), self._tensor([self._ends[row] for row in behind])
+            for layer in self._layers:
+                layer.buffer[rows, :, own_columns] = layer.buffer[rows, :, column]
+        return logits
 
     def _make_room(self, end: int) -> None:
         """A row attends to columns that only longer rows have filled, with a weight of zero: they must be no NaN."""

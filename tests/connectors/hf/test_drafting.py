@@ -62,6 +62,15 @@ def test_rows_of_a_batch_go_at_their_own_pace(store, architecture):
         assert result.kv_bytes * (len(prompt) + 49) == later.kv_bytes * (len(prompt) + 39)
 
 
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_rows_of_unequal_progress_go_on_with_no_drafts(store, architecture):
+    model, prompts = tiny_model(architecture), [tokens(20), tokens(9, 1)]
+    answers = [plain_greedy(model, prompt, 40) for prompt in prompts]
+    (tree := PMRTree(adaptive=False)).add({"start": prompts[0] + answers[0][:12]})
+    results = Runner(model, store, draft=tree).generate_batch(prompts, 40)
+    assert [result.tokens for result in results] == answers and results[0].draft.accepted_tokens >= 11
+
+
 @pytest.mark.parametrize("rows", [1, 2])
 def test_a_long_answer_outgrows_its_buffers(store, rows):
     model, prompts = tiny_model(), [tokens(9 + row, row) for row in range(rows)]
