@@ -12,7 +12,6 @@ import ucm
 from ucm.connectors.hf import Runner
 from ucm.speculation import PMRTree
 
-# With no drafts, a batch still runs the verifier's attention, and not the model's own over padded rows.
 CONTROLS = {"no-budget": {"adaptive": False}, "no-drafts": {"max_tokens": 0}}
 
 _LEAST_PROMPTS = 8  # small batches are run several times
