@@ -40,7 +40,7 @@ def attend(queries: torch.Tensor, rows: torch.Tensor, scale: float, mask: torch.
         output = scaled_dot_product_attention(grouped, keys[None], values[None], scale=scale)
     else:  # not enable_gqa: with a mask, that takes a GPU's slowest kernel
         keys, values = (each[:, None].expand(-1, query_heads // heads, -1, -1) for each in (keys, values))
-        output = scaled_dot_product_attention(queries.unflatten(0, (heads, -1)), keys, values, mask, scale=scale)
+        output = scaled_dot_product_attention(torch.unflatten(queries, 0, (heads, -1)), keys, values, mask, scale=scale)
     return output.reshape(query_heads, count, -1)
 
 

@@ -17,9 +17,9 @@ def share(name: str, value: object, may_be_zero: bool = True) -> float:
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Real)
-        or not 0 <= value <= 1
+        or not 0 <= value <= 1  # type: ignore[operator]
         or not (value or may_be_zero)
-    ):  # type: ignore[operator]
+    ):
         raise InvalidArgumentError(
             f"{name} must be {'from 0 to' if may_be_zero else 'above 0 and at most'} 1, not {value!r}"
         )

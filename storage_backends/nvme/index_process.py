@@ -5,10 +5,10 @@ process and not the engine. A message is a list of byte strings; a request's fir
 """
 
 import fcntl
-import io
 import os
 import struct
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,10 +16,11 @@ MAX_PART_BYTES = 1 << 20  # above any header
 BUFFER_BYTES = 1 << 18
 PREFIX_BYTES = 12  # a key is a region's prefix, then a segment's offset
 
+_READ_AHEAD_BYTES = 1 << 20
 _LENGTH = struct.Struct("<I")
 
 
-def send(stream: io.BufferedIOBase, parts: Sequence[bytes]) -> None:
+def send(stream: Any, parts: Sequence[bytes]) -> None:
     stream.write(_LENGTH.pack(len(parts)))
     for part in parts:
         stream.write(_LENGTH.pack(len(part)))
@@ -27,11 +28,11 @@ def send(stream: io.BufferedIOBase, parts: Sequence[bytes]) -> None:
     stream.flush()
 
 
-def receive(stream: io.BufferedIOBase) -> list[bytes]:
+def receive(stream: Any) -> list[bytes]:
     def take(length: int) -> bytes:
         if length > MAX_PART_BYTES or len(data := stream.read(length)) < length:
             raise EOFError("the other process went away")
-        return data
+        return bytes(data)
 
     return [take(*_LENGTH.unpack(take(_LENGTH.size))) for _ in range(*_LENGTH.unpack(take(_LENGTH.size)))]
 
@@ -80,12 +81,19 @@ def _write(environment: Any, limit_bytes: bytes, *changes: bytes) -> list[bytes]
     return []
 
 
+def _read_ahead(descriptor: int) -> None:
+    """Opening a store reads all of it, and faults would fetch it in small pieces."""
+    for offset in range(0, os.fstat(descriptor).st_size, _READ_AHEAD_BYTES):
+        os.posix_fadvise(descriptor, offset, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
+
+
 def _serve(path: str, lmdb_folder: str) -> None:
     sys.path[:] = [*sys.path, lmdb_folder]
     import lmdb
 
     # The helper of a killed store may still be finishing its last request.
-    fcntl.flock(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+    fcntl.flock(descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+    threading.Thread(target=_read_ahead, args=[descriptor], daemon=True).start()
     # No syncing: a record that is lost or torn is read from its region again.
     environment = lmdb.open(path, subdir=False, lock=False, sync=False, map_size=1 << 40)
     operations: dict[bytes, Any] = {b"read": _read, b"prefixes": _prefixes, b"size": _size, b"write": _write}

@@ -67,8 +67,8 @@ def test_gsa_takes_under_a_sixteenth_of_16_bit_kv():
 def test_both_kernels_give_the_references_logits(tokens, dim):
     keys, queries = random_keys(tokens, dim)
     summaries = SCORERS["gsa"].summarize(keys)
-    expected = gsa.reference_logits(queries, summaries, tokens)
-    torch.testing.assert_close(SCORERS["gsa"].logits(queries, summaries, tokens), expected, atol=0.25, rtol=0)  # 8-bit queries
+    expected = gsa.reference_logits(queries, summaries, tokens)  # the fast path rounds queries to 8 bits
+    torch.testing.assert_close(SCORERS["gsa"].logits(queries, summaries, tokens), expected, atol=0.25, rtol=0)
     on_device = kernel.kernel_logits(queries.to(DEVICE), summaries.to(DEVICE), tokens)
     torch.testing.assert_close(on_device.cpu(), expected, atol=1e-3, rtol=0)
 
@@ -82,7 +82,11 @@ def test_stored_summaries_keep_their_meaning():
         "quest": SCORERS["quest"].logits(queries, torch.cat([scales[:4], stored[:8]])[None, None], 2),
         "mean": SCORERS["mean"].logits(queries, torch.cat([scales[:4], stored[:4]])[None, None], 2),
     }
-    assert {name: round(float(logit), 2) for name, logit in found.items()} == {"gsa": -0.98, "quest": -3.56, "mean": -2.88}
+    assert {name: round(float(logit), 2) for name, logit in found.items()} == {
+        "gsa": -0.98,
+        "quest": -3.56,
+        "mean": -2.88,
+    }
 
 
 def test_the_kernel_compiles_for_a_gpu():

@@ -21,7 +21,7 @@ _MAX_TEXT_BYTES = 16 * MIB
 
 
 @click.command()
-@click.argument("prompt")
+@click.argument("prompt", required=False, metavar="PROMPT")
 @click.option(
     "--context",
     "context_files",
@@ -62,15 +62,14 @@ _MAX_TEXT_BYTES = 16 * MIB
     flag_value="tree",
     metavar="[SETTING]",
     help="Decode faster by drafting from the prompt, earlier answers and the documents of `ucm draft add`: tree or "
-    "chain with any NAME=VALUE, such as tree,max_tokens=16. With no SETTING, give it after PROMPT. Answers are "
-    "kept in ~/.cache/ucm/drafts.",
+    "chain with any NAME=VALUE, such as tree,max_tokens=16. Answers are kept in ~/.cache/ucm/drafts.",
 )
 @connect_flag
 @json_flag
 @setting_flags
 def generate(
     settings: Settings,
-    prompt: str,
+    prompt: str | None,
     context_files: tuple[Path, ...],
     model: str,
     device: str,
@@ -88,6 +87,10 @@ def generate(
 
     With no tier given, the store is 4 GiB in ~/.cache/ucm/store.
     """
+    if prompt is None and draft and draft.partition(",")[0].lower() not in ("tree", "chain"):
+        prompt, draft = draft, "tree"  # a bare --draft stood before it
+    if prompt is None:
+        raise click.UsageError("Missing argument 'PROMPT'.")
     prompt = read_text(Path("/dev/stdin"), _MAX_TEXT_BYTES) if prompt == "-" else prompt
     if not prompt.strip():
         raise click.UsageError("PROMPT is empty")

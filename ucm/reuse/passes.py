@@ -50,6 +50,8 @@ class Repair:
     `positions` are those that go on to the next layer. They only become fewer, and the last is the prompt's.
     """
 
+    positions: torch.Tensor
+
     def __init__(self, stitch: Stitch, lacking: torch.Tensor, moved: torch.Tensor, selection: Selection) -> None:
         self.token_layers = 0
         self._stitch = stitch

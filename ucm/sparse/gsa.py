@@ -48,16 +48,16 @@ class Geometric:
 def reference_logits(queries: torch.Tensor, summaries: torch.Tensor, block_tokens: int) -> torch.Tensor:
     """What the kernels compute."""
     center, directions, coordinates = read(summaries, block_tokens, queries.shape[2])
-    along = (directions.flatten(1, 2) @ queries.mT).unflatten(1, (-1, DIRECTIONS))
+    along = torch.unflatten(directions.flatten(1, 2) @ queries.mT, 1, (-1, DIRECTIONS))
     return queries @ center.mT + (coordinates @ along).logsumexp(2).mT
 
 
 def read(summaries: torch.Tensor, block_tokens: int, key_dim: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """For [heads, blocks]: the mean, the directions [4, key_dim], and the coordinates [block_tokens, 4]."""
     scales, codes = unpack(summaries, 1 + DIRECTIONS)
-    pairs = codes[..., key_dim : 3 * key_dim].unflatten(-1, (2, key_dim))
+    pairs = torch.unflatten(codes[..., key_dim : 3 * key_dim], -1, (2, key_dim))
     directions = torch.stack([pairs >> 4, (pairs & 15) - 8], 3).flatten(2, 3).float()
-    coordinates = codes[..., 3 * key_dim :][..., : DIRECTIONS * block_tokens].unflatten(-1, (DIRECTIONS, -1))
+    coordinates = torch.unflatten(codes[..., 3 * key_dim :][..., : DIRECTIONS * block_tokens], -1, (DIRECTIONS, -1))
     return codes[..., :key_dim] * scales[..., :1], directions, (coordinates * scales[..., 1:, None]).mT
 
 
@@ -74,4 +74,4 @@ def _singular_directions(rest: torch.Tensor, count: int) -> tuple[torch.Tensor, 
     """The top ones, not normalized. The tokens' small Gram matrix gives them faster than an SVD would."""
     _, vectors = torch.linalg.eigh((rest @ rest.mT).nan_to_num_(0, 0, 0))
     tokens = vectors.shape[-1]
-    return (vectors[..., [max(0, tokens - 1 - n) for n in range(count)]].mT @ rest).unbind(2)
+    return torch.unbind(vectors[..., [max(0, tokens - 1 - n) for n in range(count)]].mT @ rest, 2)

@@ -84,7 +84,7 @@ class SparseLayer:
             known = self.summaries[:first_block]
             self.summaries = self._plan.empty_summaries(self.number, self._plan.room((first_block + count) * size))
             self.summaries[:first_block] = known
-        keys = rows[..., : self._traits.key_dim].unflatten(1, (count, size)).transpose(0, 1)
+        keys = torch.unflatten(rows[..., : self._traits.key_dim], 1, (count, size)).transpose(0, 1)
         at_once = self._plan.pass_tokens // size  # bounds the temporaries
         for start in range(0, count, at_once):
             with torch.autocast(rows.device.type, enabled=False):
@@ -108,7 +108,7 @@ class SparseLayer:
         self.settle()
         missing = self.pool.admit(chosen)
         self._stats.chosen_blocks += chosen.size
-        self._stats.pool_hits += chosen.size - (missing.count if missing else 0)
+        self._stats.pool_hits += chosen.size - (missing.pages if missing else 0)
         if missing:
             self._fetch(missing)
         output = self.pool.attend(grouped, chosen, tail_tokens + 1)
@@ -134,8 +134,8 @@ class SparseLayer:
             if load.wait() < len(missing.blocks):
                 self.pool.forget(missing)
             else:
-                self._stats.prefetched_blocks += missing.count
-                self._stats.fetched_bytes += missing.count * self.pool.pages[0].nbytes
+                self._stats.prefetched_blocks += missing.pages
+                self._stats.fetched_bytes += missing.pages * self.pool.pages[0].nbytes
             if (waited_s := time.perf_counter() - started_at) > _LEAST_STALL_S:
                 self._count_stall(waited_s)
 
@@ -154,7 +154,7 @@ class SparseLayer:
         rows[:, blocks * size :] = self.pool.tail
         keys = rows[:, : blocks * size + tail_tokens, : self._traits.key_dim]
         weights = (self._grouped(queries, scale) @ keys.float().mT).softmax(-1).mean(1).float()
-        by_block = weights[:, : blocks * size].unflatten(1, (blocks, size)).sum(2)
+        by_block = torch.unflatten(weights[:, : blocks * size], 1, (blocks, size)).sum(2)
         return 1 - float(by_block.scatter(1, torch.from_numpy(chosen).to(rows.device), 0).sum(1).mean())
 
     def _choose(self, grouped: torch.Tensor, count: int) -> Int64s:
@@ -183,7 +183,7 @@ class SparseLayer:
             reader.copy_held(self.number, missing.blocks, pages)
         else:
             Arrival(reader.load(self.number, missing.blocks, pages), len(missing.blocks)).wait()
-        self._stats.fetched_bytes += missing.count * self.pool.pages[0].nbytes
+        self._stats.fetched_bytes += missing.pages * self.pool.pages[0].nbytes
         self._count_stall(time.perf_counter() - started_at)
 
     def _count_stall(self, seconds: float) -> None:

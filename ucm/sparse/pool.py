@@ -17,7 +17,7 @@ _MOST_NATIVE_THREADS = 4  # the native loop has one; with more than these, torch
 class Missing(NamedTuple):
     blocks: Int64s  # in order
     places: Int64s  # [blocks, heads]: the page that each head goes to, or -1
-    count: int  # of places
+    pages: int  # how many of the places are not -1
 
 
 class Pool:

@@ -69,7 +69,7 @@ class GroupPages:
 def row_pages(rows: "torch.Tensor", block_tokens: int) -> "torch.Tensor":
     """The whole blocks of [kv_heads, tokens, width] as packed pages, with no copy."""
     blocks = rows.shape[1] // block_tokens
-    return rows[:, : blocks * block_tokens].unflatten(1, (blocks, block_tokens)).transpose(0, 1)
+    return rows[:, : blocks * block_tokens].view(len(rows), blocks, block_tokens, rows.shape[2]).transpose(0, 1)
 
 
 def check_pages(spec: KVSpec, pages: Any) -> tuple[list[GroupPages], str]:

@@ -1,5 +1,6 @@
 """Sparse against dense decoding: one layer of a large model, and all of a real one."""
 
+import functools
 import itertools
 import statistics
 import time
@@ -17,6 +18,7 @@ from ucm.sparse import Sparse, SparseStats
 from ucm.sparse.kv import SparseKV
 from ucm.sparse.offload import Offload
 from ucm.sparse.plan import Plan
+from ucm.transfer.pages import row_pages
 
 _HEADS, _QUERY_HEADS, _DIM, _BLOCK_TOKENS = 8, 32, 128, 16  # of Llama 3.1 8B
 _BUDGET_TOKENS = 2048
@@ -58,7 +60,7 @@ def _time_layer(job: Job, tokens: int) -> tuple[float, float]:
         return time.perf_counter() - started_at
 
     with job.open(host_size=2 * rows.nbytes) as store:
-        names, pages = spec.keys(range(tokens)), rows.unflatten(1, (-1, _BLOCK_TOKENS)).transpose(0, 1)
+        names, pages = spec.keys(range(tokens)), row_pages(rows, _BLOCK_TOKENS)
         store.attach(spec, [pages]).save(names, range(len(names))).wait()
         kv = SparseKV(plan, Offload(store, spec, names, rows.device), SparseStats())
         kv.start(tokens - 1)
@@ -92,14 +94,14 @@ def model(job: Job) -> Iterator[Figure]:
         }
         results: dict[str, Any] = {}
 
-        def step_s(name: str) -> float:
+        def step_ms(name: str) -> float:
             times: list[float] = []
             results[name] = runners[name].generate(
                 prompt, _NEW_TOKENS, on_token=lambda _: times.append(time.perf_counter())
             )
-            return statistics.fmean(later - earlier for earlier, later in itertools.pairwise(times))
+            return 1e3 * statistics.fmean(later - earlier for earlier, later in itertools.pairwise(times))
 
-        ms = medians(job.rounds, {name: lambda name=name: 1e3 * step_s(name) for name in runners})  # type: ignore[misc]
+        ms = medians(job.rounds, {name: functools.partial(step_ms, name) for name in runners})
     for name in list(runners)[1:]:
         most = 1 if name == "in host memory" else None
         yield Figure(

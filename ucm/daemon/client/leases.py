@@ -84,7 +84,7 @@ class StreamedLease(Lease):
                     # Only cells have a checksum, so a frame's word alone is never enough for a hit.
                     require(self._ready_layers < reply.ready_layers <= self._layers.stop, "a frame is out of order")
                     arrived = self._has_arrived[self._ready_layers : reply.ready_layers].all(axis=0)
-                    receiver.cut(min(reply.intact_blocks, leading(arrived)))
+                    receiver.cut(min(reply.intact_blocks, leading(np.asarray(arrived))))
                     self._ready_layers = reply.ready_layers
         except FAULTS:
             self._is_broken = True
