@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -63,11 +64,17 @@ def running(rival: Rival, home: Path, folder: Path, **sizes: int) -> Iterator[Ca
         def answer() -> float:
             if not (line := worker.stdout.readline()):
                 raise SystemExit(f"{rival.name} failed; see {log_path}")
+            if rival in RIVALS["disk"]:  # or its idle threads could take cores from the others
+                worker.send_signal(signal.SIGSTOP)
             return float(line)
 
         def ask(verb: str) -> float:
+            worker.send_signal(signal.SIGCONT)
             print(verb, file=worker.stdin, flush=True)
             return answer()
 
-        answer()
-        yield ask
+        try:
+            answer()
+            yield ask
+        finally:
+            worker.send_signal(signal.SIGCONT)
