@@ -68,11 +68,11 @@ def test_generate_keeps_its_answers_beside_the_documents_and_drafts_from_them(no
     tiny_model(vocab_size=49152, hidden_size=16).save_pretrained(model := tmp_path / "model")
     load_tokenizer(SMOL).save_pretrained(model)
     ucm_draft("add", notes, "--model", model)
-    arguments = ["Hello.", f"--model={model}", "--max-new-tokens=24", "--host-size=32MiB", "--json", "--draft"]
+    arguments = [f"--model={model}", "--max-new-tokens=24", "--host-size=32MiB", "--json", "--draft"]
 
     first, second = (
         json.loads(CliRunner().invoke(generate, arguments + setting, catch_exceptions=False).stdout)
-        for setting in ([], ["chain,adaptive=false"])
+        for setting in (["Hello."], ["chain,adaptive=false", "Hello."])
     )
 
     assert second["tokens"] == first["tokens"] and second["draft"]["passes"] < first["draft"]["passes"] / 2
