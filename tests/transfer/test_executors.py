@@ -74,7 +74,7 @@ def test_a_check_passes_only_sound_cells_with_the_right_tag(executor, page_bytes
     assert np.flatnonzero(check.intact).tolist() == [0, 6]
 
 
-@pytest.mark.parametrize("length", [0, 7, 8, 4079, 4080, 4081, 13000])
+@pytest.mark.parametrize("length", [0, 7, 8, 255, 256, 257, 512, 4079, 4080, 4081, 13000])
 def test_the_checksum_is_crc32c(length):
     data, state = np.random.default_rng(length).bytes(length), 0xFFFFFFFF
     for byte in data:

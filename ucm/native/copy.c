@@ -3,15 +3,10 @@
 
 #include "native.h"
 
-#define LINE_BYTES 64
-
 /* A table this large would only push the model's data out of the cache, so its stores go around the cache.
  * That also saves reading each destination line before it is overwritten. */
 #define STREAM_TABLE_BYTES (256 * 1024)
 #define STREAM_RUN_BYTES 256
-
-/* Hardware prefetch starts afresh on each scattered run, so this much of the next one is asked for early. */
-#define PREFETCH_BYTES 512
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -27,8 +22,7 @@ __attribute__((target("avx2"))) static inline void stream_line(uint8_t *to, cons
 
 __attribute__((target("avx2"))) static void stream_run(uint8_t *to, const uint8_t *from, size_t bytes,
                                                        const uint8_t *next) {
-    if (next != from + bytes)
-        for (size_t at = 0; at < PREFETCH_BYTES; at += LINE_BYTES) __builtin_prefetch(next + at);
+    if (next != from + bytes) prefetch_start(next);
     size_t at = -(uintptr_t)to % LINE_BYTES;
     if (at) memcpy(to, from, at);
     for (; at + LINE_BYTES <= bytes; at += LINE_BYTES) stream_line(to + at, from + at);

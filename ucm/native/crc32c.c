@@ -3,8 +3,6 @@
 
 #include "native.h"
 
-#define POLYNOMIAL 0x82F63B78u
-
 /* The instruction takes three cycles and a new one can start in each, so three lanes run side by side.
  * Three lanes of this size cover all but 28 bytes of a cell with a 4 KiB page. */
 #define LANE_BYTES 1360
@@ -62,9 +60,10 @@ WITH_INSTRUCTION static uint32_t add_words(uint64_t state, const uint8_t *data, 
 uint32_t crc32c(const uint8_t *data, size_t bytes) { return crc32c_extend(0, data, bytes); }
 
 uint32_t crc32c_extend(uint32_t crc, const uint8_t *data, size_t bytes) {
-    size_t at = has_instruction ? bytes & ~(size_t)7 : 0;
-    uint32_t state = at ? add_words(~crc, data, at) : ~crc;
-    for (; at < bytes; at++) state = add_byte(state, data[at]);
+    uint32_t state = ~crc;
+    size_t at = crc32c_fold(&state, data, bytes), word_bytes = has_instruction ? (bytes - at) & ~(size_t)7 : 0;
+    if (word_bytes) state = add_words(state, data + at, word_bytes);
+    for (at += word_bytes; at < bytes; at++) state = add_byte(state, data[at]);
     return ~state;
 }
 
@@ -72,9 +71,10 @@ bool crc32c_has_instruction(void) { return has_instruction; }
 
 void crc32c_init(void) {
     has_instruction = DETECT();
+    crc32c_fold_init();
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t state = byte;
-        for (int bit = 0; bit < 8; bit++) state = (state >> 1) ^ (state & 1 ? POLYNOMIAL : 0);
+        for (int bit = 0; bit < 8; bit++) state = crc32c_times_x(state);
         byte_table[byte] = state;
     }
     /* A CRC is linear, so each entry is the XOR of the entries for its bits. */

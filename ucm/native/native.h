@@ -9,11 +9,24 @@
 #error "keys and the disk format are little-endian"
 #endif
 
+#define LINE_BYTES 64
+
+/* Hardware prefetch starts afresh on each scattered run, so the start of the next one is asked for early. */
+static inline void prefetch_start(const uint8_t *run) {
+    for (size_t at = 0; at < 8 * LINE_BYTES; at += LINE_BYTES) __builtin_prefetch(run + at);
+}
+
 /* crc32c.c */
 void crc32c_init(void);
 bool crc32c_has_instruction(void);
 uint32_t crc32c(const uint8_t *data, size_t bytes);
 uint32_t crc32c_extend(uint32_t crc, const uint8_t *data, size_t bytes);
+
+static inline uint32_t crc32c_times_x(uint32_t state) { return (state >> 1) ^ (state & 1 ? 0x82F63B78u : 0); }
+
+/* crc32c_fold.c: adds as many leading bytes to the state as this processor can fold, and returns how many. */
+void crc32c_fold_init(void);
+size_t crc32c_fold(uint32_t *state, const uint8_t *data, size_t bytes);
 
 /* One number for each layer and block, as the sum of two parts. */
 typedef struct {
