@@ -13,7 +13,7 @@ from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import SECTOR_BYTES, Segment, cell_bytes, cell_tags
 from ucm.storage_backends.nvme.region import Region
 
-_PIECE_BYTES = 2 * MIB
+_PIECE_BYTES = 4 * MIB  # each costs 0.2 ms in Python and the kernel
 
 _per_thread = threading.local()
 
@@ -50,5 +50,5 @@ def sealed(buffer: Bytes, pages: Grid, tags: Grid, family: Family) -> Bytes:
 def _buffer(size_bytes: int) -> Mapping:
     buffer: Mapping | None = getattr(_per_thread, "buffer", None)
     if buffer is None or buffer.size_bytes < size_bytes:
-        buffer = _per_thread.buffer = Mapping(round_up(size_bytes, 2 * _PIECE_BYTES))
+        buffer = _per_thread.buffer = Mapping(round_up(size_bytes, _PIECE_BYTES // 16))
     return buffer

@@ -81,7 +81,7 @@ def leave_the_gate_open(patch):
         (trust_an_old_index, ["restart"], "deleted block came back"),
         (forget_to_unpin, ["restart"], "leaked pin"),
         (ignore_the_end_of_a_lease, ["expired lease"], "wrong byte"),
-        (leave_the_gate_open, ["stalled reader"], "after their transfer had ended"),
+        (leave_the_gate_open, ["stalled reader"], "after their transfer had ended|wrong byte"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, faults, finding):

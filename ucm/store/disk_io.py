@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import logging
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -22,12 +23,13 @@ from ucm.storage_backends.nvme.region import Region
 from ucm.storage_backends.nvme.write import pieces, write_piece
 from ucm.store.disk_tier import DiskTier, Ledger, Placed
 from ucm.transfer.table import CopyTable, Runs
-from ucm.workers import Workers
+from ucm.workers import VERY_NICE, Workers
 
 _log = logging.getLogger(__name__)
 
 _THREADS_PER_DRIVE = 4
 _MAX_THREADS = 16
+_INDEX_LAG_S = 1.0  # a commit takes a millisecond, and recovery finds in the regions what the index lacks
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,12 @@ class DiskIO:
     def __init__(self, tier: DiskTier, lock: threading.Condition, counters: Counters) -> None:
         self.tier = tier
         self.progress_at = time.monotonic()
-        self.workers = Workers("write", min(_MAX_THREADS, _THREADS_PER_DRIVE * len(tier.drives)))
+        threads = min(_THREADS_PER_DRIVE, len(os.sched_getaffinity(0))) * len(tier.drives)
+        self.workers = Workers("write", min(_MAX_THREADS, max(2, threads)), VERY_NICE)
         self._lock = lock
         self._counters = counters
         self._read_buffer = HostReadBuffer()
+        self._index_due_at = 0.0
 
     def start_segment(self, drive: Drive, family: Family, keys: Keys, addresses: Int64s) -> SegmentWrite:
         """Starts to write as many of the blocks, from host memory, as the drive's active region holds."""
@@ -102,7 +106,7 @@ class DiskIO:
                     ledger.has_erasures = True
                     tier.outdated.add(placed)
 
-    def update_headers(self) -> None:
+    def update_headers(self, index_may_lag: bool = False) -> None:
         """Erases on disk what the books have dropped. What fails stays outdated, and the first error is raised."""
         with self._lock:
             outdated = list(self.tier.outdated)
@@ -117,8 +121,10 @@ class DiskIO:
                 failure = failure or error
                 with self._lock:
                     self.tier.outdated.add(placed)
-        for drive in self.tier.drives:
-            drive.commit_index()
+        if not index_may_lag or time.monotonic() > self._index_due_at:
+            self._index_due_at = time.monotonic() + _INDEX_LAG_S
+            for drive in self.tier.drives:
+                drive.commit_index()
         if failure:
             raise failure
 

@@ -23,6 +23,7 @@ from ucm.store.index import BlockIndex
 # hot blocks in every region gives up at most a quarter of its space to keep the rewriting bounded.
 _REWRITE_PER_DEAD_SHARE = 3
 _MAX_LIVE_SHARE = 0.8
+_REGIONS_IN_TURNOVER = 4
 
 _ROOM_SHARE = 0.9  # of the free space, for survivors; the rest is for their headers
 _MOVE_BYTES = 16 * MIB
@@ -42,6 +43,16 @@ class Reclaimer:
     def has_free_region(self, drive: Drive, family: Family) -> bool:
         """One more region is always kept free, for the survivors of the next one that is reclaimed."""
         return drive.free_bytes >= drive.region_bytes_for(family) + drive.region_bytes
+
+    def free_region_quickly(self, drive: Drive, family: Family) -> bool:
+        """Frees a region if that takes no moving and no waiting, so writes may be in flight. True if one is free."""
+        while not self.has_free_region(drive, family):
+            with self._lock:
+                ledger = self._choose(drive, math.inf)
+                if not ledger or ledger.live_bytes:
+                    return False
+            self._io.retire(ledger, keep_file=True)
+        return True
 
     def make_room(self, drive: Drive, family: Family) -> bool:
         """Sees that the active region can take a block. False if all that the drive holds must stay."""
@@ -112,14 +123,15 @@ class Reclaimer:
         capacity_bytes = drive.free_bytes + sum(region.size_bytes for region in drive.regions)
         capacity_bytes = max(capacity_bytes, drive.budget_bytes // 2)
         while idle:
-            # The free region and the one that is being emptied do not count as dead.
+            # The free region, the one that is being emptied and those being written do not count as dead.
             live_bytes = sum(ledger.live_bytes for ledger in ledgers)
-            dead_share = (capacity_bytes - live_bytes - 3 * drive.region_bytes) / capacity_bytes
+            dead_share = (capacity_bytes - live_bytes - _REGIONS_IN_TURNOVER * drive.region_bytes) / capacity_bytes
             best = min((each for each in idle if each.live_bytes <= room_bytes), key=_live_share, default=None)
             live_share = _live_share(best) if best else math.inf
             if live_share <= min(_MAX_LIVE_SHARE, _REWRITE_PER_DEAD_SHARE * max(0, dead_share)):
                 return best
-            if not self._tier.evict(drive.region_bytes // 4):
+            least_bytes = min(best.live_bytes if best else 0, drive.region_bytes) * 3 // 4
+            if not self._tier.evict(max(least_bytes, drive.region_bytes // 4)):
                 return best if live_share <= _MAX_LIVE_SHARE else None
         return None
 

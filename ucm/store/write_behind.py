@@ -22,13 +22,13 @@ from ucm.store.disk_io import DiskIO, SegmentWrite
 from ucm.store.index import DISK, HOST, BlockIndex
 from ucm.store.memory_tier import MemoryTier, Slots
 from ucm.store.reclaim import Reclaimer
-from ucm.workers import Workers
+from ucm.workers import NICE, Workers
 
 _log = logging.getLogger(__name__)
 
 # One layer of a full segment is then 1 MiB for a model of 32 layers, a size that drives read at full speed.
 _SEGMENT_BYTES = 32 * MIB
-_SEGMENTS_IN_FLIGHT_PER_DRIVE = 2
+_SEGMENTS_IN_FLIGHT_PER_DRIVE = 4
 _MAX_REFUSED_BATCHES = 4096
 
 # The index's `write_states`, for a block that is not on disk.
@@ -55,7 +55,7 @@ class WriteBehind:
         lock: threading.Condition,
         counters: Counters,
     ) -> None:
-        self.thread = Workers("writer", 1)
+        self.thread = Workers("writer", 1, NICE)
         self._failure: Exception | None = None  # the first since `settle` last reported one
         self._failed_blocks = 0
         self._io = io
@@ -199,7 +199,7 @@ class WriteBehind:
         if self._queued and not self._in_flight:
             self.wake()
         with contextlib.suppress(OSError):  # only evictions and damage are waiting; a later pass retries
-            self._io.update_headers()
+            self._io.update_headers(index_may_lag=True)
 
     def _max_in_flight(self) -> int:
         return _SEGMENTS_IN_FLIGHT_PER_DRIVE * len(self._io.tier.drives)
@@ -214,8 +214,8 @@ class WriteBehind:
                 # A tail whose head found no room must not push other blocks out.
                 has_room = self._index.write_states[self._queued[0][1][0]] != _REFUSED
             if has_room and not self._reclaimer.has_room(drive, family):
-                if not self._reclaimer.has_free_region(drive, family):
-                    self._finish_all()  # eviction must know all that is on disk
+                if not self._reclaimer.free_region_quickly(drive, family):
+                    self._finish_all()  # choosing what to move needs all that is on disk
                 has_room = self._reclaimer.make_room(drive, family)
         except Exception as error:
             self._fail(*self._take(family, len(self._queued[0][0])), error)
