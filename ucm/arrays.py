@@ -1,5 +1,6 @@
 """Names for the numpy arrays that cross module borders, and the few operations that all modules share."""
 
+import contextlib
 import mmap
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
@@ -15,6 +16,8 @@ Rows: TypeAlias = NDArray[np.int32]  # blocks, by their number in the index
 Tags: TypeAlias = NDArray[np.uint64]
 
 NO_ROW = 0  # never given to a block, so a column can be indexed with it and reads as "nothing"
+
+_HUGE_COLUMN_BYTES = 8 << 20  # from here on, huge pages waste little and spare lookups their TLB misses
 
 _Column = TypeVar("_Column", bound=NDArray[Any])
 
@@ -42,6 +45,9 @@ def grown(column: _Column, length: int) -> _Column:
     """A copy of the column with zeros appended up to `length`."""
     # A mapping of its own, since malloc would keep the memory of all the smaller copies.
     memory = mmap.mmap(-1, length * column[:1].nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if len(memory) >= _HUGE_COLUMN_BYTES:
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
     larger = cast(_Column, np.frombuffer(memory, column.dtype).reshape(length, *column.shape[1:]))
     larger[: len(column)] = column
     return larger
