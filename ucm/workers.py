@@ -4,6 +4,8 @@ The standard executor joins its threads at exit, where one read from a dead driv
 and it refuses work before the exit handler that flushes the store has run.
 """
 
+import contextlib
+import os
 import queue
 import threading
 import time
@@ -13,11 +15,15 @@ from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 
+# When cores are short, loads go before saves. A thread that takes the store's lock steps back less.
+NICE, VERY_NICE = 5, 10
+
 
 class Workers:
     """Runs tasks in the order given. The queue has no limit of its own: each caller bounds what it adds."""
 
-    def __init__(self, name: str, threads: int) -> None:
+    def __init__(self, name: str, threads: int, niceness: int = 0) -> None:
+        self._niceness = niceness
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads = [
             threading.Thread(target=self._serve, name=f"ucm-{name}-{number}", daemon=True) for number in range(threads)
@@ -51,6 +57,9 @@ class Workers:
         return not any(thread.is_alive() for thread in self._threads)
 
     def _serve(self) -> None:
+        if self._niceness:
+            with contextlib.suppress(OSError):
+                os.nice(self._niceness)  # on Linux, this thread's alone
         while task := self._tasks.get():
             task()
             del task  # it may hold the last reference to an engine's tensors

@@ -18,7 +18,7 @@ from ucm.store.recorder import Recorder
 from ucm.store.tiers import Sharing, Tiers
 from ucm.transfer import routes
 from ucm.transfer.routes import GpuRoute, Route
-from ucm.workers import Workers
+from ucm.workers import NICE, Workers
 
 MAX_TRANSFERS = 4096  # in flight at once; beyond it loads miss and saves are dropped
 
@@ -63,7 +63,7 @@ class Runtime:
         sources = (len(settings.disk_path) if settings.disk_size else 0) + bool(self.lower)
         self.copiers = Workers("copy", min(_MAX_COPY_THREADS, len(os.sched_getaffinity(0))))
         self.readers = Workers("read", min(_MAX_READ_THREADS, _READ_THREADS_PER_DRIVE * sources))
-        self.savers = Workers("save", _SAVE_THREADS)
+        self.savers = Workers("save", _SAVE_THREADS, NICE)
         self.publishers = Workers("publish", _SAVE_THREADS)  # they never wait for room, since they free it
 
     @property
