@@ -3,7 +3,8 @@ import pytest
 
 from tests.support.cli import run_ucm, ucm_json
 from tests.support.faults import ROOT, run_python
-from tests.support.models import tiny_model
+from tests.support.models import SMOL, tiny_model
+from ucm.cli.models import load_tokenizer
 
 
 @pytest.fixture(autouse=True)
@@ -84,10 +85,11 @@ def test_the_demo_hits_and_cleans_up(tmp_path):
 
 
 def test_bench_measures_every_part_and_cleans_up(tmp_path):
-    tiny_model().save_pretrained(model := tmp_path / "model")
+    tiny_model(vocab_size=49152, max_position_embeddings=8192).save_pretrained(model := tmp_path / "model")
+    load_tokenizer(SMOL).save_pretrained(model)
     sizes = ["--size", "16MiB", "--rounds", 1, "--context-tokens", 64]
     report = ucm_json("bench", *sizes, "--model", model, "--disk-path", drive := tmp_path / "drive")
-    assert len(report["figures"]) == 28 and all(figure["value"] > 0 for figure in report["figures"])
+    assert len(report["figures"]) == 41 and all(figure["value"] > 0 for figure in report["figures"])
     assert all(figure["meets_target"] for figure in report["figures"] if figure["unit"] in ("B", "MiB"))
     assert not report["skipped"] and not list(drive.iterdir())
 

@@ -18,7 +18,7 @@ from ucm.settings import Settings
 from ucm.sizes import MIB, format_size, parse_size
 from ucm.storage_backends.memory import available_bytes
 
-_PARTS = ("host", "disk", "lookup", "memory", "daemon", "model", "sparse-layer", "sparse-model")
+_PARTS = ("host", "disk", "contention", "lookup", "memory", "daemon", "model", "sparse-layer", "sparse-model")
 _SIZE_MULTIPLE_BYTES = 8 * MIB
 _COPIES_IN_MEMORY = 4  # the pages, the arena, and both sides of memcpy
 
@@ -35,7 +35,7 @@ _COPIES_IN_MEMORY = 4  # the pages, the arena, and both sides of memcpy
 def bench(settings: Settings, parts: tuple[str, ...], size: str, as_json: bool, **choices: Any) -> None:
     """Measure this machine, each figure beside its limit.
 
-    PART is host, disk, lookup, memory, daemon, model, sparse-layer or sparse-model.
+    PART is host, disk, contention, lookup, memory, daemon, model, sparse-layer or sparse-model.
     It works in a scratch folder inside each --disk-path, or in ~/.cache/ucm, and sets the tiers' sizes itself.
     """
     total_bytes = _checked_size(size)
@@ -61,11 +61,12 @@ def bench(settings: Settings, parts: tuple[str, ...], size: str, as_json: bool, 
 
 def _measures() -> dict[str, tuple[Callable[[Job], Iterator[Figure]], int | None]]:
     """Each part, and its number of figures if they come one by one."""
-    from ucm.cli.bench import daemon, first_token, footprint, lookup, sparse, transfers
+    from ucm.cli.bench import contention, daemon, first_token, footprint, lookup, sparse, transfers
 
     return {
         "host": (transfers.host, 6),
         "disk": (transfers.disk, 6),
+        "contention": (contention.contention, 6),
         "lookup": (lookup.lookup, None),
         "memory": (footprint.memory, 2),
         "daemon": (daemon.daemon, 8),

@@ -21,7 +21,7 @@ from ucm.cli.bench.workload import BLOCK_SIZES_BYTES, Workload, random_memory
 from ucm.daemon.connect import connect_with
 from ucm.settings import Settings
 
-_TARGET = 0.7
+_TARGET = 0.8
 _TRIALS_PER_ROUND = 3
 _LOOKUP_KEYS = 128
 _LOOKUPS = 2000

@@ -1,5 +1,7 @@
 """What a benchmark is asked for, and what it answers."""
 
+import os
+import shutil
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -31,6 +33,11 @@ class Job:
         tiers["remote"] = []
         tiers["disk_path"] = self.folders if disk_size else []
         return ucm.open(**vars(self.settings) | tiers)
+
+    def empty_folders(self) -> None:
+        for folder in self.folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        os.sync()
 
 
 @dataclass(frozen=True)

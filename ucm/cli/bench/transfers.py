@@ -1,8 +1,6 @@
 """Loads and saves through each tier, beside the machine's limit."""
 
 import functools
-import os
-import shutil
 from collections.abc import Callable, Iterator
 
 import ucm
@@ -11,7 +9,7 @@ from ucm.cli.bench.figures import Figure, Job, medians, seconds_of
 from ucm.cli.bench.workload import BLOCK_SIZES_BYTES, Workload, random_memory
 from ucm.sizes import GIB
 
-_TARGET = 0.7
+_LOAD_TARGET, _SAVE_TARGET, _PCIE_TARGET = 0.85, 0.8, 0.9
 _SHORT_TRIALS_PER_ROUND = 3  # all but disk saves are short, and so noisier
 
 
@@ -29,16 +27,26 @@ def disk(job: Job) -> Iterator[Figure]:
     for block_bytes in BLOCK_SIZES_BYTES:
         work = Workload(memory, block_bytes)
         save = functools.partial(_save_afresh, job, work, open_store)
-        yield _rate(job, job.rounds, f"Save to disk, synced, {work.label}", save, "raw direct writes", raw.writes())
+        yield _rate(
+            job,
+            job.rounds,
+            f"Save to disk, synced, {work.label}",
+            save,
+            "raw direct writes",
+            raw.writes(),
+            _SAVE_TARGET,
+        )
         with open_store() as store:
             work.attach(store)
             work.check_load()
             load = functools.partial(_load_cold, job, work)
             rounds = _SHORT_TRIALS_PER_ROUND * job.rounds
-            yield _rate(job, rounds, f"Load from disk, {work.label}", load, "raw direct reads", raw.reads())
+            yield _rate(
+                job, rounds, f"Load from disk, {work.label}", load, "raw direct reads", raw.reads(), _LOAD_TARGET
+            )
             yield Figure(f"Load one block from disk, {work.label}", work.one_block_load_s() * 1e3, "ms")
     raw.delete()
-    _empty(job)
+    job.empty_folders()
 
 
 def _memory_tier(job: Job, tier: str, limit: limits.Memcpy | limits.GpuCopy) -> Iterator[Figure]:
@@ -56,18 +64,24 @@ def _memory_tier(job: Job, tier: str, limit: limits.Memcpy | limits.GpuCopy) -> 
             rates = {name: job.total_bytes / value / 1e9 for name, value in seconds.items()}
             work.check_load()
             where = f"{'GPU' if tier == 'gpu' else tier} memory, {work.label}"
-            target = _TARGET if tier == "host" else None
+            target = (_LOAD_TARGET if job.device == "cpu" else _PCIE_TARGET) if tier == "host" else None
             yield Figure(f"Save to {where}", rates["save"], "GB/s", limit.name, rates["limit"])
             yield Figure(f"Load from {where}", rates["load"], "GB/s", limit.name, rates["limit"], target)
             yield Figure(f"Load one block from {where}", work.one_block_load_s() * 1e3, "ms")
 
 
 def _rate(
-    job: Job, rounds: int, name: str, ours: Callable[[], float], limit_name: str, raw: list[Callable[[], float]]
+    job: Job,
+    rounds: int,
+    name: str,
+    ours: Callable[[], float],
+    limit_name: str,
+    raw: list[Callable[[], float]],
+    target: float,
 ) -> Figure:
     our_s, *raw_s = medians(rounds, dict(enumerate([ours, *raw]))).values()
     gigabytes = job.total_bytes / 1e9
-    return Figure(name, gigabytes / our_s, "GB/s", limit_name, gigabytes / min(raw_s), _TARGET)
+    return Figure(name, gigabytes / our_s, "GB/s", limit_name, gigabytes / min(raw_s), target)
 
 
 def _save_cleared(store: ucm.Store, work: Workload) -> float:
@@ -76,7 +90,7 @@ def _save_cleared(store: ucm.Store, work: Workload) -> float:
 
 
 def _save_afresh(job: Job, work: Workload, open_store: Callable[[], ucm.Store]) -> float:
-    _empty(job)
+    job.empty_folders()
     with open_store() as store:
         work.attach(store)
         return seconds_of(work.save) + seconds_of(store.flush)
@@ -85,9 +99,3 @@ def _save_afresh(job: Job, work: Workload, open_store: Callable[[], ucm.Store]) 
 def _load_cold(job: Job, work: Workload) -> float:
     limits.forget_cached([path for folder in job.folders for path in folder.iterdir()])
     return seconds_of(work.load)
-
-
-def _empty(job: Job) -> None:
-    for folder in job.folders:
-        shutil.rmtree(folder, ignore_errors=True)
-    os.sync()

@@ -37,10 +37,18 @@ class Workload:
             keys, parent = self._keys[call], self._keys[call.start - 1] if call.start else None
             expect(self._kv.save(keys, self._ids[call], parent=parent).wait() == len(keys), "a save fell short")
 
+    def save_anew(self) -> None:
+        """Under keys that the store has not seen."""
+        self._rename()
+        self.save()
+
     def save_anew_s(self, store: ucm.Store) -> float:
-        """Under keys that the store has not seen, and until all is durable."""
-        self._keys = self.spec.keys(range(len(self._keys) * self.spec.block_tokens), self._keys[0])
+        """Until all is durable."""
+        self._rename()
         return seconds_of(self.save) + seconds_of(store.flush)
+
+    def pinned(self) -> ucm.Pin:
+        return self._kv.pin(self._keys)
 
     def load(self) -> None:
         for call in self._calls:
@@ -55,6 +63,9 @@ class Workload:
     def one_block_load_s(self) -> float:
         starts = np.random.default_rng(0).integers(len(self._keys), size=_SMALL_CALLS)
         return statistics.median(seconds_of(self._load, slice(start, start + 1)) for start in starts)
+
+    def _rename(self) -> None:
+        self._keys = self.spec.keys(range(len(self._keys) * self.spec.block_tokens), self._keys[0])
 
     def _load(self, call: slice) -> None:
         keys = self._keys[call]
