@@ -125,7 +125,7 @@ def test_only_a_recording_may_be_cut_off(read, caplog):
         (json_lines([request(0, [1.8e19])]), "line 1: hash_ids must hold"),
         (json_lines([request(0, [1], block_size=size) for size in (16, 32)]), "line 2: blocks of 32 tokens"),
         ('{"requests": [{"t": 0, "requests": [{"t": 1}]}]}', "request 1.1: hash_ids is missing"),
-        (gzip.compress(CLEAN.encode())[:-12], "gzip data is damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "gzip data is damaged"),
         ("", "no request"),
     ],
     ids=lambda value: repr(value)[:30],
