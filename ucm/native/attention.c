@@ -40,7 +40,8 @@ INLINE void widen(const uint8_t *rows, size_t count, size_t width, Number number
 INLINE __m256 dot_keys(const float *query, const float *tile, size_t dim) {
     __m256 sums[TILE] = {0};
     for (size_t c = 0; c < dim; c += 8)
-        for (size_t t = 0; t < TILE; t++) sums[t] += _mm256_loadu_ps(query + c) * _mm256_loadu_ps(tile + 2 * dim * t + c);
+        for (size_t t = 0; t < TILE; t++)
+            sums[t] += _mm256_loadu_ps(query + c) * _mm256_loadu_ps(tile + 2 * dim * t + c);
     __m256 low = _mm256_hadd_ps(_mm256_hadd_ps(sums[0], sums[1]), _mm256_hadd_ps(sums[2], sums[3]));
     __m256 high = _mm256_hadd_ps(_mm256_hadd_ps(sums[4], sums[5]), _mm256_hadd_ps(sums[6], sums[7]));
     return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
@@ -73,21 +74,27 @@ AVX2 static void attend_head(const Pages *all, const int64_t *ids, const float *
     for (size_t page = 0; page < all->count; page++) {
         bool is_last = page + 1 == all->count;
         size_t tokens = is_last ? all->last_tokens : all->tokens;
-        const uint8_t *own = all->bytes + ids[page] * page_bytes, *next = all->bytes + ids[page + !is_last] * page_bytes;
+        const uint8_t *own = all->bytes + ids[page] * page_bytes;
+        const uint8_t *next = all->bytes + ids[page + !is_last] * page_bytes;
         for (size_t first = 0; first < tokens; first += TILE) {
             size_t count = tokens - first < TILE ? tokens - first : TILE, at = first * row_bytes;
             const float *tile = (const float *)(own + at);
-            if (count < TILE || all->number != FLOAT32) widen(own + at, count, 2 * dim, all->number, widened), tile = widened;
+            if (count < TILE || all->number != FLOAT32) {
+                widen(own + at, count, 2 * dim, all->number, widened);
+                tile = widened;
+            }
             for (size_t n = 0, line = 0; n < all->group; n++) {
                 /* Pages are scattered, so the processor cannot guess the next. */
-                for (; line * all->group < (n + 1) * count * row_bytes; line += 64) __builtin_prefetch(next + at + line);
+                for (; line * all->group < (n + 1) * count * row_bytes; line += 64)
+                    __builtin_prefetch(next + at + line);
                 add_tile(running + n, queries + n * dim, tile, count, dim);
             }
         }
     }
     for (size_t n = 0; n < all->group; n++) {
         OVER_LANES(_mm256_add_ps, running[n].sums);
-        for (size_t c = 0; c < dim; c += 8) _mm256_storeu_ps(outputs + n * dim + c, running[n].values[c / 8] / running[n].sums);
+        for (size_t c = 0; c < dim; c += 8)
+            _mm256_storeu_ps(outputs + n * dim + c, running[n].values[c / 8] / running[n].sums);
     }
 }
 

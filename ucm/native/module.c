@@ -193,11 +193,12 @@ static PyObject *py_attend_pages(PyObject *Py_UNUSED(self), PyObject *args) {
     Py_buffer bytes, ids, queries, outputs;
     Py_ssize_t heads, group, dim, tokens, last;
     int number;
-    if (!PyArg_ParseTuple(args, "y*y*y*w*nnnnni", &bytes, &ids, &queries, &outputs, &heads, &group, &dim, &tokens, &last,
-                          &number))
+    if (!PyArg_ParseTuple(args, "y*y*y*w*nnnnni", &bytes, &ids, &queries, &outputs, &heads, &group, &dim, &tokens,
+                          &last, &number))
         return NULL;
     bool is_done, matched = heads > 0 && group > 0 && dim > 0 && last > 0 && last <= tokens;
-    Pages all = {bytes.buf, ids.buf, heads, matched ? COUNT(ids, int64_t) / heads : 0, group, dim, tokens, last, number};
+    size_t per_head = matched ? COUNT(ids, int64_t) / heads : 0;
+    Pages all = {bytes.buf, ids.buf, heads, per_head, group, dim, tokens, last, number};
     matched &= COUNT(queries, float) == all.heads * group * dim && queries.len == outputs.len;
     for (size_t n = 0; matched && n < COUNT(ids, int64_t); n++)
         matched = (uint64_t)all.ids[n] < bytes.len / (tokens * 2 * dim * number_bytes(number));

@@ -85,7 +85,8 @@ void key_table_find(const KeyTable *table, const Key *wanted, size_t count, int3
 size_t key_table_intern(KeyTable *table, const Key *wanted, size_t count, const int32_t *spare, int32_t *rows);
 void key_table_remove(KeyTable *table, const int32_t *rows, size_t count);
 
-/* summaries.c: `bytes` is [blocks, heads, summary_bytes], queries [heads, group, dim], logits [blocks, heads, group]. */
+/* summaries.c: `bytes` is [blocks, heads, summary_bytes], queries [heads, group, dim],
+ * logits [blocks, heads, group]. */
 typedef struct {
     const uint8_t *bytes;
     size_t blocks, heads, group, dim, tokens, summary_bytes;

@@ -44,7 +44,8 @@ static void put(const Request *request, Pool *pool, Cursor cursor) {
 
 static Cursor own_cursor(const Request *request, uint32_t at, uint32_t run) {
     float nearness = -logf(1 + (request->own.length - at) / 64.f);
-    return (Cursor){at, run, at < request->prompt_tokens ? PROMPT : ANSWER, .prior = request->weights->nearness * nearness};
+    return (Cursor){at, run, at < request->prompt_tokens ? PROMPT : ANSWER,
+                    .prior = request->weights->nearness * nearness};
 }
 
 static Cursor remembered_cursor(const Request *request, uint32_t at, uint32_t run) {
@@ -78,7 +79,8 @@ static void search(const Request *request, const Place *place, bool in_memory, i
 }
 
 /* Offers the place `ahead` tokens behind the break, of which the last `run` match. */
-static void resume_at(const Request *request, const Break *broken, uint32_t ahead, uint32_t run, float bonus, Pool *pool) {
+static void resume_at(const Request *request, const Break *broken, uint32_t ahead, uint32_t run, float bonus,
+                      Pool *pool) {
     const Weights *weights = request->weights;
     int inserted = broken->gap > run ? broken->gap - run : 0, skipped = ahead > run ? ahead - run : 0;
     Cursor cursor = broken->cursor;

@@ -99,7 +99,7 @@ typedef struct {
 typedef struct {
     uint32_t from, to;
     float log_odds;
-    uint32_t written, skipped; /* tokens of the request and of the source until they agreed again; 0 if they never did */
+    uint32_t written, skipped; /* tokens of the request and of the source until they agreed again; 0 if never */
 } Swap;
 
 /* Of one request. It starts as zeros. */

@@ -26,7 +26,8 @@ static bool read_text(PyObject *arrays, Text *text, Held *held) {
     Py_buffer *buffers = held->buffers + held->count;
     Py_ssize_t length;
     uint32_t *orders = text->orders;
-    if (!PyArg_ParseTuple(arrays, "w*w*n(III)", buffers, buffers + 1, &length, orders, orders + 1, orders + 2)) return false;
+    if (!PyArg_ParseTuple(arrays, "w*w*n(III)", buffers, buffers + 1, &length, orders, orders + 1, orders + 2))
+        return false;
     held->count += 2;
     text->entries = buffers[0].buf, text->length = length;
     text->heads = buffers[1].buf, text->slots = COUNT(buffers[1], uint32_t) / ORDERS;
@@ -38,7 +39,8 @@ static bool read_request(PyObject *own, PyObject *memory, Request *request, Held
     PyObject *own_text, *memory_text;
     Py_ssize_t prompt_tokens, passages;
     Py_buffer *b = held->buffers;
-    if (!PyArg_ParseTuple(own, "O!w*y*y*nI", &PyTuple_Type, &own_text, b, b + 1, b + 2, &prompt_tokens, &request->vocabulary))
+    if (!PyArg_ParseTuple(own, "O!w*y*y*nI", &PyTuple_Type, &own_text, b, b + 1, b + 2, &prompt_tokens,
+                          &request->vocabulary))
         return false;
     held->count = 3;
     if (!PyArg_ParseTuple(memory, "O!w*nw*I", &PyTuple_Type, &memory_text, b + 3, &passages, b + 4, &request->clock))
@@ -103,7 +105,8 @@ static PyObject *py_draft(PyObject *Py_UNUSED(self), PyObject *args) {
     int branches;
     Request request;
     Held held = {.count = 0};
-    if (!PyArg_ParseTuple(args, "O!O!nnfp", &PyTuple_Type, &own, &PyTuple_Type, &memory, &most, &depth, &least, &branches) ||
+    if (!PyArg_ParseTuple(args, "O!O!nnfp", &PyTuple_Type, &own, &PyTuple_Type, &memory, &most, &depth, &least,
+                          &branches) ||
         !read_request(own, memory, &request, &held) || !check((size_t)most <= MAX_NODES && depth >= 0 && least >= 0))
         return release(&held, NULL);
     Node nodes[MAX_NODES];

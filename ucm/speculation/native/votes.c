@@ -50,7 +50,8 @@ void count_votes(const Request *request, Place *place) {
     for (uint32_t n = 0; n < tally.count; n++) {
         /* Sources copy each other, so a second vote is worth less than the first. */
         float heaviest = tally.heaviest[n], pair_odds = 1;
-        float odds = tally.all[n] > heaviest ? heaviest * powf(tally.all[n] / heaviest, request->weights->frequency) : heaviest;
+        float odds = heaviest;
+        if (tally.all[n] > heaviest) odds *= powf(tally.all[n] / heaviest, request->weights->frequency);
         uint32_t pair = pair_of(place, tally.options[n].token);
         if (verdict_for(request, pair)->pair == pair) pair_odds = expf(verdict_for(request, pair)->log_odds);
         total += tally.options[n].probability = odds * pair_odds;
@@ -80,10 +81,12 @@ static void note_swap(const Request *request, uint32_t token) {
     State *state = request->state;
     const Cursor *best = &state->place.cursors[0];
     uint32_t expected = token_at(request, best->source, best->at);
-    if (expected == token || token >= request->vocabulary || !(is_long(best) || (best->run && best->credit > 1))) return;
+    if (expected == token || token >= request->vocabulary || !(is_long(best) || (best->run && best->credit > 1)))
+        return;
     int32_t known = swap_from(state, expected);
     if (known < 0 || state->swaps[known].to != token)
-        state->swaps[known < 0 ? state->swap_count++ % SWAPS : (uint32_t)known] = (Swap){expected, token, request->weights->swap, 0, 0};
+        state->swaps[known < 0 ? state->swap_count++ % SWAPS : (uint32_t)known] =
+            (Swap){expected, token, request->weights->swap, 0, 0};
 }
 
 /* A swap that is followed by the rest of its source was a renaming, and shows how long the two names are. */
