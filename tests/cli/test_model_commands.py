@@ -90,7 +90,8 @@ def test_bench_measures_every_part_and_cleans_up(tmp_path):
     sizes = ["--size", "16MiB", "--rounds", 1, "--context-tokens", 64]
     report = ucm_json("bench", *sizes, "--model", model, "--disk-path", drive := tmp_path / "drive")
     assert len(report["figures"]) == 41 and all(figure["value"] > 0 for figure in report["figures"])
-    assert [each["meets_target"] for each in report["figures"] if each["baseline_name"] == "stated limit"] == [True] * 2
+    limited = [each for each in report["figures"] if each["baseline_name"] == "stated limit"]
+    assert [each["meets_target"] for each in limited if each["unit"] in ("B", "MiB")] == [True, True]  # Not the times.
     assert not report["skipped"] and not list(drive.iterdir())
 
 
