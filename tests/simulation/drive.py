@@ -173,7 +173,8 @@ class Drive:
 
     def _some_of(self, offset, data):
         cut = self._random.randrange(0, len(data), _ATOM_BYTES)
-        return [self._random.choice([(offset, data[:cut]), (offset + cut, data[cut:])])]
+        at, piece = self._random.choice([(offset, data[:cut]), (offset + cut, data[cut:])])
+        return [(at, piece)] if piece else []
 
     def _listing(self):
         with os.scandir(self._folder) as entries:
