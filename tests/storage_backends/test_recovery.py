@@ -196,6 +196,32 @@ def test_no_index_brings_back_a_block_that_was_dropped_before_it_was_deleted(fil
     assert Engine(open_store(disk_size=SIZE)).lost(KEYS) == [0]
 
 
+def test_a_block_that_only_an_old_index_listed_is_durable_once_saved_again(filled, open_store, drive):
+    old_index = (filled / "ucm-index.mdb").read_bytes()
+    with open_store(disk_size=SIZE) as store:
+        drive.before_read = failing_with(errno.EIO)
+        assert Engine(store).load(KEYS[:1]) == 0
+        drive.heal()
+    (filled / "ucm-index.mdb").write_bytes(old_index)
+    with open_store(disk_size=SIZE) as store:
+        assert Engine(store).save(KEYS[:1]) == 1
+    (filled / "ucm-index.mdb").unlink()
+    assert Engine(open_store(disk_size=SIZE)).lost(KEYS) == []
+
+
+def test_a_delete_holds_when_an_erasure_reached_only_the_index(filled, open_store, drive):
+    old_regions = {path: path.read_bytes() for path in regions(filled)}
+    with open_store(disk_size=SIZE) as store:
+        drive.before_read = failing_with(errno.EIO)
+        assert Engine(store).load(KEYS[:1]) == 0
+        drive.heal()
+    for path, content in old_regions.items():
+        path.write_bytes(content)
+    with open_store(disk_size=SIZE) as store:
+        store.attach(SPEC).delete(KEYS[:1])
+    assert Engine(open_store(disk_size=SIZE)).lost(KEYS) == [0]
+
+
 def test_check_finds_and_drops_damage(filled, open_store):
     engine, progress = Engine(store := open_store(disk_size=SIZE)), []
     for position in (3, 50):

@@ -140,6 +140,9 @@ class Disk:
             elif whole_model or ledger.has_erasures:
                 ledger.has_erasures = False
                 ledger.drive.distrust_index(ledger.region)
+                with self._lock:
+                    self.tier.outdated.update(ledger.doubtful_erasures)
+                ledger.doubtful_erasures = []
         for drive in self.tier.drives:
             drive.delete_spares()
             if not drive.regions:

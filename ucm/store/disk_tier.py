@@ -40,6 +40,8 @@ class Ledger:
     members: "array.array[int]" = field(default_factory=lambda: array.array("i"))  # rows, slot by slot
     live_bytes: int = 0
     has_erasures: bool = False  # since its last revision: an old index may still list those blocks
+    # Segments that were recovered with erasures. After a power loss, only the index may have those.
+    doubtful_erasures: list["Placed"] = field(default_factory=list)
     users: int = 0  # reads and writes in flight; the file is not reused under them
 
     def live_rows(self) -> Rows:
@@ -73,6 +75,7 @@ class DiskTier:
         self._index = index
         self._counters = counters
         self._by_number: dict[int, Ledger] = {}
+        self._unconfirmed: set[int] = set()  # recovered ledgers, whose headers may list less than the index did
         self._numbers = itertools.count(1)
         self._places = np.zeros(1, _PLACE)
         index.on_grow.append(self._grow)
@@ -90,6 +93,7 @@ class DiskTier:
                     while some := list(itertools.islice(alike, _REPLAYED_TOGETHER)):
                         self._replay([(self.open_segment(drive, region, each.segment), each) for each in some])
             self._counters.add("damaged_blocks", drive.lost_blocks)
+        self._unconfirmed = set(self._by_number)
         for region in sorted(self.ledgers, key=lambda region: region.generation):
             self.evictor.touch(self.ledgers[region].live_rows())  # older writes count as older uses
 
@@ -162,10 +166,18 @@ class DiskTier:
     def mark_outdated(self, rows: Rows) -> None:
         self.outdated.update(placed for placed, _ in self._by_segment(rows))
 
+    def confirm(self, rows: Rows) -> None:
+        """A save skips blocks that are here. So that they outlive the index, their regions' headers are rewritten."""
+        if self._unconfirmed:
+            for number in self._unconfirmed.intersection(self._places["ledger"][rows].tolist()):
+                self._unconfirmed.remove(number)
+                self.mark_outdated(self._by_number[number].live_rows())
+
     def close_ledger(self, ledger: Ledger) -> None:
         """Forgets a region, with any blocks that are still in it."""
         self.drop(ledger.live_rows())
         del self.ledgers[ledger.region], self._by_number[ledger.number]
+        self._unconfirmed.discard(ledger.number)
         self.outdated = {placed for placed in self.outdated if placed.ledger is not ledger}
 
     def _enter(self, ledger: Ledger, family: Family, rows: Rows, places: np.ndarray) -> None:
@@ -188,6 +200,7 @@ class DiskTier:
         places = _places_of([placed for placed, _ in found])
         if not live.all():
             ledger.has_erasures = True
+            ledger.doubtful_erasures += [placed for placed, header in found if not header.live.all()]
             keys, parent_keys, places = keys[live], parent_keys[live], places[live]
         rows = index.pin_keys(keys)
         if len(found) > 1 and (index.pins[rows] > 1).any():

@@ -39,6 +39,7 @@ class Placement:
             if tiers.disk:  # the disk may have evicted, or failed to write, blocks that the host still has
                 own = self._rows[tiers.index.are_of(self._rows, part.family)]
                 tiers.disk.writer.queue(part.family, own, just_published=False)
+                tiers.disk.tier.confirm(own)
         self._parents = np.full(len(self._rows), NO_ROW, np.int32)
         if part.family.is_chained:
             self._parents[int(parent is None) :] = self._pinned[:-1]
