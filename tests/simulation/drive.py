@@ -92,8 +92,9 @@ class Drive:
             else:
                 survivors = self._random.choice(self._listings).items()
                 regions = {name: self._after_power_loss(name, file) for name, file in survivors}
-                index = self._random.choice([index, *self._old_indexes])
-            self._old_indexes = [*self._old_indexes[-2:], index]
+                states = [*self._old_indexes, index]
+                *self._old_indexes, index = states[: self._random.randint(1, len(states))]  # later ones are gone
+            self._old_indexes = [b"", *self._old_indexes[1:][-1:], index]
             self.image = Image(regions, {INDEX_NAME: index, IDENTITY_NAME: self._read(IDENTITY_NAME)})
 
     def flip_bit(self):

@@ -70,6 +70,11 @@ class Model:
             if generation in self._damaged:
                 self._flushed.difference_update(names)
 
+    def recovered(self, names, generation):
+        """A store runs on after its crash, and may have moved blocks from where they are found."""
+        with self._lock:
+            self._place.update(dict.fromkeys(names, generation))
+
     def damaged(self, generation):
         """Injected damage excuses the loss of the region's blocks, and no others."""
         with self._lock:

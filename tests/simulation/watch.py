@@ -19,11 +19,16 @@ _STALL_S = {"stalled reader": 0.03, "expired lease": 0.3}  # the daemon looks at
 
 
 def report_to(model, patch):
-    fill, evict = DiskTier.fill, Evictor.evict
+    fill, recover, evict = DiskTier.fill, DiskTier.recover, Evictor.evict
 
     def reporting_fill(tier, placed, rows, wanted):
         model.placed(names_of(tier._index.keys[rows[wanted]]), placed.ledger.region.generation)
         fill(tier, placed, rows, wanted)
+
+    def reporting_recover(tier):
+        recover(tier)
+        for region, ledger in tier.ledgers.items():
+            model.recovered(names_of(tier._index.keys[ledger.live_rows()]), region.generation)
 
     def reporting_evict(evictor, *arguments):
         rows = evict(evictor, *arguments)
@@ -32,6 +37,7 @@ def report_to(model, patch):
         return rows
 
     patch.setattr(DiskTier, "fill", reporting_fill)
+    patch.setattr(DiskTier, "recover", reporting_recover)
     patch.setattr(Evictor, "evict", reporting_evict)
 
 
