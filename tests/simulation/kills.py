@@ -27,9 +27,10 @@ def kill_and_check(folder, cycles, seed):
         time.sleep(rng.random() * _LONGEST_LIFE_S)
         child.kill(), child.join()
         flushed = [*_received(ours)]
+        assert flushed, "the child ended before its first flush"
         with ucm.open(disk_path=folder, **_SETTINGS) as store:
             engine = Engine(store)
-            if not flushed or any(engine.load(engine.keys(2, salt)) < 2 for salt in flushed):
+            if any(engine.load(engine.keys(2, salt)) < 2 for salt in flushed):
                 raise BrokenPromiseError("a flushed block is lost")
             for salt in range(_CHURNED):
                 engine.load(engine.keys(16, salt))  # it checks the bytes
