@@ -132,6 +132,25 @@ def test_a_full_filesystem_is_reported_while_reads_go_on_and_writes_recover(open
     assert engine.load(before) == engine.load(during) == 8
 
 
+def test_blocks_of_an_earlier_failure_do_not_hide_a_later_loss_from_a_flush(open_store, drive):
+    engine = Engine(store := open_store(host_size=8 * SPEC.block_bytes, disk_size="16MiB", policy="lru"))
+    engine.save(durable := engine.keys(4, "durable")), store.flush()
+    drive.before_write = failing_with(errno.ENOSPC)
+    engine.save(reported := engine.keys(4, "reported"))
+    with pytest.raises(ucm.DiskError):
+        store.flush()
+    errors = store.stats().counters["disk_write_errors"]
+    with engine.kv.pin(reported):
+        assert engine.save(lost := engine.keys(1, "lost")) == 1
+        eventually(lambda: store.stats().counters["disk_write_errors"] > errors)
+        eventually(lambda: engine.load(durable) and not engine.kv.lookup(lost))  # they take its place in memory
+    drive.heal()
+    with pytest.raises(ucm.DiskError, match="No space left"):
+        store.flush()
+    store.close()
+    assert Engine(open_store(disk_size="16MiB")).load(reported) == 4
+
+
 def test_a_read_error_is_one_counted_miss_and_the_workers_live(open_store, drive):
     engine = Engine(store := open_store(disk_size="16MiB"))
     for salt in range(12):

@@ -32,7 +32,7 @@ _SEGMENTS_IN_FLIGHT_PER_DRIVE = 4
 _MAX_REFUSED_BATCHES = 4096
 
 # The index's `write_states`, for a block that is not on disk.
-_IDLE, _QUEUED, _FAILED, _REFUSED = range(4)
+_IDLE, _QUEUED, _FAILED, _FAILED_AND_REPORTED, _REFUSED = range(5)
 
 
 def segment_blocks(family: Family) -> int:
@@ -127,11 +127,15 @@ class WriteBehind:
         if retry:
             # Blocks that left host memory after their write failed are lost, whatever a retry does.
             with self._lock:
-                failure = failure if self._queue_failed() < self._failed_blocks else None
+                self._queue_in_state(_FAILED_AND_REPORTED)  # uncounted, or they would make up for lost ones
+                failure = failure if self._queue_in_state(_FAILED) < self._failed_blocks else None
             self._failure = None
             self._queue_refused()
             self.drain()
             failure = self._failure or failure or self._why_refused()
+        if self._failed_blocks:
+            with self._lock:
+                self._index.write_states[self._index.write_states == _FAILED] = _FAILED_AND_REPORTED
         self._failure, self._failed_blocks = None, 0
         return failure
 
@@ -151,8 +155,8 @@ class WriteBehind:
             self._host.drop(rows[count:])
         return rows[:count]
 
-    def _queue_failed(self) -> int:
-        rows = np.flatnonzero(self._index.write_states == _FAILED).astype(np.int32)
+    def _queue_in_state(self, state: int) -> int:
+        rows = np.flatnonzero(self._index.write_states == state).astype(np.int32)
         family_ids, before = self._index.family_ids[rows], self._queued_total
         for family_id in np.unique(family_ids):
             self.queue(self._index.families[family_id], rows[family_ids == family_id], just_published=False)
