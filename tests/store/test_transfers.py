@@ -189,6 +189,19 @@ def test_a_flush_says_that_pins_fill_the_disk_and_works_once_they_go(open_store)
     assert Engine(open_store(disk_size="1MiB")).load(keys) == 8
 
 
+def test_without_a_host_tier_a_block_that_pins_keep_off_the_disk_is_a_counted_miss(open_store):
+    engine = Engine(store := open_store(disk_size="1MiB"), pages=100)
+    engine.save(pinned := engine.keys(100, "pinned")), store.flush()
+    refused = store.stats().counters["disk_blocks_refused"]
+    with engine.kv.pin(pinned) as pin:
+        engine.save(keys := engine.keys(8)), store.flush()
+        assert store.stats().counters["disk_blocks_refused"] == refused + 8
+        assert engine.kv.lookup(keys) == 0
+        assert engine.load(pinned[: pin.count]) == pin.count > 0
+    engine.save(keys), store.flush()
+    assert engine.load(keys) == 8
+
+
 def test_a_chain_that_cannot_fit_does_not_wait_for_other_transfers(open_store):
     engine = Engine(store := open_store(host_size=8 * SPEC.block_bytes, save_timeout_s=1000))
     engine.save(keys := engine.keys(1))
