@@ -117,6 +117,14 @@ def test_an_engines_own_hashes_in_batches_that_start_mid_chain(store):
     assert store.stats().unreachable_bytes == 0
 
 
+def test_blocks_behind_any_gap_are_unreachable(open_store):
+    store = open_store(host_size="8MiB")
+    small, large = Engine(store), Engine(store, spec_with(layers=8))
+    small.save(keys := small.keys(50)), small.save(small.keys(9, "whole")), large.save(large.keys(7))
+    small.kv.delete([keys[12], keys[30]]), large.kv.delete(large.keys(1))
+    assert store.stats().unreachable_bytes == 36 * SPEC.block_bytes + 6 * large.spec.block_bytes
+
+
 def test_one_layer_of_any_blocks(store):
     engine = Engine(store)
     engine.save(keys := engine.keys(40))

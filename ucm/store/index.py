@@ -8,6 +8,7 @@ import numpy as np
 from ucm import _native
 from ucm.arrays import NO_ROW, Int64s, Keys, Mask, Rows, add_at, grown
 from ucm.storage_backends.family import Family
+from ucm.store.broken_chains import BrokenChains
 
 # The bits of the `tiers` column.
 GPU, HOST, DISK = 1, 2, 4
@@ -120,15 +121,13 @@ class BlockIndex:
             return rows
         return rows.compress(np.array([is_wanted(each) for each in self.families], np.bool_)[self.family_ids[rows]])
 
-    def unreachable_rows(self) -> Rows:
-        """Stored blocks with an ancestor that is not stored."""
-        rows = self.stored_rows()
-        ancestors, broken = self.parents.copy(), self.tiers == 0
-        broken[NO_ROW] = False
-        while len(climbing := rows[ancestors[rows] != NO_ROW]):  # each round doubles the distance covered
-            broken[climbing] |= broken[ancestors[climbing]]
-            ancestors[climbing] = ancestors[ancestors[climbing]]
-        return rows.compress(broken[rows])
+    def broken_chains(self) -> BrokenChains | None:
+        """None as a rule: every stored block's parent is stored."""
+        is_missing = self.tiers == 0
+        is_missing[NO_ROW] = False
+        if not self.children[is_missing].any():
+            return None
+        return BrokenChains(self.parents.copy(), is_missing, self.family_ids.copy(), self.family_bytes)
 
     def _id_of(self, family: Family) -> int:
         if family not in self._family_ids:

@@ -184,12 +184,13 @@ class Tiers:
             for bit, evictor in self._evictors().items():
                 policies |= evictor.stats(TIER_NAMES[bit]) if TIER_NAMES[bit] in tiers else {}
             blocks, bytes_by_model = self.holdings(lambda _: True)
-            return Stats(
+            broken_chains = index.broken_chains()
+            stats = Stats(
                 tiers=tiers,
                 blocks=blocks,
                 bytes_by_model=bytes_by_model,
                 pinned_blocks=int(np.count_nonzero(index.pins[1:])),
-                unreachable_bytes=int(index.block_bytes(index.unreachable_rows()).sum()),
+                unreachable_bytes=0,
                 index_bytes=index_bytes,
                 io_paths=io_paths,
                 counters=self.counters.snapshot(),
@@ -197,6 +198,7 @@ class Tiers:
                 fragmented_bytes=fragmented_bytes,
                 policies=policies,
             )
+        return replace(stats, unreachable_bytes=broken_chains.unreachable_bytes()) if broken_chains else stats
 
     def holdings(self, is_wanted: Callable[[Family], bool]) -> tuple[int, dict[str, int]]:
         """The number of blocks of some families, and their bytes by model."""
