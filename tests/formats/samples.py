@@ -14,6 +14,11 @@ import torch
 import ucm
 from tests.support.daemon import Daemon
 from tests.support.drafts import answer
+from tests.support.models import tiny_model
+from ucm.compression import Compress
+from ucm.connectors.hf import Runner
+from ucm.reuse import ChunkReuse
+from ucm.sparse import Sparse
 from ucm.speculation import PMRTree
 
 DISK_SIZE, BLOCKS, TOKEN = "8MiB", 3, "a-token-for-the-sample"
@@ -26,18 +31,39 @@ SPECS = {
 }
 RECORD = b"a record", hashlib.shake_128(b"record").digest(20_000)
 DOCUMENT, RESPONSE = [*range(100, 140)], [*range(500, 540)]
+PROMPT = [[*range(1, 65)], [*range(101, 165)], [7, 8, 9]]
+_SPARSE = {"min_tokens": 0, "dense_below": 0, "dense_layers": 0, "sink_blocks": 0, "recent_blocks": 0}
+RUNNERS = {  # under one salt for each first word
+    "exact": {},
+    **{f"exact {method}": {"sparse": Sparse(method, **_SPARSE)} for method in ("gsa", "quest", "mean")},
+    "chunks": {"reuse": ChunkReuse("rotation")},
+    "evicted": {"compress": Compress("keydiff", 0.5)},
+    "quantized": {"compress": Compress("int8")},
+}
 
 
 def keys_of(spec):
     return spec.keys(range(BLOCKS * spec.block_tokens), "salt", adapter="adapter")
 
 
-def pages_of(spec):
+def _noise(seed, shape):
     """Numbers from -1 to 1, which rest on no library's generator."""
-    shapes = [(BLOCKS, *spec.page_shape(layer)) for layer in range(spec.layers)]
-    noise = [hashlib.shake_128(b"%d" % n).digest(torch.Size(shape).numel()) for n, shape in enumerate(shapes)]
-    pairs = zip(noise, shapes, strict=True)
-    return [(torch.frombuffer(bytearray(data), dtype=torch.int8) / 128).half().view(shape) for data, shape in pairs]
+    data = hashlib.shake_128(seed.encode()).digest(torch.Size(shape).numel())
+    return (torch.frombuffer(bytearray(data), dtype=torch.int8) / 128).view(shape)
+
+
+def pages_of(spec):
+    return [_noise(str(layer), (BLOCKS, *spec.page_shape(layer))).half() for layer in range(spec.layers)]
+
+
+def ask(store, name, prompt=PROMPT):
+    """The model's keys cover transformers' own defaults, so a new version of that can change them too."""
+    model = tiny_model(num_hidden_layers=2, num_key_value_heads=1)
+    for label, parameter in model.named_parameters():
+        parameter.data = _noise(label, parameter.shape) / 2 + ("norm" in label)
+    for frequencies in model.buffers():  # processors round powers differently
+        frequencies.copy_(torch.tensor([1 / 4**n for n in range(len(frequencies))]))
+    return Runner(model, store, **RUNNERS[name]).generate(prompt, 6, salt=name.split()[0])
 
 
 def daemon_on(home):
@@ -56,6 +82,8 @@ def _write(home):
     with ucm.open(disk_path=home / "store", disk_size=DISK_SIZE) as store:
         for spec in SPECS.values():
             _save(store, spec)
+        for name in RUNNERS:
+            ask(store, name)
         store.records(SPECS["plain"]).put(hashlib.sha256(RECORD[0]).digest(), RECORD[1])
     (tree := PMRTree(path=home / "drafts", tokenizer="words")).add({"notes": DOCUMENT}, salt="salt")
     answer(tree, [1, 2, 3], RESPONSE, salt="salt")

@@ -40,6 +40,18 @@ def test_blocks_and_records(home, has_index):
         assert store.check() == store.stats().counters["damaged_blocks"] == 0
 
 
+@pytest.mark.parametrize("name", samples.RUNNERS)
+def test_what_a_runner_stored(home, open_store, name):
+    samples.ask(fresh := open_store(host_size="8MiB"), name)
+    first, second, question = samples.PROMPT
+    prompt = [second, first, question] if name == "chunks" else samples.PROMPT  # or the prefix would be found first
+    with ucm.open(disk_path=home / "store", disk_size=samples.DISK_SIZE) as store:
+        found, expected = samples.ask(store, name, prompt), samples.ask(fresh, name, prompt)
+    assert found.reused_tokens == expected.reused_tokens == 128 and found.tokens == expected.tokens
+    if "sparse" in samples.RUNNERS[name]:
+        assert found.sparse.summarized_blocks == 0
+
+
 def test_a_tenants_blocks(home):
     with samples.daemon_on(home) as daemon, ucm.connect(daemon.address, token=samples.TOKEN) as store:
         assert_loads(store, samples.SPECS["split"])
