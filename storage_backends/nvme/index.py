@@ -11,7 +11,7 @@ from pathlib import Path
 from ucm import forking
 from ucm.storage_backends.nvme import index_process
 from ucm.storage_backends.nvme.format import CRC_BYTES, is_sealed, with_crc
-from ucm.storage_backends.nvme.index_process import PREFIX_BYTES, receive, send
+from ucm.storage_backends.nvme.index_process import FULL, PREFIX_BYTES, receive, send
 
 _log = logging.getLogger(__name__)
 
@@ -61,8 +61,9 @@ class SegmentIndex:
 
     def commit(self, limit_bytes: int) -> None:
         changes, self._changes = self._changes, {}
-        if changes:
-            self._ask(b"write", b"%d" % limit_bytes, *(part for pair in changes.items() for part in pair))
+        parts = [part for pair in changes.items() for part in pair]
+        if parts and self._ask(b"write", b"%d" % limit_bytes, *parts) == FULL:
+            self.discard()  # LMDB files never shrink; this is no failure
 
     def discard(self) -> None:
         self.close()

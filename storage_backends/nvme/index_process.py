@@ -15,6 +15,7 @@ from typing import Any
 MAX_PART_BYTES = 1 << 20  # above any header
 BUFFER_BYTES = 1 << 18
 PREFIX_BYTES = 12  # a key is a region's prefix, then a segment's offset
+FULL = [b"full"]  # the reply to a write that would pass its limit, and so changed nothing
 
 _READ_AHEAD_BYTES = 1 << 20
 _LENGTH = struct.Struct("<I")
@@ -100,7 +101,10 @@ def _serve(path: str, lmdb_folder: str) -> None:
     with open(0, "rb") as requests, open(1, "wb", BUFFER_BYTES) as replies:
         while True:
             operation, *arguments = receive(requests)
-            send(replies, operations[operation](environment, *arguments))
+            try:
+                send(replies, operations[operation](environment, *arguments))
+            except lmdb.MapFullError:
+                send(replies, FULL)
 
 
 if __name__ == "__main__":

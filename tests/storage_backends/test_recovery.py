@@ -1,5 +1,6 @@
 """Restarts, kills and damage, on real files."""
 
+import contextlib
 import errno
 import os
 import random
@@ -12,6 +13,8 @@ import pytest
 import ucm
 from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import damage_page, failing_with, flip_bit, python_command, regions, run_python
+from ucm.storage_backends.nvme.index import SegmentIndex
+from ucm.storage_backends.nvme.index_process import PREFIX_BYTES
 
 KEYS = SPEC.keys(range(16 * 60))
 SIZE = "8MiB"  # its regions hold 14 blocks each
@@ -246,3 +249,17 @@ def test_a_real_limit_on_file_size_is_reported_and_survived(folder):
             print(store.stats().tiers["disk"].blocks)
     """
     assert run_python(script, folder).strip() == "9"
+
+
+def test_an_index_that_outgrows_its_share_starts_afresh_and_stays_in_use(tmp_path, caplog):
+    prefix, limit_bytes = bytes(PREFIX_BYTES), 96 * 1024
+    with contextlib.closing(SegmentIndex(tmp_path / "ucm-index.mdb")) as index:
+        for _ in range(5):
+            index.put(prefix, 0, b"fits")
+            index.commit(limit_bytes)
+            assert list(index.records(prefix)) == [0]
+            index.put(prefix, 0, b"")
+            index.put(prefix, 4096, bytes(limit_bytes))
+            index.commit(limit_bytes)
+            assert index.records(prefix) == {}  # the delete was lost too, so the old record must not remain
+    assert not caplog.records
