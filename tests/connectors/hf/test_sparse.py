@@ -68,8 +68,12 @@ def test_sliding_layers_stay_bounded_in_a_long_answer(open_store):
 
 
 @pytest.mark.parametrize("method", SCORERS)
-def test_a_step_equals_dense_attention_with_the_other_blocks_masked(model, open_store, method):
+def test_a_step_equals_dense_attention_with_the_other_blocks_masked(model, open_store, method, monkeypatch):
     prompt, rated, scorer, seen = PROMPT[:600], PROMPT[600:630], SCORERS[method], [None] * 4
+    score, scored = scorer.logits, []
+    monkeypatch.setattr(type(scorer), "logits", lambda _, *given: scored.append(score(*given)) or scored[-1].clone())
+    runner = Runner(model, open_store(host_size="8MiB"), sparse=replace(QUARTER, method=method))
+    log_probs = runner.log_probs([prompt, rated]).log_probs
 
     def attend(layer, queries, rows, scale):
         seen[layer] = rows = rows if seen[layer] is None else torch.cat([seen[layer], rows], 1)
@@ -77,7 +81,10 @@ def test_a_step_equals_dense_attention_with_the_other_blocks_masked(model, open_
         mask = torch.ones(4, count, rows.shape[1], dtype=torch.bool).tril(rows.shape[1] - count)
         if count == 1 and layer:
             summaries = scorer.summarize(keys[:, : 16 * blocks].unflatten(1, (blocks, 16)).transpose(0, 1))
-            weights = scorer.logits(queries.reshape(2, 2, 16) * scale, summaries, 16).softmax(-1).sum(1)
+            # A key's last bit can move a summary by a level and so turn a close choice: follow the runner's scores.
+            own_scores, scores = score(queries.reshape(2, 2, 16) * scale, summaries, 16), scored.pop(0)
+            assert (scores - own_scores).abs().max() < 0.1 * own_scores.std()
+            weights = scores.softmax(-1).sum(1)
             weights[:, [0, -1, -2]] = 9
             is_chosen = torch.zeros(2, blocks, dtype=torch.bool)
             is_chosen.scatter_(1, torch.from_numpy(weights.numpy().argpartition(-blocks // 4)[:, -blocks // 4 :]), True)
@@ -87,8 +94,7 @@ def test_a_step_equals_dense_attention_with_the_other_blocks_masked(model, open_
     own, cache = Model(model, 16), TappedCache(4, attend, lambda: 0 if seen[-1] is None else seen[-1].shape[1])
     logits = [own.forward([piece], cache)[0] for piece in [prompt + rated[:1], *([token] for token in rated[1:-1])]]
     expected = torch.stack(logits).log_softmax(-1)[range(29), rated[1:]]
-    runner = Runner(model, open_store(host_size="8MiB"), sparse=replace(QUARTER, method=method))
-    assert runner.log_probs([prompt, rated]).log_probs == pytest.approx(expected.tolist(), abs=2e-3)
+    assert log_probs == pytest.approx(expected.tolist(), abs=2e-3)
 
 
 @pytest.mark.parametrize("setting", [Sparse(keep=1), Sparse(dense_below=800), Sparse(budget_tokens=4096)])
