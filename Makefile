@@ -38,13 +38,15 @@ test-vllm-0.32: $(ENGINES)/vllm/.ucm $(ENGINES)/vllm-0.32/.installed
 	$(ENGINE_TESTS) PYTHONPATH="$(CURDIR)/$(ENGINES)/vllm-0.32" \
 		$(ENGINES)/vllm/bin/pytest --confcutdir=tests/engines tests/engines/vllm -m "not server"
 
-# mypy does not follow setuptools' package-dir, so it reads a tree of links that has the installed layout.
+# mypy and import-linter do not follow setuptools' package-dir, so they read a tree of links that has the installed layout.
 lint: $(VENV)/.ucm $(VENV)/.test
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/python tools/generate_proto.py --check
 	rm -rf $(TYPED) && mkdir -p $(TYPED)
 	cp -rs "$(CURDIR)"/ucm/. "$(CURDIR)"/connectors "$(CURDIR)"/storage_backends $(TYPED)
+	touch $(TYPED)/_native.py $(TYPED)/speculation/_native.py # import-linter sees no compiled module
+	cd $(TYPED)/.. && "$(CURDIR)"/$(VENV)/bin/lint-imports --no-cache --no-logo "$(CURDIR)"/pyproject.toml
 	cd $(TYPED)/.. && "$(CURDIR)"/$(VENV)/bin/mypy --config-file "$(CURDIR)"/pyproject.toml -p ucm
 
 $(VENV)/.demo: requirements/demo.txt

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from ucm.errors import InvalidArgumentError
-from ucm.keys import digest_of
-from ucm.settings import cache_home
-from ucm.sizes import MIB
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.keys import digest_of
+from ucm.base.settings import cache_home
+from ucm.base.sizes import MIB
 
 _WEIGHTS = re.compile(r"(?!optimizer|rng_state|scheduler|training_args).*\.(safetensors|bin|pt|pth|gguf)")
 _SETTINGS = re.compile(r"(?!tokenizer|generation)(.*config|params|.*\.index)\.json|(modeling|configuration).*\.py")

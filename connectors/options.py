@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ucm import checks
-from ucm.codec import FORMATS
-from ucm.daemon.connect import connect
-from ucm.errors import InvalidArgumentError
-from ucm.settings import Settings, read_settings
+from ucm.base import checks
+from ucm.base.codec import FORMATS
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.settings import Settings, read_settings
+from ucm.daemon.client.connect import connect
 from ucm.store.store import Store
 
 _SHARED_OPTIONS = ("address", "config", "weights", "codec")
@@ -53,7 +53,7 @@ class Options:
     def connect(self) -> Store:
         if not self.starts_daemon:
             return connect(self.address, **self._keywords)
-        from ucm.daemon.launch import join_or_start
+        from ucm.daemon.client.launch import join_or_start
 
         return join_or_start(self.settings)
 

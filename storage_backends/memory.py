@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ucm.arrays import Bytes, round_up
-from ucm.sizes import MIB
+from ucm.base.arrays import Bytes, round_up
+from ucm.base.sizes import MIB
 
 HUGE_PAGE_BYTES = 2 * MIB
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.bounds import CODECS, is_within_bounds, like_kv
-from ucm.quantize import FORMATS, dequantize, quantize
+from ucm.base.quantize import FORMATS, dequantize, quantize
 
 EVERY_FORMAT = pytest.mark.parametrize(("codec", "side"), [(codec, side) for codec in CODECS for side in (0, 1)])
 

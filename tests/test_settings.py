@@ -5,8 +5,8 @@ import pytest
 
 import ucm
 from tests.support.faults import ROOT, run_python
-from ucm.settings import Settings, read_settings
-from ucm.sizes import parse_size
+from ucm.base.settings import Settings, read_settings
+from ucm.base.sizes import parse_size
 
 
 @pytest.mark.parametrize(

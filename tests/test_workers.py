@@ -1,6 +1,6 @@
 import os
 
-from ucm.workers import NICE, Workers
+from ucm.base.workers import NICE, Workers
 
 
 def test_a_niced_pool_leaves_other_threads_alone():

@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 import torch
 
 import ucm
-from ucm.codec import FORMATS
+from ucm.base.codec import FORMATS
 
 CODECS = [None, *FORMATS]
 

@@ -13,9 +13,9 @@ from pydoc_data.topics import topics
 import torch
 
 import ucm
-from ucm.cli import models
 from ucm.cli.options import DEFAULT_MODEL
 from ucm.compression import Compress
+from ucm.connectors import models
 from ucm.connectors.hf import Runner
 
 _TIMED = ("none", "expected-attention", "expected-attention,quantize=int8")

@@ -18,9 +18,9 @@ import draft_timing
 import draft_workloads as workloads
 from draft_replay import Arctic, Contender, Ours, PromptLookup, replay
 
-from ucm.cli import models
 from ucm.cli.options import DEFAULT_MODEL
-from ucm.cli.output import print_table
+from ucm.connectors import models
+from ucm.report.terminal import print_table
 from ucm.speculation import PMRTree
 from ucm.speculation.weights import Weights
 

@@ -36,17 +36,17 @@ class Ours:
     def __init__(self, tree: PMRTree, weights: Weights | None = None, floor: float = 0.0) -> None:
         self.tree = tree
         self._floor = floor
-        tree._weights = weights or tree._weights
+        tree.weights = weights or tree.weights
 
     def begin(self, prompt: list[int]) -> None:
-        self.drafter = self.tree._drafter(prompt, _VOCABULARY, None)
-        self._planner = self.tree._planner(None, may_branch=True)
+        self.drafter = self.tree.new_drafter(prompt, _VOCABULARY, None)
+        self._planner = self.tree.new_planner(None, may_branch=True)
 
     def commit(self, tokens: list[int]) -> None:
         self.drafter.commit(tokens)
 
     def draft(self) -> Nodes:
-        (draft,) = self._planner.plan([self.drafter], [self.tree._max_tokens], 1)
+        (draft,) = self._planner.plan([self.drafter], [self.tree.max_tokens], 1)
         return [(token, parent) for token, parent, probability in draft if probability >= self._floor]
 
     def end(self) -> None:

@@ -51,7 +51,7 @@ class Race:
         for name, runner in self._runners.items():
             self._stores[name].clear()
             started_at = time.perf_counter()
-            results[name], running[name] = runner._start(prompts, new_tokens)
+            results[name], running[name] = runner.start_generation(prompts, new_tokens)
             totals[name, "seconds"] += time.perf_counter() - started_at
         while running:
             name, started_at = min(running, key=made.__getitem__), time.perf_counter()

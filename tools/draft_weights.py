@@ -8,8 +8,8 @@ from pathlib import Path
 
 import draft_workloads as workloads
 
-from ucm.cli import models
 from ucm.cli.options import DEFAULT_MODEL
+from ucm.connectors import models
 from ucm.speculation import PMRTree
 from ucm.speculation.weights import Weights
 
@@ -19,10 +19,10 @@ _FIRST_STEP = 0.5
 
 def loss(weights: Weights, tree: PMRTree, cases: dict[str, list[workloads.Case]]) -> float:
     """Nats a token. The kinds take turns, so that each meets the others' responses."""
-    tree._weights, total = weights, 0.0
+    tree.weights, total = weights, 0.0
     for turn in zip(*cases.values(), strict=True):
         for prompt, answer in turn:
-            drafter = tree._drafter(prompt, 1 << 24, None)
+            drafter = tree.new_drafter(prompt, 1 << 24, None)
             for start in range(0, len(answer), 4):
                 drafter.commit(answer[start : start + 4])
             drafter.remember()

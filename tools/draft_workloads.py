@@ -17,9 +17,9 @@ from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import ucm
-from ucm.cli import models
+from ucm.base.keys import digest_of
+from ucm.connectors import models
 from ucm.connectors.hf import Runner
-from ucm.keys import digest_of
 
 HALVES = ("measuring", "fitting")
 PROMPTS = 24  # of each kind, in each half

@@ -1,4 +1,4 @@
-"""Writes ucm/daemon/v1 from proto/. With --check, fails if what is there is stale."""
+"""Writes ucm/daemon/protocol/v1 from proto/. With --check, fails if what is there is stale."""
 
 import re
 import sys
@@ -8,6 +8,7 @@ from pathlib import Path
 from grpc_tools import protoc
 
 ROOT = Path(__file__).resolve().parents[1]
+PACKAGE = "ucm.daemon.protocol.v1"  # the .proto files keep their own path, by which clients import them
 
 # Engines pin protobuf. The rest of the generated code runs on older releases than the one that wrote it.
 _VERSION_CHECK = re.compile(r"^from .* import runtime_version .*?\n|^_runtime_version\.\w+\([^)]*\)\n", re.MULTILINE)
@@ -18,8 +19,12 @@ def generated() -> dict[Path, str]:
         sources = map(str, sorted((ROOT / "proto").rglob("*.proto")))
         if protoc.main(["protoc", f"-I{ROOT / 'proto'}", f"--python_out={out}", f"--pyi_out={out}", *sources]):
             sys.exit("protoc failed")
-        files = Path(out).rglob("*.py*")
-        return {ROOT / path.relative_to(out): _VERSION_CHECK.sub("", path.read_text()) for path in files}
+        folder = ROOT.joinpath(*PACKAGE.split("."))
+        return {folder / path.name: _adapted(path.read_text()) for path in Path(out).rglob("*.py*")}
+
+
+def _adapted(code: str) -> str:
+    return _VERSION_CHECK.sub("", code).replace("ucm.daemon.v1", PACKAGE)
 
 
 def main() -> None:

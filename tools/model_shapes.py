@@ -21,7 +21,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from ucm.errors import InvalidArgumentError
+from ucm.base.errors import InvalidArgumentError
 from ucm.planner import models
 from ucm.planner.models.source import shape_of
 
@@ -93,7 +93,7 @@ def build(config):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     module = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
     model_class = getattr(module, type(config).__name__.replace("Config", "Model"))
-    return model_class._from_config(config, dtype=torch.bfloat16)
+    return model_class._from_config(config, dtype=torch.bfloat16)  # noqa: SLF001
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import ucm
-from ucm.cli.bench.figures import expect, medians, seconds_of
+from ucm.bench.figures import expect, medians, seconds_of
 
 _CHAIN_BLOCKS = 256
 _FEW_BLOCKS = 10_000

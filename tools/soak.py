@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 import ucm
-from ucm.cli.bench.daemon import serving
+from ucm.bench.daemon import serving
 
 SPEC = ucm.KVSpec("soak", layers=8, kv_heads=1, head_dim=16, dtype="float32")  # 16 KiB a block
 BLOCKS = 128

@@ -3,8 +3,7 @@
 The names below are public, as are those of the packages that docs/api.md lists. All other modules are private.
 """
 
-from ucm.daemon.connect import connect
-from ucm.errors import (
+from ucm.base.errors import (
     BlockLostError,
     DaemonError,
     DiskError,
@@ -14,9 +13,10 @@ from ucm.errors import (
     UCMError,
     UnsupportedModelError,
 )
-from ucm.keys import Media
-from ucm.metrics import PolicyStats, Stats, TierStats
-from ucm.spec import KVSpec, LayerGroup
+from ucm.base.keys import Media
+from ucm.base.metrics import PolicyStats, Stats, TierStats
+from ucm.base.spec import KVSpec, LayerGroup
+from ucm.daemon.client.connect import connect
 from ucm.store.load import Load
 from ucm.store.records import Records
 from ucm.store.save import Save

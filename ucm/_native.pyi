@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ucm.arrays import Bytes, Grid, Int64s, Keys, Rows
+from ucm.base.arrays import Bytes, Grid, Int64s, Keys, Rows
 from ucm.storage_backends.nvme.read import Check
 from ucm.transfer.table import CopyTable
 

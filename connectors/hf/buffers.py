@@ -9,9 +9,9 @@ import torch
 from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin
 
-from ucm.arrays import round_up
+from ucm.base.arrays import round_up
+from ucm.base.errors import InvalidArgumentError
 from ucm.connectors.hf.model import KVLayout
-from ucm.errors import InvalidArgumentError
 from ucm.storage_backends.memory import Mapping
 
 SPARE_TOKENS = 256  # room for an answer; a longer one grows the buffers
@@ -76,7 +76,7 @@ class BufferLayer(CacheLayerMixin):
         self.device = buffer.device
         self.is_initialized = True
         self._key_dim = key_dim
-        self._set_length(length)
+        self.set_length(length)
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         """The buffer exists from the start."""
@@ -86,10 +86,10 @@ class BufferLayer(CacheLayerMixin):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         start, end = self.length, self.length + key_states.shape[2]
         if end > self.buffer.shape[2]:
-            self._grow(end)
+            self.grow(end)
         self.buffer[:, :, start:end, : self._key_dim] = key_states.detach()
         self.buffer[:, :, start:end, self._key_dim :] = value_states.detach()
-        return self._set_length(end)
+        return self.set_length(end)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.length + query_length, 0
@@ -103,15 +103,15 @@ class BufferLayer(CacheLayerMixin):
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
             raise InvalidArgumentError("crop takes the number of tokens to remove, as a negative number")
-        self._set_length(max(0, self.length + tokens_to_remove))
+        self.set_length(max(0, self.length + tokens_to_remove))
 
-    def _set_length(self, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def set_length(self, length: int) -> tuple[torch.Tensor, torch.Tensor]:
         self.length = length
         self.keys = self.buffer[:, :, :length, : self._key_dim]
         self.values = self.buffer[:, :, :length, self._key_dim :]
         return self.keys, self.values
 
-    def _grow(self, tokens: int) -> None:
+    def grow(self, tokens: int) -> None:
         rows, heads, _, width = self.buffer.shape
         with torch.inference_mode(False):
             larger = self.buffer.new_empty(rows, heads, tokens + max(SPARE_TOKENS, tokens // 4), width)
@@ -124,21 +124,21 @@ class BufferCache(Cache):
 
     def __init__(self, layout: KVLayout, buffers: list[torch.Tensor], length: int) -> None:
         pairs = zip(buffers, layout.layers, strict=True)
-        self._buffer_layers = [BufferLayer(buffer, shape.key_dim, length) for buffer, shape in pairs]
-        super().__init__(layers=list(self._buffer_layers))
+        self.buffer_layers = [BufferLayer(buffer, shape.key_dim, length) for buffer, shape in pairs]
+        super().__init__(layers=list(self.buffer_layers))
 
-    def _set_length(self, length: int) -> None:
-        if self._buffer_layers[0].length != length:
-            for layer in self._buffer_layers:
-                layer._set_length(length)
+    def set_length(self, length: int) -> None:
+        if self.buffer_layers[0].length != length:
+            for layer in self.buffer_layers:
+                layer.set_length(length)
 
-    def _reserve(self, filled_tokens: int, tokens: int) -> None:
+    def reserve(self, filled_tokens: int, tokens: int) -> None:
         """For a caller that writes to the buffers itself."""
-        for layer in self._buffer_layers:
+        for layer in self.buffer_layers:
             if tokens > layer.buffer.shape[2]:
                 layer.length = filled_tokens
-                layer._grow(tokens)
+                layer.grow(tokens)
 
-    def _row_buffers(self, row: int, padding: int) -> list[torch.Tensor]:
+    def row_buffers(self, row: int, padding: int) -> list[torch.Tensor]:
         """One row, from its first real token on."""
-        return [layer.buffer[row : row + 1, :, padding:] for layer in self._buffer_layers]
+        return [layer.buffer[row : row + 1, :, padding:] for layer in self.buffer_layers]

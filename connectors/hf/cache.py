@@ -5,11 +5,11 @@ from typing import Any, NoReturn
 
 import torch
 
+from ucm.base.errors import InvalidArgumentError
 from ucm.connectors.hf.buffers import SPARE_TOKENS, BufferCache, clear_padding
 from ucm.connectors.hf.generation import Result
 from ucm.connectors.hf.sequence import Context, StoredSequence
 from ucm.connectors.hf.stopwatch import PrefillStopwatch
-from ucm.errors import InvalidArgumentError
 
 
 class PrefixCache(BufferCache):
@@ -24,12 +24,12 @@ class PrefixCache(BufferCache):
         clear_padding(buffers, self._paddings)
         super().__init__(context.layout, buffers, start)
         for row, (sequence, padding) in enumerate(self._rows()):
-            sequence.start_load(self._row_buffers(row, padding), max(0, start - padding))
+            sequence.start_load(self.row_buffers(row, padding), max(0, start - padding))
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        layer = self._buffer_layers[layer_idx]
+        layer = self.buffer_layers[layer_idx]
         end = layer.length + key_states.shape[2]
         # A pass that outgrows the buffers writes to new ones, so it is saved only at the end.
         ends_prompt = layer.length < self._width <= end <= layer.buffer.shape[2]
@@ -41,7 +41,7 @@ class PrefixCache(BufferCache):
         if ends_prompt:
             for row, (sequence, padding) in enumerate(self._rows()):
                 if layer_idx == 0:
-                    sequence.begin_prompt_save(self._row_buffers(row, padding))
+                    sequence.begin_prompt_save(self.row_buffers(row, padding))
                 sequence.save_layer(layer_idx)
         return keys_and_values
 
@@ -86,7 +86,7 @@ class UCMCache(PrefixCache):
         def before_forward(_: Any, positional: tuple[Any, ...], named: Any = None) -> None:
             # Other threads get no `named` while this hook is being added or removed.
             if named and (live := cache()) is not None and any(value is live for value in named.values()):
-                live._announce(positional[0] if positional else named.get("input_ids"), named)
+                live.announce(positional[0] if positional else named.get("input_ids"), named)
 
         hook = context.model.module.register_forward_pre_hook(before_forward, with_kwargs=True)
         self._remove_hook = weakref.finalize(self, hook.remove)
@@ -99,7 +99,7 @@ class UCMCache(PrefixCache):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        if self._buffer_layers[layer_idx].length + key_states.shape[2] != self._announced_end:
+        if self.buffer_layers[layer_idx].length + key_states.shape[2] != self._announced_end:
             raise InvalidArgumentError("this cache is closed, or was made by the runner of another model")
         return super().update(key_states, value_states, layer_idx)
 
@@ -115,13 +115,13 @@ class UCMCache(PrefixCache):
             return
         self._remove_hook()
         self._announced_end = -1
-        length = min(layer.length for layer in self._buffer_layers)  # a pass may have failed half way
+        length = min(layer.length for layer in self.buffer_layers)  # a pass may have failed half way
         generated = torch.cat([self._prompt_ids[:, :0].to(self._device), *self._generated], dim=1).tolist()
         for row, (sequence, padding) in enumerate(self._rows()):
             sequence.stop()
             if length <= self._limit:
                 tokens = (sequence.prompt + generated[row])[: max(0, length - padding)]
-                sequence.save_all(self._row_buffers(row, padding), tokens)
+                sequence.save_all(self.row_buffers(row, padding), tokens)
         for sequence in self._sequences:
             sequence.await_saves()
 
@@ -139,10 +139,10 @@ class UCMCache(PrefixCache):
     def _forgo_hit(self) -> None:
         for sequence in self._sequences:
             sequence.forgo_load()
-        for layer in self._buffer_layers:
+        for layer in self.buffer_layers:
             layer.crop(-layer.length)
 
-    def _announce(self, input_ids: torch.Tensor | None, named: dict[str, Any]) -> None:
+    def announce(self, input_ids: torch.Tensor | None, named: dict[str, Any]) -> None:
         if input_ids is None or named.get("inputs_embeds") is not None or _has_media(named):
             raise InvalidArgumentError("a UCMCache needs token ids alone: its keys cover no embeddings or media")
         if len(input_ids) != len(self._sequences):
@@ -154,7 +154,7 @@ class UCMCache(PrefixCache):
             self._forgo_hit()  # assisted decoding feeds the whole prompt, whatever the cache holds
         start = self.get_seq_length()
         end = start + input_ids.shape[1]
-        if any(layer.length != start for layer in self._buffer_layers):
+        if any(layer.length != start for layer in self.buffer_layers):
             raise InvalidArgumentError("an earlier pass with this cache failed half way; make a new one")
         positions = torch.arange(end) - torch.tensor(self._paddings)[:, None]  # [rows, end]; padding is negative
         real, in_prompt = positions >= 0, max(0, min(end, self._width) - start)

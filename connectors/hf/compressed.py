@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from ucm.compression.entries import PADDING
+from ucm.attention.compressed.entries import PADDING
+from ucm.attention.scorers.kvzip import KVzip
+from ucm.base.errors import InvalidArgumentError
 from ucm.compression.kv import ENTROPY_QUERIES, CompressedKV
-from ucm.compression.scorers.kvzip import KVzip
 from ucm.connectors.hf.buffers import Allocator
 from ucm.connectors.hf.compressor import Compressor
 from ucm.connectors.hf.contexts import StoredContexts, Tensors
@@ -17,7 +18,6 @@ from ucm.connectors.hf.generation import Prompt, Result
 from ucm.connectors.hf.reuse import StitchedSequence
 from ucm.connectors.hf.sequence import Context, StoredSequence
 from ucm.connectors.hf.tap import TappedCache
-from ucm.errors import InvalidArgumentError
 
 
 class CompressedCache(TappedCache):
@@ -28,20 +28,20 @@ class CompressedCache(TappedCache):
         self._context = context
         self._compressor = compressor
         self._most_tokens = context.model.reusable_tokens
-        self._kv = kv = CompressedKV(compressor.setting, compressor.traits, context.layout.device)
+        self.kv = kv = CompressedKV(compressor.setting, compressor.traits, context.layout.device)
         self._exact: StoredSequence | None = None
         self._stitched: StitchedSequence | None = None
-        self._read_tokens = 0  # by `_feed`, and in replays
+        self._read_tokens = 0  # by `feed`, and in replays
         self._unsaved: tuple[StoredContexts, Tensors] | None = None
         super().__init__(len(compressor.traits), kv.attend, lambda: kv.seen_tokens)
 
     @property
     def kv_bytes(self) -> int:
-        return self._kv.held_bytes
+        return self.kv.held_bytes
 
     def positions(self, layer: int) -> list[list[int]]:
         """Of the entries that each of the layer's KV heads holds."""
-        return [head[head != PADDING].tolist() for head in self._kv.layers[layer].positions]
+        return [head[head != PADDING].tolist() for head in self.kv.layers[layer].positions]
 
     def close(self) -> None:
         """Stores the context, if that is still to do."""
@@ -49,12 +49,12 @@ class CompressedCache(TappedCache):
             self._unsaved = None
             unsaved[0].save(unsaved[1])
         if exact := self._exact:  # its transfers are the last to refer to the uncompressed KV
-            self._exact = self._kv.before_loss = None
+            self._exact = self.kv.before_loss = None
             exact.await_saves()
 
     def update(self, key_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        if self._kv.seen_tokens + key_states.shape[2] > self._most_tokens:
-            self._context.model.check_fixed_rotation("compression", self._kv.seen_tokens + key_states.shape[2])
+        if self.kv.seen_tokens + key_states.shape[2] > self._most_tokens:
+            self._context.model.check_fixed_rotation("compression", self.kv.seen_tokens + key_states.shape[2])
         return super().update(key_states, *args, **kwargs)
 
     def __enter__(self) -> "CompressedCache":
@@ -68,16 +68,16 @@ class CompressedCache(TappedCache):
 
     reset = crop = reorder_cache = batch_repeat_interleave = batch_select_indices = _refuse
 
-    def _read_context(self, parts: Prompt, needs_logits: bool, question: Sequence[int] = ()) -> torch.Tensor | None:
+    def read_context(self, parts: Prompt, needs_logits: bool, question: Sequence[int] = ()) -> torch.Tensor | None:
         """Returns the logits behind it, if they are needed. Compression does not change them."""
-        kv, setting, tokens = self._kv, self._compressor.setting, list(itertools.chain(*parts))
+        kv, setting, tokens = self.kv, self._compressor.setting, list(itertools.chain(*parts))
         replays = self._replays(tokens)
         if extra_tokens := max((len(replay) for _, replay in replays), default=0):
             self._context.model.check_fixed_rotation("compression", len(tokens) + extra_tokens)
             self._context.model.check_tokens(tokens, extra_tokens + 1)
         whole_prompt = [*parts, list(question)]
         # Under a cap alone, what is held after some parts does not depend on those that follow.
-        is_chat = setting._is_capped and not setting._removed
+        is_chat = setting.is_capped and not setting.removed_share
         parts = [part for part in parts if part] if is_chat else [tokens]
         stored = StoredContexts(self._context, self._compressor, parts, needs_logits)
         count, tensors = stored.load(may_be_shorter=is_chat)
@@ -88,12 +88,12 @@ class CompressedCache(TappedCache):
         if count == len(parts):
             return logits
         is_stitched = False
-        if not (setting._is_capped or setting.prefill_block):
-            needed = max(1, setting._scorer.queries_needed, ENTROPY_QUERIES * (setting.layers == "entropy"))
+        if not (setting.is_capped or setting.prefill_block):
+            needed = max(1, setting.scorer.queries_needed, ENTROPY_QUERIES * (setting.layers == "entropy"))
             if not (is_stitched := self._start_on_chunks(whole_prompt, len(tokens) - needed)):
-                self._start_on_exact_prefix(tokens, len(tokens) - needed)
+                self.start_on_exact_prefix(tokens, len(tokens) - needed)
         for part in parts[count:] if is_chat else [tokens[kv.seen_tokens :]]:
-            logits = self._feed(part)
+            logits = self.feed(part)
         for chunk, replay in replays:
             kv.replayed = chunk
             self._context.model.forward([replay], self)
@@ -104,27 +104,27 @@ class CompressedCache(TappedCache):
             self._unsaved = stored, kv.tensors() | ({"logits": logits} if needs_logits and logits is not None else {})
         return logits
 
-    def _feed(self, tokens: list[int], logit_rows: int = 1) -> torch.Tensor:
+    def feed(self, tokens: list[int], logit_rows: int = 1) -> torch.Tensor:
         """The logits behind the last `logit_rows` tokens. Passes are cut so that no cap is passed."""
         model, start, logits = self._context.model, 0, []
         self._read_tokens += len(tokens)
         while start < len(tokens):
-            stop = min(len(tokens), start + self._kv.pass_tokens())
+            stop = min(len(tokens), start + self.kv.pass_tokens())
             wanted = min(stop - start, stop - (len(tokens) - logit_rows))
             rows = model.logits([tokens[start:stop]], self, max(1, wanted))[0]
             logits += [rows] * (wanted > 0)
             start = stop
         return torch.cat(logits)
 
-    def _end_prompt(self) -> None:
+    def end_prompt(self) -> None:
         if self._stitched:
             self._stitched.count_tokens(self._read_tokens)
 
-    def _learn(self) -> None:
+    def learn(self) -> None:
         if self._stitched:
             self._stitched.learn()
 
-    def _report(self, result: Result) -> None:
+    def report(self, result: Result) -> None:
         if self._stitched:
             self._stitched.report(result)
         result.reused_tokens, result.kv_bytes = max(result.reused_tokens, self.reused_tokens), self.kv_bytes
@@ -145,13 +145,13 @@ class CompressedCache(TappedCache):
         return True
 
     def _start_on(self, buffers: list[torch.Tensor], tokens: int) -> None:
-        for layer, buffer in zip(self._kv.layers, buffers, strict=True):
+        for layer, buffer in zip(self.kv.layers, buffers, strict=True):
             layer.append(buffer[0, :, :tokens], 0)
-        self._kv.seen_tokens = tokens
+        self.kv.seen_tokens = tokens
 
-    def _start_on_exact_prefix(self, tokens: list[int], most_tokens: int) -> None:
+    def start_on_exact_prefix(self, tokens: list[int], most_tokens: int) -> None:
         """A hit brings no queries, so the tokens whose queries the scorer needs are computed all the same."""
-        context, kv = replace(self._context, allocator=Allocator()), self._kv  # the runner's would keep the memory
+        context, kv = replace(self._context, allocator=Allocator()), self.kv  # the runner's would keep the memory
         self._exact = exact = StoredSequence(context, tokens, shares_prefix=True)
         if (count := min(exact.stored_tokens, most_tokens)) > 0:
             buffers = context.allocator.allocate(context.layout, 1, count)
@@ -164,6 +164,6 @@ class CompressedCache(TappedCache):
 
     def _replays(self, tokens: list[int]) -> list[tuple[range, list[int]]]:
         setting = self._compressor.setting
-        if isinstance(setting._scorer, KVzip) and setting._removed:
-            return list(setting._scorer.replays(tokens, self._compressor.wording))
+        if isinstance(setting.scorer, KVzip) and setting.removed_share:
+            return list(setting.scorer.replays(tokens, self._compressor.wording))
         return []

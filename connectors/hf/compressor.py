@@ -5,12 +5,12 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from ucm.attention import LayerTraits
+from ucm.attention.plain import LayerTraits
+from ucm.attention.scorers.kvzip import KVzip, Wording
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.compression.cap import Cap
-from ucm.compression.scorers.kvzip import KVzip, Wording
 from ucm.compression.settings import Compress
 from ucm.connectors.hf.model import Model
-from ucm.errors import InvalidArgumentError, UnsupportedModelError
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Compressor:
     @classmethod
     def of(cls, setting: Compress, model: Model, traits: list[LayerTraits]) -> "Compressor":
         for layer in traits:
-            if reason := setting._scorer.why_unfit(layer):
+            if reason := setting.scorer.why_unfit(layer):
                 raise UnsupportedModelError(f"{setting.method} cannot compress {type(model.module).__name__}: {reason}")
         if isinstance(ratios := setting.layers, tuple):
             heads = [layer.kv_heads for layer in traits]
@@ -33,10 +33,10 @@ class Compressor:
                 raise InvalidArgumentError(
                     f"layers must have {len(heads)} ratios, or lists of {heads[0]}, one for each KV head"
                 )
-        if setting._is_capped:
+        if setting.is_capped:
             Cap(setting, traits)
         vocabulary = model.module.get_input_embeddings().weight.shape[0]
-        needs_wording = isinstance(setting._scorer, KVzip)
+        needs_wording = isinstance(setting.scorer, KVzip)
         return cls(
             setting, traits, _wording(model.module.config.name_or_path, vocabulary) if needs_wording else Wording()
         )

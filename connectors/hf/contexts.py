@@ -10,11 +10,11 @@ from dataclasses import asdict
 import safetensors.torch
 import torch
 
+from ucm.base.errors import UCMError
+from ucm.base.keys import digest_of, label_bytes, pack_tokens
 from ucm.connectors.hf.compressor import Compressor
 from ucm.connectors.hf.generation import Prompt
 from ucm.connectors.hf.sequence import Context
-from ucm.errors import UCMError
-from ucm.keys import digest_of, label_bytes, pack_tokens
 
 _log = logging.getLogger(__name__)
 
@@ -29,12 +29,12 @@ class StoredContexts:
 
     def __init__(self, context: Context, compressor: Compressor, parts: Prompt, has_logits: bool) -> None:
         setting, self._device = compressor.setting, context.layout.device
-        described = asdict(setting) | {"options": asdict(setting._scorer), "ratio": setting._removed}
-        described |= {"heads": setting._head_floor, "layers": setting._layer_budgets}
+        described = asdict(setting) | {"options": asdict(setting.scorer), "ratio": setting.removed_share}
+        described |= {"heads": setting.head_floor, "layers": setting.layer_budgets}
         described |= {"wording": compressor.wording, "logits": has_logits}
         key = digest_of(_FORMAT, json.dumps(described, sort_keys=True).encode(), label_bytes("salt", context.salt))
         self._records = context.store.records(context.layout.spec)
-        runtime = context.store._runtime  # a record that cannot fit would only push everything else out
+        runtime = context.store.runtime  # a record that cannot fit would only push everything else out
         self._most_bytes = math.inf if runtime.lower else max(runtime.settings.host_size, runtime.settings.disk_size)
         self._keys: list[bytes] = []  # for each run of leading parts
         for part in parts:

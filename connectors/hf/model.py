@@ -11,9 +11,9 @@ import torch
 from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.base.spec import KVSpec, LayerGroup
 from ucm.connectors.hf import weights
-from ucm.errors import InvalidArgumentError, UnsupportedModelError
-from ucm.spec import KVSpec, LayerGroup
 
 _log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from ucm.attention import LayerTraits, attend_at
+from ucm.attention.plain import LayerTraits, attend_at
+from ucm.base.errors import UnsupportedModelError
 from ucm.connectors.hf.model import Model, are_close
 from ucm.connectors.hf.tap import Attend, TappedCache
 from ucm.connectors.hf.traits import refusing
-from ucm.errors import UnsupportedModelError
 
 _BY_TOKEN = ("position_embeddings", "position_ids")  # arguments of a layer that are [1, tokens, ...]
 

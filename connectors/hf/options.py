@@ -1,8 +1,8 @@
 """Which of a runner's algorithms go together."""
 
+from ucm.attention.scorers.base import ALL
+from ucm.base.errors import InvalidArgumentError
 from ucm.compression import Compress, Guard
-from ucm.compression.scorers.base import ALL
-from ucm.errors import InvalidArgumentError
 from ucm.reuse import ChunkReuse
 from ucm.sparse import Sparse
 from ucm.speculation import PMRTree
@@ -25,7 +25,7 @@ def check_options(
         if given is not None and not isinstance(given, kind):
             raise InvalidArgumentError(f"{name} must be a ucm.{package}.{kind.__name__}")
     reads_every_token = compress and (
-        compress._is_capped or compress.prefill_block or compress._scorer.queries_needed == ALL
+        compress.is_capped or compress.prefill_block or compress.scorer.queries_needed == ALL
     )
     for is_refused, reason in (
         (guard and not compress, "a guard watches compression: give `compress` too"),

@@ -8,10 +8,10 @@ import torch
 from ucm.connectors.hf.buffers import BufferCache
 from ucm.connectors.hf.compressed import CompressedCache
 from ucm.connectors.hf.compressor import Compressor
+from ucm.connectors.hf.decoders.sparse import SparseDecoder
 from ucm.connectors.hf.generation import Prompt, Result
 from ucm.connectors.hf.reuse import open_sequence
 from ucm.connectors.hf.sequence import Context
-from ucm.connectors.hf.sparse import SparseDecoder
 
 _RATED_AT_ONCE = 256  # tokens, each of which has a row of logits
 
@@ -36,11 +36,11 @@ def rate_exactly(context: Context, parts: Prompt, rated: list[int]) -> Result:
 def rate_compressed(context: Context, compressor: Compressor, parts: Prompt, rated: list[int]) -> Result:
     with CompressedCache(context, compressor) as cache:
         if any(parts):
-            cache._read_context(parts, needs_logits=False, question=rated[:1])
-            cache._end_prompt()
-        result = Result(log_probs=_rate(lambda tokens: cache._feed(tokens, len(tokens)), rated))
-    cache._report(result)
-    cache._learn()
+            cache.read_context(parts, needs_logits=False, question=rated[:1])
+            cache.end_prompt()
+        result = Result(log_probs=_rate(lambda tokens: cache.feed(tokens, len(tokens)), rated))
+    cache.report(result)
+    cache.learn()
     return result
 
 

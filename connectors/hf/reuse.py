@@ -52,7 +52,7 @@ class StitchedSequence(PromptSequence):
         self._chunks = Chunks(context.store, self._spec, context.salt)
         found, self._named = self._chunks.find(self._parts)
         self._found = self._chunks.behind(found, self._stored_blocks * context.block_tokens)
-        if self._setting._share == 1:
+        if self._setting.recomputed_share == 1:
             self._found = []
         self._stats = ReuseStats(full_token_layers=len(self.prompt) * len(self._traits))
 

@@ -11,17 +11,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from ucm import checks
-from ucm.attention import LayerTraits
+from ucm.attention.plain import LayerTraits
+from ucm.base import checks
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.base.keys import label_bytes, pack_tokens
+from ucm.base.spec import KVSpec
 from ucm.compression import Compress, Guard
 from ucm.connectors.hf import generation
 from ucm.connectors.hf.buffers import Allocator
 from ucm.connectors.hf.cache import UCMCache
 from ucm.connectors.hf.compressed import CompressedCache
-from ucm.connectors.hf.compressing import CompressingDecoder, SampledDecoder
 from ucm.connectors.hf.compressor import Compressor
-from ucm.connectors.hf.drafting import DraftingDecoder
-from ucm.connectors.hf.exact import ExactDecoder
+from ucm.connectors.hf.decoders.compressing import CompressingDecoder, SampledDecoder
+from ucm.connectors.hf.decoders.drafting import DraftingDecoder
+from ucm.connectors.hf.decoders.exact import ExactDecoder
+from ucm.connectors.hf.decoders.sparse import SparseDecoder
 from ucm.connectors.hf.generation import Decoder, Prompt, Result
 from ucm.connectors.hf.model import KVLayout, Model
 from ucm.connectors.hf.narrowing import check_can_reuse
@@ -30,14 +34,10 @@ from ucm.connectors.hf.rating import rate_compressed, rate_exactly, rate_sparsel
 from ucm.connectors.hf.reuse import store_chunks
 from ucm.connectors.hf.sampling import Sampler
 from ucm.connectors.hf.sequence import Context
-from ucm.connectors.hf.sparse import SparseDecoder
 from ucm.connectors.hf.traits import read_traits
-from ucm.errors import InvalidArgumentError, UnsupportedModelError
-from ucm.keys import label_bytes, pack_tokens
 from ucm.reuse import ChunkReuse
 from ucm.sparse import Sparse
 from ucm.sparse.plan import stays_dense
-from ucm.spec import KVSpec
 from ucm.speculation import PMRTree
 from ucm.store.cost import CostModel
 from ucm.store.store import Store
@@ -66,11 +66,11 @@ class Runner:
     ) -> None:
         if not hasattr(store, "attach"):
             raise InvalidArgumentError(f"store must come from ucm.open(), not be a {type(store).__name__}")
-        self._model = Model(model, block_tokens)
+        self.wrapped = Model(model, block_tokens)
         self._store = store
         self._allocator = Allocator()
-        layout = self._model.layout()
-        self._cost = CostModel(layout.spec.block_tokens, store._runtime.settings.load_when)
+        layout = self.wrapped.layout()
+        self._cost = CostModel(layout.spec.block_tokens, store.runtime.settings.load_when)
         empty = [
             torch.empty(0, *layout.spec.page_shape(n), dtype=layer.dtype, device=layout.device)
             for n, layer in enumerate(layout.layers)
@@ -90,18 +90,18 @@ class Runner:
     ) -> "Runner":
         """Another runner of the same model and store, without hashing the weights again."""
         other = copy.copy(self)
-        other._set_options(compress, guard, sparse, reuse, draft)
+        other._set_options(compress, guard, sparse, reuse, draft)  # noqa: SLF001
         return other
 
     @property
     def spec(self) -> KVSpec:
-        return self._model.layout().spec
+        return self.wrapped.layout().spec
 
     def generate(
         self, prompt: Any, max_new_tokens: int = 64, *, on_token: Callable[[int], object] | None = None, **options: Any
     ) -> Result:
         """`options` are `temperature`, `top_k`, `top_p`, `seed`, and the `salt` that keeps tenants apart."""
-        results, tokens = self._start([prompt], max_new_tokens, **options)
+        results, tokens = self.start_generation([prompt], max_new_tokens, **options)
         with contextlib.closing(tokens):
             for _, token in tokens:
                 try:
@@ -117,18 +117,18 @@ class Runner:
         longest = max((sum(map(len, _parts(prompt))) for prompt in prompts), default=0)
         max_new_tokens = checks.whole_number("max_new_tokens", max_new_tokens, 0, _MAX_NEW_TOKENS)
         together = (
-            len(prompts) and not (self._compress or self._sparse) and self._model.can_pad(longest + max_new_tokens)
+            len(prompts) and not (self._compress or self.sparse) and self.wrapped.can_pad(longest + max_new_tokens)
         )
         results = []
         for batch in [prompts] if together else [[prompt] for prompt in prompts]:
-            some, tokens = self._start(batch, max_new_tokens, **options)
+            some, tokens = self.start_generation(batch, max_new_tokens, **options)
             collections.deque(tokens, maxlen=0)
             results += some
         return results
 
     def stream(self, prompt: Any, max_new_tokens: int = 64, **options: Any) -> Generator[int, None, None]:
         """Yields each token as it is made. Stopping early still saves what was computed."""
-        _, tokens = self._start([prompt], max_new_tokens, **options)
+        _, tokens = self.start_generation([prompt], max_new_tokens, **options)
 
         def only_tokens() -> Generator[int, None, None]:
             with contextlib.closing(tokens):
@@ -139,7 +139,7 @@ class Runner:
     def log_probs(self, prompt: Any, *, salt: str | bytes | None = None) -> Result:
         """Rates the last part behind the others: `log_probs` has one for each of its tokens but the first."""
         *parts, scored = _parts(prompt)
-        self._model.check_tokens(tokens := [*itertools.chain(*parts), *scored], 0)
+        self.wrapped.check_tokens(tokens := [*itertools.chain(*parts), *scored], 0)
         context = self._context(salt, len(tokens))
         if compressor := self._compressor(len(tokens)):
             return rate_compressed(context, compressor, parts, scored)
@@ -150,11 +150,11 @@ class Runner:
 
     def store_chunks(self, chunks: Any, *, salt: str | bytes | None = None) -> int:
         """Readies lists of token ids for chunk reuse. Returns the count of tokens that had to be computed."""
-        if not self._reuse:
+        if not self.reuse:
             raise InvalidArgumentError("only a runner that was given `reuse` stores chunks")
         parts = [part for part in _parts(chunks) if part]
         for part in parts:
-            self._model.check_tokens(part, 0)
+            self.wrapped.check_tokens(part, 0)
         return store_chunks(self._context(salt, max(map(len, parts), default=0)), parts)
 
     def cache(
@@ -164,8 +164,8 @@ class Runner:
 
         A runner that compresses takes one row, and reads and compresses all but its last `question_tokens` now.
         """
-        if self._sparse or self._reuse or self._draft:
-            feature = "sparse attention" if self._sparse else "chunk reuse" if self._reuse else "drafting"
+        if self.sparse or self.reuse or self._draft:
+            feature = "sparse attention" if self.sparse else "chunk reuse" if self.reuse else "drafting"
             raise InvalidArgumentError(f"{feature} needs the runner's own loop: use generate() or stream()")
         rows = _parts(input_ids)
         masks = [[1] * len(row) for row in rows] if attention_mask is None else _mask_rows(attention_mask)
@@ -174,10 +174,10 @@ class Runner:
         if any(mask != sorted(mask) for mask in masks) or not any(mask[0] for mask in masks if mask):
             raise InvalidArgumentError("pad on the left, and only to the longest row (padding_side='left')")
         prompts = [row[mask.count(0) :] for row, mask in zip(rows, masks, strict=True)]
-        if len(set(map(len, prompts))) > 1 and not self._model.can_pad(0):
+        if len(set(map(len, prompts))) > 1 and not self.wrapped.can_pad(0):
             raise UnsupportedModelError("padding changes this model's KV; give it rows of equal length")
         for prompt in prompts:
-            self._model.check_tokens(prompt, 1)
+            self.wrapped.check_tokens(prompt, 1)
         context = self._context(salt, len(rows[0]))
         if not (compressor := self._compressor(len(prompts[0]))):
             return UCMCache(context, prompts)
@@ -186,10 +186,10 @@ class Runner:
         question_tokens = checks.whole_number("question_tokens", question_tokens, 1, len(prompts[0]))
         with CompressedCache(context, compressor) as cache:
             if context_tokens := prompts[0][:-question_tokens]:
-                cache._read_context([context_tokens], needs_logits=False)
+                cache.read_context([context_tokens], needs_logits=False)
         return cache
 
-    def _start(
+    def start_generation(
         self,
         prompts: Sequence[Any],
         max_new_tokens: int,
@@ -208,24 +208,27 @@ class Runner:
         sampler = Sampler(temperature, top_k, top_p, seed)
         parts = [_parts(prompt) for prompt in prompts]
         for prompt in parts:
-            self._model.check_tokens([token for part in prompt for token in part], max_new_tokens)
+            self.wrapped.check_tokens([token for part in prompt for token in part], max_new_tokens)
         context = self._context(salt, max(sum(map(len, prompt)) for prompt in parts) + max_new_tokens)
         decoder = self._decoder(context, parts, sampler, max_new_tokens)
         results = [Result() for _ in parts]
-        return results, generation.generate(decoder, results, max_new_tokens, self._model.end_tokens, started_at)
+        return results, generation.generate(decoder, results, max_new_tokens, self.wrapped.end_tokens, started_at)
 
     def _decoder(self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int) -> Decoder:
         if decoder := self._sparse_decoder(context, prompts[0], sampler, max_new_tokens):
             return decoder
         if not (compressor := self._compressor(sum(map(len, prompts[0])) + max_new_tokens)):
             return self._dense_decoder(context, prompts, sampler, max_new_tokens)
-        if not (self._guard and self._guard._takes_sample()):
+        if not (self._guard and self._guard.takes_sample()):
             return CompressingDecoder(context, compressor, prompts[0], sampler)
         return SampledDecoder(context, compressor, prompts[0], sampler, self._guard, max_new_tokens)
 
     def _dense_decoder(self, context: Context, prompts: list[Prompt], sampler: Sampler, new_tokens: int) -> Decoder:
         # Past that limit the rotation depends on the length of the pass, which a draft would change.
-        if self._draft and max(sum(map(len, prompt)) for prompt in prompts) + new_tokens <= self._model.reusable_tokens:
+        if (
+            self._draft
+            and max(sum(map(len, prompt)) for prompt in prompts) + new_tokens <= self.wrapped.reusable_tokens
+        ):
             traits = self._read_traits() if self._drafts_trees else None
             if traits or len(prompts) == 1:
                 return DraftingDecoder(context, prompts, sampler, new_tokens, self._draft, traits)
@@ -235,10 +238,10 @@ class Runner:
         self, context: Context, prompt: Prompt, sampler: Sampler, new_tokens: int
     ) -> SparseDecoder | None:
         tokens = sum(map(len, prompt)) + new_tokens
-        if not self._sparse or stays_dense(self._sparse, traits := self._read_traits(), tokens):
+        if not self.sparse or stays_dense(self.sparse, traits := self._read_traits(), tokens):
             return None
-        self._model.check_fixed_rotation("sparse attention", tokens)
-        return SparseDecoder(context, self._sparse, traits, prompt, sampler, new_tokens, self._sparse_requests)
+        self.wrapped.check_fixed_rotation("sparse attention", tokens)
+        return SparseDecoder(context, self.sparse, traits, prompt, sampler, new_tokens, self._sparse_requests)
 
     def _set_options(
         self,
@@ -251,39 +254,39 @@ class Runner:
         """Refuses now what cannot work on this model."""
         check_options(compress, guard, sparse, reuse, draft)
         if sparse:
-            sparse._dense_among(len(self._read_traits()))
+            sparse.dense_among(len(self._read_traits()))
         if reuse:
-            check_can_reuse(self._model, self._read_traits())
-        self._compress, self._guard, self._sparse, self._reuse, self._draft = compress, None, sparse, reuse, draft
+            check_can_reuse(self.wrapped, self._read_traits())
+        self._compress, self._guard, self.sparse, self.reuse, self._draft = compress, None, sparse, reuse, draft
         self._sparse_requests: set[object] = set()
         self._compressor(0)
         if guard and compress:
-            guard._watch(compress)
+            guard.watch(compress)
         self._guard, self._drafts_trees = guard, False
         with contextlib.suppress(UnsupportedModelError):  # chains need no more than the model's own attention
             self._drafts_trees = bool(draft and self._read_traits())
 
     def _compressor(self, tokens: int) -> Compressor | None:
         """For a sequence of this length. None if it is to be exact."""
-        setting = self._guard._setting if self._guard else self._compress
-        if not setting or setting._changes_nothing:
+        setting = self._guard.current_setting if self._guard else self._compress
+        if not setting or setting.changes_nothing:
             return None
-        self._model.check_fixed_rotation("compression", tokens)
-        return Compressor.of(setting, self._model, self._read_traits())
+        self.wrapped.check_fixed_rotation("compression", tokens)
+        return Compressor.of(setting, self.wrapped, self._read_traits())
 
     def _read_traits(self) -> list[LayerTraits]:
-        layout = self._model.layout()
+        layout = self.wrapped.layout()
         if not (known := [traits for its_layout, traits in self._traits if its_layout is layout]):
-            self._traits[:] = [(layout, traits := read_traits(self._model, layout))]
+            self._traits[:] = [(layout, traits := read_traits(self.wrapped, layout))]
             return traits
         return known[0]
 
     def _context(self, salt: str | bytes | None, tokens: int) -> Context:
         """For sequences of up to this length."""
-        if self._reuse:
-            self._model.check_fixed_rotation("chunk reuse", tokens)
-        reuse = (self._reuse, self._read_traits()) if self._reuse else None
-        shared = self._model, self._model.layout(), self._store, self._allocator, self._cost
+        if self.reuse:
+            self.wrapped.check_fixed_rotation("chunk reuse", tokens)
+        reuse = (self.reuse, self._read_traits()) if self.reuse else None
+        shared = self.wrapped, self.wrapped.layout(), self._store, self._allocator, self._cost
         return Context(*shared, label_bytes("salt", salt), reuse)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from ucm import checks
-from ucm.errors import InvalidArgumentError
+from ucm.base import checks
+from ucm.base.errors import InvalidArgumentError
 
 _GREEDY_BELOW = 1e-6  # dividing by less would overflow
 
@@ -54,7 +54,7 @@ class Sampler:
             return [self] * rows
         samplers = [copy.copy(self) for _ in range(rows)]
         for sampler, seed in zip(samplers, np.random.default_rng(self._seed).integers(2**63, size=rows), strict=True):
-            sampler._seed, sampler._generator = int(seed), None
+            sampler._seed, sampler._generator = int(seed), None  # noqa: SLF001
         return samplers
 
 

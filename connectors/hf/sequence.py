@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ucm.attention import LayerTraits
+from ucm.attention.plain import LayerTraits
+from ucm.base.errors import StoreClosedError
 from ucm.connectors.hf.buffers import Allocator, BufferCache
 from ucm.connectors.hf.model import KVLayout, Model
-from ucm.errors import StoreClosedError
 from ucm.reuse import ChunkReuse
 from ucm.store.cost import CostModel
 from ucm.store.load import Load
@@ -46,10 +46,10 @@ class StoredSequence:
         self._spec = context.layout.spec
         self._shares_prefix = shares_prefix
         self._keys = self._spec.keys(prompt, context.salt) if shares_prefix else []
-        self._match = context.store.attach(self._spec)._look_up(self._keys)
+        self._match = context.store.attach(self._spec).match(self._keys)
         self._stored_blocks = self._match.blocks
         self._wanted_blocks = context.cost.blocks_to_load(self._match)
-        context.store._runtime.tiers.counters.add("declined_blocks", self._stored_blocks - self._wanted_blocks)
+        context.store.runtime.tiers.counters.add("declined_blocks", self._stored_blocks - self._wanted_blocks)
         self._loading: tuple[Load, int, list[torch.Tensor]] | None = None
         self._load: Load | None = None
         self._save: Save | None = None
@@ -120,7 +120,7 @@ class StoredSequence:
 
     def _end_load(self, load: Load, blocks: int) -> None:
         self._loading = None
-        if (seconds := load._speed_sample_s()) is not None:
+        if (seconds := load.speed_sample_s()) is not None:
             self._context.cost.observe_load(self._match.tiers[:blocks], seconds)
 
     def _attach(self, buffers: list[torch.Tensor]) -> KV:

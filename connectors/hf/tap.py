@@ -11,7 +11,7 @@ import torch
 from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin
 
-from ucm.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 
 _SDPA = torch.nn.functional.scaled_dot_product_attention
 

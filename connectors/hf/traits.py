@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import torch
 from transformers import DynamicCache
 
-from ucm.attention import LayerTraits
+from ucm.attention.plain import LayerTraits
+from ucm.attention.rope import Rope
+from ucm.base.errors import UnsupportedModelError
 from ucm.compression.kv import CompressedKV
 from ucm.compression.settings import Compress
 from ucm.connectors.hf.model import KVLayout, Model, are_close
 from ucm.connectors.hf.tap import TappedCache
-from ucm.errors import UnsupportedModelError
-from ucm.rope import Rope
 
 _PROBE_POSITION = 37
 _LONGEST_WINDOW = 1 << 20

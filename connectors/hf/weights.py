@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ucm.errors import UnsupportedModelError
-from ucm.keys import digest_of
-from ucm.sizes import MIB
+from ucm.base.errors import UnsupportedModelError
+from ucm.base.keys import digest_of
+from ucm.base.sizes import MIB
 
 _PIECE_BYTES = 32 * MIB  # copied from a GPU at a time, by each thread
 _SAMPLE_BYTES = 64

@@ -22,13 +22,13 @@ from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.observability.metrics_collector import StorageMetrics
 
+from ucm.base.errors import InvalidArgumentError, UCMError, UnsupportedModelError
+from ucm.base.spec import KVSpec
 from ucm.connectors.options import Options
 from ucm.connectors.sglang import VERSIONS
 from ucm.connectors.sglang.coded import CodedPool, why_not_encodable
 from ucm.connectors.sglang.identity import Identity
 from ucm.connectors.sglang.pools import Pool, holds_bytes
-from ucm.errors import InvalidArgumentError, UCMError, UnsupportedModelError
-from ucm.spec import KVSpec
 from ucm.store.match import Match
 from ucm.store.store import Store
 
@@ -166,7 +166,7 @@ class UCMStorage(HiCacheStorage):
     def _match(self, name: str, hashes: list[str], window_pages: int = 0) -> Match:
         if (pool := self._pools[name]) is None:
             return Match.of(np.ones(len(hashes), np.uint8), 0)
-        return Match.of(pool.view._locate(self._keys(pool, hashes), is_counted=True), window_pages)
+        return Match.of(pool.view.locate(self._keys(pool, hashes), is_counted=True), window_pages)
 
     def _load(self, name: str, hashes: list[str], indices: torch.Tensor) -> list[bool]:
         count, started_at = len(hashes), time.perf_counter()

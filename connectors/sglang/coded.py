@@ -7,9 +7,9 @@ import torch
 from sglang.srt.mem_cache.pool_host.mha import AsymmetricMHATokenToKVPoolHost, MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 
-from ucm.codec import ENCODABLE_DTYPES
+from ucm.base.codec import ENCODABLE_DTYPES
+from ucm.base.spec import MAX_DIMENSION, KVSpec, LayerGroup
 from ucm.connectors.sglang.pools import Pool
-from ucm.spec import MAX_DIMENSION, KVSpec, LayerGroup
 from ucm.store.store import Store
 from ucm.store.view import KV
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
 
-from ucm.errors import InvalidArgumentError, UnsupportedModelError
-from ucm.sizes import MIB
-from ucm.spec import MAX_DIMENSION, KVSpec, LayerGroup
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.base.sizes import MIB
+from ucm.base.spec import MAX_DIMENSION, KVSpec, LayerGroup
 from ucm.store.store import Store
 from ucm.store.view import KV
 

@@ -5,8 +5,8 @@ import logging
 
 from vllm.lora.request import LoRARequest
 
+from ucm.base.errors import InvalidArgumentError
 from ucm.connectors import checkpoint
-from ucm.errors import InvalidArgumentError
 
 _log = logging.getLogger(__name__)
 

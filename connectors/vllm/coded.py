@@ -6,8 +6,8 @@ import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.platforms import current_platform
 
-from ucm.codec import ENCODABLE_DTYPES
-from ucm.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.base.codec import ENCODABLE_DTYPES
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 
 # These keep [blocks, heads, tokens, K then V] as plain numbers. Others, such as CPU_ATTN, shuffle a page of the same
 # shape for their kernels.

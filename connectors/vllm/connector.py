@@ -20,6 +20,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from ucm.base.errors import InvalidArgumentError, UCMError
 from ucm.connectors.options import Options, check_version
 from ucm.connectors.vllm import VERSIONS, coded, keys, proposer, support
 from ucm.connectors.vllm.messages import Handshake, Plan, Report
@@ -27,8 +28,7 @@ from ucm.connectors.vllm.metrics import Metrics, Stats
 from ucm.connectors.vllm.scheduler import Scheduler
 from ucm.connectors.vllm.shards import Shards
 from ucm.connectors.vllm.worker import Worker
-from ucm.errors import InvalidArgumentError, UCMError
-from ucm.store.index import DISK, HOST
+from ucm.store.books.index import DISK, HOST
 
 _log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker = Worker(vllm_config, kv_cache_config, self._store, self._options.codec)
 
     def shutdown(self) -> None:
-        if hasattr(self, "_scheduler") and self._store._runtime.is_usable:
+        if hasattr(self, "_scheduler") and self._store.runtime.is_usable:
             self._scheduler.close()
         try:
             self._store.close()

@@ -9,9 +9,9 @@ from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved,
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
 from vllm.v1.request import Request
 
+from ucm.base.workers import Workers
 from ucm.connectors.vllm.messages import Blocks
 from ucm.connectors.vllm.shards import Shards
-from ucm.workers import Workers
 
 MAX_ANNOUNCED_BLOCKS = 1 << 19  # beyond it, the oldest are announced as removed
 

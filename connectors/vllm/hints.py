@@ -4,11 +4,11 @@ import functools
 import logging
 from typing import Any
 
+from ucm.base.errors import UCMError
+from ucm.base.workers import Workers
 from ucm.connectors.vllm.saves import Saves
 from ucm.connectors.vllm.shards import Shards
 from ucm.connectors.vllm.tracked import Tracked
-from ucm.errors import UCMError
-from ucm.workers import Workers
 
 _log = logging.getLogger(__name__)
 

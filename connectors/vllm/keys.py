@@ -8,9 +8,9 @@ from typing import Any
 from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.request import Request
 
+from ucm.base.keys import Media
+from ucm.base.spec import KVSpec
 from ucm.connectors import checkpoint
-from ucm.keys import Media
-from ucm.spec import KVSpec
 
 _CONTENT_HASH = re.compile(r"(.*:)?[0-9a-f]{64,}", re.DOTALL)
 _MODEL_FIELDS = ("dtype", "quantization", "quantization_config", "disable_sliding_window", "model_impl", "convert_type")
@@ -24,7 +24,7 @@ def chain_spec(config: VllmConfig, version: str, weights: str | None, shards: It
     lora = config.lora_config
     described = {
         "vllm": version,
-        "shards": sorted(shard._namespace.hex() for shard in shards),
+        "shards": sorted(shard.namespace.hex() for shard in shards),
         "model": _computation(model),
         "draft": draft and draft.model != model.model and [draft.model, draft.revision],
         "cache_dtype": config.cache_config.cache_dtype,

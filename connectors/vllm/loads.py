@@ -8,15 +8,15 @@ import numpy as np
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.request import Request
 
-from ucm.arrays import Bytes
+from ucm.base.arrays import Bytes
 from ucm.connectors.vllm.keys import Chain
 from ucm.connectors.vllm.lookups import Lookups
 from ucm.connectors.vllm.messages import LoadJob, LoadReport, Plan
 from ucm.connectors.vllm.saves import Saves
 from ucm.connectors.vllm.shards import Shards
 from ucm.connectors.vllm.tracked import Requests, Tracked
+from ucm.store.books.index import TIER_NAMES
 from ucm.store.cost import CostModel
-from ucm.store.index import TIER_NAMES
 from ucm.store.match import Match
 
 _MAX_FAILED_LOADS = 2  # for one request. A second try gets the blocks before a damaged one.

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ucm.base.workers import Workers
 from ucm.store.match import Match
-from ucm.workers import Workers
 
 _THREADS = 4
 _WAIT_S = 0.02  # a local daemon answers in well under this; a remote tier or a frozen daemon may take seconds

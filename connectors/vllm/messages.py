@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from ucm.spec import KVSpec
+from ucm.base.spec import KVSpec
 
 
 @dataclass

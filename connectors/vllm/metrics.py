@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from ucm.store.index import DISK, HOST, REMOTE, TIER_NAMES
+from ucm.store.books.index import DISK, HOST, REMOTE, TIER_NAMES
 
 _TIERS = [TIER_NAMES[tier] for tier in (HOST, DISK, REMOTE)]
 _COUNTERS = {

@@ -11,11 +11,11 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig, iter_layer_specs
 
+from ucm.base.errors import UnsupportedModelError
+from ucm.base.spec import KVSpec, LayerGroup
 from ucm.connectors.checkpoint import short_name
 from ucm.connectors.vllm import coded
 from ucm.connectors.vllm.support import window_tokens
-from ucm.errors import UnsupportedModelError
-from ucm.spec import KVSpec, LayerGroup
 
 
 class GroupPages(NamedTuple):

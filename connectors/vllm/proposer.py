@@ -10,10 +10,10 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.tokenizers import cached_tokenizer_from_config
 
-from ucm import checks
+from ucm.base import checks
+from ucm.base.errors import InvalidArgumentError
 from ucm.connectors.vllm.messages import Member, Roster
 from ucm.connectors.vllm.roster import match_rows
-from ucm.errors import InvalidArgumentError
 from ucm.speculation import PMRTree
 from ucm.speculation._native import MAX_NODES
 from ucm.speculation.drafter import Drafter
@@ -66,7 +66,7 @@ class Drafts:
             given["tokenizer"] = cached_tokenizer_from_config(config.model_config)
         tokens = config.speculative_config.num_speculative_tokens
         self._tree = PMRTree(max_tokens=checks.whole_number("num_speculative_tokens", tokens, 1, MAX_NODES), **given)
-        self._planner = self._tree._planner(None, may_branch=False)  # vLLM verifies only chains
+        self._planner = self._tree.new_planner(None, may_branch=False)  # vLLM verifies only chains
         self._vocabulary = config.model_config.get_vocab_size()
         self._model_tokens = config.model_config.max_model_len
         self._drafters: dict[str, Drafter] = {}
@@ -99,6 +99,6 @@ class Drafts:
         drafter = self._drafters.get(member.request_id)
         if drafter is None or drafter.length > member.mark[0]:  # vLLM takes back the token of a failed load
             prompt = tokens[: member.prompt_tokens].tolist()
-            drafter = self._drafters[member.request_id] = self._tree._drafter(prompt, self._vocabulary, member.salt)
+            drafter = self._drafters[member.request_id] = self._tree.new_drafter(prompt, self._vocabulary, member.salt)
         drafter.commit(tokens[drafter.length :].tolist())
         return drafter

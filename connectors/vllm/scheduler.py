@@ -10,6 +10,8 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
+from ucm.base.errors import UCMError
+from ucm.base.spec import KVSpec
 from ucm.connectors.vllm import proposer
 from ucm.connectors.vllm.adapters import Adapters
 from ucm.connectors.vllm.events import Events
@@ -22,8 +24,6 @@ from ucm.connectors.vllm.shards import Shards
 from ucm.connectors.vllm.support import read_load_mode
 from ucm.connectors.vllm.timing import StepTimer
 from ucm.connectors.vllm.tracked import Requests, Tracked
-from ucm.errors import UCMError
-from ucm.spec import KVSpec
 from ucm.store.cost import CostModel
 from ucm.store.store import Store
 
@@ -37,7 +37,7 @@ class Scheduler:
         self, config: VllmConfig, manager: KVCacheManager, store: Store, shards: Shards, chain_spec: KVSpec
     ) -> None:
         cache, transfer = manager.kv_cache_config, config.kv_transfer_config
-        cost = CostModel(shards.hit_tokens, store._runtime.settings.load_when)
+        cost = CostModel(shards.hit_tokens, store.runtime.settings.load_when)
         load_mode = read_load_mode(config, cache) if transfer.is_kv_consumer else None
         self._manager = manager
         self._store = store

@@ -24,14 +24,14 @@ class Shards:
         """`keys` has each group's, for the same tokens. The match counts in `hit_tokens`."""
         # Each shard gets all its keys, since the store's policies learn from lookups, and must keep the shards alike.
         matches = [
-            view._look_up(keys[group], is_counted).coarsened(self.hit_tokens // self.block_tokens[group])
+            view.match(keys[group], is_counted).coarsened(self.hit_tokens // self.block_tokens[group])
             for group, view in self._views
         ]
         return Match.common(matches)
 
     def missing(self, group: int, keys: list[bytes]) -> list[int]:
         """The places of the keys that some rank lacks."""
-        tiers = [view._locate(keys) for its_group, view in self._views if its_group == group]
+        tiers = [view.locate(keys) for its_group, view in self._views if its_group == group]
         return [int(place) for place in np.flatnonzero(~np.all(tiers, axis=0))]
 
     def hint(self, keys: dict[int, list[bytes]], /, ttl_s: float | None = None, ended: bool = False) -> None:

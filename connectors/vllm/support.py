@@ -6,8 +6,8 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1 import kv_cache_interface as specs
 
-from ucm import checks
-from ucm.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.base import checks
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 
 LOAD_MODES = ("auto", "layerwise", "async")
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.request import Request
 
+from ucm.base.spec import KVSpec
 from ucm.connectors.vllm.adapters import Adapters
 from ucm.connectors.vllm.keys import Chain
 from ucm.connectors.vllm.lookups import Lookup
 from ucm.connectors.vllm.messages import Blocks
-from ucm.spec import KVSpec
 
 
 @dataclass

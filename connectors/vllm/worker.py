@@ -137,7 +137,7 @@ class Worker:
         if self._keeps_intact_part and not is_whole:
             self._invalid_pages.update(job.groups[0].page_ids[counts[0] :])
             intact_tokens = counts[0] * self._groups[0].spec.block_tokens
-        samples = [load._speed_sample_s() for load in loading.loads.values()]
+        samples = [load.speed_sample_s() for load in loading.loads.values()]
         seconds = None if None in samples else sum(filter(None, samples))
         self._report.loads.append(LoadReport(job.request_id, intact_tokens, seconds))
         return is_whole

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ucm.arrays import round_up
-from ucm.sizes import KIB, MIB
-from ucm.storage_backends.family import Family
+from ucm.base.arrays import round_up
+from ucm.base.family import Family
+from ucm.base.sizes import KIB, MIB
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.folder import IDENTITY_NAME, INDEX_NAME, Folder, allows_direct_io, describe_io
 from ucm.storage_backends.nvme.format import (

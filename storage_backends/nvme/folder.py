@@ -9,8 +9,9 @@ import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ucm import _native, forking
-from ucm.errors import FolderError
+from ucm import _native
+from ucm.base import forking
+from ucm.base.errors import FolderError
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import FORMAT_VERSION, SECTOR_BYTES, Identity, decode_identity
 from ucm.storage_backends.nvme.region import is_region_name, regions_in

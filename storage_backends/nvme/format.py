@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ucm import _native
-from ucm.arrays import Grid, Int64s, Keys, Mask, Tags, round_up
-from ucm.storage_backends.family import Family
+from ucm.base.arrays import Grid, Int64s, Keys, Mask, Tags, round_up
+from ucm.base.family import Family
 
 FORMAT_VERSION = 1
 SECTOR_BYTES = 4096

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ucm import forking
+from ucm.base import forking
 from ucm.storage_backends.nvme import index_process
 from ucm.storage_backends.nvme.format import CRC_BYTES, is_sealed, with_crc
 from ucm.storage_backends.nvme.index_process import FULL, PREFIX_BYTES, receive, send

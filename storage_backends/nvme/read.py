@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ucm import _native
-from ucm.arrays import Grid, Int64s, Mask, Tags, round_up, spans
-from ucm.sizes import KIB, MIB
+from ucm.base.arrays import Grid, Int64s, Mask, Tags, round_up, spans
+from ucm.base.sizes import KIB, MIB
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import SECTOR_BYTES, Segment, cell_bytes, cell_tags
 from ucm.storage_backends.nvme.region import Region

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ucm import _native
-from ucm.arrays import Bytes
+from ucm.base.arrays import Bytes
 
 _NAME = re.compile(r"region-([0-9a-f]{16})-([0-9a-f]{8})\.ucm")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ucm.errors import FolderError
+from ucm.base.errors import FolderError
 from ucm.storage_backends.nvme import folder
 from ucm.storage_backends.nvme.format import Identity
 from ucm.storage_backends.nvme.region import regions_in

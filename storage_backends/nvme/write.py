@@ -6,9 +6,9 @@ import threading
 import numpy as np
 
 from ucm import _native
-from ucm.arrays import Bytes, Grid, Int64s, Tags, round_up
-from ucm.sizes import MIB
-from ucm.storage_backends.family import Family
+from ucm.base.arrays import Bytes, Grid, Int64s, Tags, round_up
+from ucm.base.family import Family
+from ucm.base.sizes import MIB
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import SECTOR_BYTES, Segment, cell_bytes, cell_tags
 from ucm.storage_backends.nvme.region import Region

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 from urllib.parse import urlsplit
 
-from ucm.errors import InvalidArgumentError
+from ucm.base.errors import InvalidArgumentError
 
 # Each scheme's module, and the extra that installs its client.
 _SCHEMES = {

@@ -8,8 +8,8 @@ import boto3
 import botocore.config
 import botocore.exceptions
 
-from ucm import checks
-from ucm.workers import Workers
+from ucm.base import checks
+from ucm.base.workers import Workers
 
 _REQUESTS_IN_FLIGHT = 16
 _OPTIONS = {"endpoint": "endpoint_url", "region": "region_name"}

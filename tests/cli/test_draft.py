@@ -12,7 +12,7 @@ from tests.support.models import SMOL, tiny_model
 from ucm.cli.documents import read_documents
 from ucm.cli.draft import draft
 from ucm.cli.generate import generate
-from ucm.cli.models import load_tokenizer
+from ucm.connectors.models import load_tokenizer
 
 TEXT = "The tide turns at noon.\nBoats leave the harbor soon after, café or no café."
 

@@ -10,18 +10,18 @@ from click.testing import CliRunner
 
 from tests.support.models import SMOL, tiny_model
 from ucm import InvalidArgumentError
-from ucm.cli.evaluate import dialogs, run
-from ucm.cli.evaluate.cases import Passage, Question, Reading
-from ucm.cli.evaluate.command import evaluate
-from ucm.cli.evaluate.contenders import compressing
-from ucm.cli.evaluate.data_file import read_cases
-from ucm.cli.evaluate.intervals import proportion, ratio
-from ucm.cli.evaluate.judge import verdict
-from ucm.cli.evaluate.look_alikes import documents_case
-from ucm.cli.evaluate.needle import needle_case
-from ucm.cli.evaluate.prompts import Encoder
-from ucm.cli.evaluate.summary import Tally, adapted_at_turn
+from ucm.cli.evaluate import evaluate
 from ucm.cli.main import ucm
+from ucm.evaluate import dialogs, run
+from ucm.evaluate.cases import Passage, Question, Reading
+from ucm.evaluate.contenders import compressing
+from ucm.evaluate.data_file import read_cases
+from ucm.evaluate.intervals import proportion, ratio
+from ucm.evaluate.judge import verdict
+from ucm.evaluate.look_alikes import documents_case
+from ucm.evaluate.needle import needle_case
+from ucm.evaluate.prompts import Encoder
+from ucm.evaluate.summary import Tally, adapted_at_turn
 
 TOKEN_BYTES = 2 * 3 * 2 * 16 * 4  # of the tiny model
 
@@ -39,8 +39,8 @@ def model(tokenizer):
 @pytest.fixture
 def ucm_eval(monkeypatch, model, tokenizer):
     """Runs the command in this process, on a tiny random model."""
-    monkeypatch.setattr("ucm.cli.models.load_model", lambda *_: model)
-    monkeypatch.setattr("ucm.cli.models.load_tokenizer", lambda _: tokenizer)
+    monkeypatch.setattr("ucm.connectors.models.load_model", lambda *_: model)
+    monkeypatch.setattr("ucm.connectors.models.load_tokenizer", lambda _: tokenizer)
 
     def invoked(*arguments, status=0):
         done = CliRunner().invoke(evaluate, list(map(str, arguments)), catch_exceptions=False)

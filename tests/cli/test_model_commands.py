@@ -4,7 +4,7 @@ import pytest
 from tests.support.cli import run_ucm, ucm_json
 from tests.support.faults import ROOT, run_python
 from tests.support.models import SMOL, tiny_model
-from ucm.cli.models import load_tokenizer
+from ucm.connectors.models import load_tokenizer
 
 
 @pytest.fixture(autouse=True)

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ucm.attention import LayerTraits
-from ucm.compression import budgets
-from ucm.compression.layer import Layer
-from ucm.quantize import FORMATS
+from ucm.attention.compressed import budgets
+from ucm.attention.compressed.layer import Layer
+from ucm.attention.plain import LayerTraits
+from ucm.base.quantize import FORMATS
 
 
 def counts(scores, *arguments):

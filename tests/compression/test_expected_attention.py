@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tests.support.faults import run_python
-from ucm.attention import LayerTraits
-from ucm.compression.entries import Entries
-from ucm.compression.scorers import kernel
-from ucm.compression.scorers.expected_attention import ExpectedAttention, expected_logits
-from ucm.rope import Rope
+from ucm.attention.compressed.entries import Entries
+from ucm.attention.plain import LayerTraits
+from ucm.attention.rope import Rope
+from ucm.attention.scorers import kernel
+from ucm.attention.scorers.expected_attention import ExpectedAttention, expected_logits
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -49,7 +49,7 @@ def test_the_kernel_compiles_for_a_gpu():
     script = """
         import triton
         from triton.backends.compiler import GPUTarget
-        from ucm.compression.scorers.kernel import TILE_ENTRIES, logits_kernel
+        from ucm.attention.scorers.kernel import TILE_ENTRIES, logits_kernel
 
         shape = {"GROUP": 4, "WIDTH": 128, "PADDED_WIDTH": 128, "TILE": TILE_ENTRIES}
         kinds = ["*bf16", "*fp32", "*fp32", "*i64", "*fp32", "*fp32", "i32", "i32", "i32", *["constexpr"] * 4]

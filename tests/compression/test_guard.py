@@ -2,9 +2,9 @@ import prometheus_client
 import pytest
 
 from tests.support.models import plain_greedy, tiny_model, tokens
+from ucm.attention.scorers.streaming import Streaming
 from ucm.compression import Compress, Guard
 from ucm.compression.cap import Cap
-from ucm.compression.scorers.streaming import Streaming
 from ucm.connectors.hf import Runner
 
 
@@ -75,5 +75,5 @@ def test_a_milder_setting_never_keeps_fewer_tokens(runner):
     setting, budgets = Compress("fd-kvc", max_bytes=70_000, quantize="kivi2"), []
     for _ in range(5):
         budgets.append(Cap(setting, runner._read_traits()).budget)
-        setting = setting._milder()
+        setting = setting.milder()
     assert budgets == sorted(set(budgets)) and setting.quantize is None

@@ -9,8 +9,8 @@ import torch
 import ucm
 from tests.support.faults import eventually
 from tests.support.models import plain_greedy, tiny_model, tokens
+from ucm.attention.scorers import SCORERS
 from ucm.compression import Compress
-from ucm.compression.scorers import SCORERS
 from ucm.connectors.hf import Runner
 
 CONTEXT, QUESTION = tokens(200), tokens(6, seed=1)

@@ -11,10 +11,10 @@ from tests.support.cli import run_ucm
 from tests.support.engine import SPEC, Engine
 from tests.support.faults import eventually
 from tests.support.rpc import Plain, blocks, content, make_certificate
-from ucm.daemon.v1 import fast_path_pb2 as fast
-from ucm.daemon.v1 import store_pb2 as pb
-from ucm.daemon.wire import Wire
-from ucm.keys import key_array
+from ucm.base.keys import key_array
+from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
+from ucm.daemon.protocol.v1 import store_pb2 as pb
+from ucm.daemon.protocol.wire import Wire
 from ucm.transfer.device import CPU
 
 TOKENS = {name: f"the-token-of-{name}-0123" for name in ("a", "b", "ops")}
@@ -118,7 +118,7 @@ def test_tls_with_a_token_covers_the_bulk_socket_too(start_with_tls, tenants_fil
     hello = Plain(daemon, TOKENS["a"], grpc.ssl_channel_credentials(authority[0].read_bytes())).call("Hello")
     wire = Wire(socket.create_connection(("127.0.0.1", hello.bulk_port)), lambda silent_s: silent_s < 10)
     wire.send(fast.Call(greet=fast.Greeting(token=TOKENS["a"], instance=hello.instance)))
-    with pytest.raises((ConnectionError, ucm.daemon.messages.RefusalError)):
+    with pytest.raises((ConnectionError, ucm.daemon.protocol.messages.RefusalError)):
         wire.receive(fast.Answer)
     wire.close()
 
@@ -172,7 +172,7 @@ def test_tiny_blocks_count_for_what_they_take(daemon):
 def test_deleted_blocks_count_while_they_are_read(daemon, connect):
     engine = Engine(store := connect(daemon, token=TOKENS["a"]))
     engine.save(keys := engine.keys(16))
-    lease = store._runtime.lower.lease(engine.kv._parts(key_array(keys), range(16), True)[0], 0, range(4), CPU)
+    lease = store.runtime.lower.lease(engine.kv._parts(key_array(keys), range(16), True)[0], 0, range(4), CPU)
     engine.kv.delete(keys)
     save = engine.kv.save(engine.keys(16, "new"), range(16))
     with pytest.raises(TimeoutError):

@@ -22,7 +22,7 @@ both_paths = pytest.mark.parametrize("transport", ["auto", "stream"])
 
 
 def is_skipped(store):
-    return store._runtime.lower._link.contact is None
+    return store.runtime.lower._link.contact is None
 
 
 def test_the_fastest_path_is_chosen_and_named(start_daemon, connect):
@@ -52,11 +52,11 @@ def test_an_idle_client_finds_a_restarted_daemon_and_its_old_save_is_void(start_
     daemon = start_daemon(host_size="8MiB", disk_size="16MiB")
     engine = Engine(store := connect(daemon))
     engine.save(keys := engine.keys(20)), store.flush()
-    old_contact, old_save = store._runtime.lower._link.contact, engine.kv.begin_save(engine.keys(4, "old"), range(4))
+    old_contact, old_save = store.runtime.lower._link.contact, engine.kv.begin_save(engine.keys(4, "old"), range(4))
     for layer in range(SPEC.layers):
         old_save.save_layer(layer)
     daemon.kill(), daemon.start()
-    eventually(lambda: store._runtime.lower._link.contact not in (None, old_contact))
+    eventually(lambda: store.runtime.lower._link.contact not in (None, old_contact))
     assert engine.load(keys) == 20 and old_save.commit().wait() == 0
 
 

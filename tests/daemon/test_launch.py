@@ -13,7 +13,7 @@ from tests.support.engine import Engine
 from tests.support.faults import eventually
 from tests.support.servers import succeeds
 from ucm.connectors.options import Options
-from ucm.daemon.launch import address_for
+from ucm.daemon.client.launch import address_for
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import sys
 from tests.support.cli import run_ucm, ucm_json
 from tests.support.engine import SPEC, Engine
 from tests.support.faults import ROOT, eventually
-from ucm.settings import read_settings
+from ucm.base.settings import read_settings
 
 
 def test_metrics_count_what_happened_and_cover_the_dashboard(start_daemon, connect):

@@ -13,11 +13,11 @@ from tests.support.engine import SPEC, Engine
 from tests.support.faults import eventually
 from tests.support.rpc import FAMILY, Plain, blocks, content
 from tests.support.servers import program
-from ucm.daemon.messages import MAX_KEYS, MAX_MESSAGE_BYTES, blocks_message
-from ucm.daemon.v1 import fast_path_pb2 as fast
-from ucm.daemon.v1 import store_pb2 as pb
-from ucm.daemon.wire import Wire
-from ucm.keys import key_array
+from ucm.base.keys import key_array
+from ucm.daemon.protocol.messages import MAX_KEYS, MAX_MESSAGE_BYTES, blocks_message
+from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
+from ucm.daemon.protocol.v1 import store_pb2 as pb
+from ucm.daemon.protocol.wire import Wire
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_put_get_and_delete(lasting_daemons, tiers):
 def test_what_an_engine_saves_a_plain_client_reads(daemon, connect):
     engine = Engine(connect(daemon))
     engine.save(keys := engine.keys(2))
-    family = engine.kv._families[0]
+    family = engine.kv.families[0]
     pages = (engine.right_page(key, layer).numpy().tobytes() for key in keys for layer in range(SPEC.layers))
     assert Plain(daemon).get(blocks_message(family, family.stored_keys(key_array(keys)))) == b"".join(pages)
 

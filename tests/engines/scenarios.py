@@ -13,8 +13,8 @@ from tests.engines.servers import story
 from tests.support.daemon import process_behind
 from tests.support.faults import eventually, flip_bit
 from tests.support.servers import succeeds
-from ucm.daemon.launch import address_for
-from ucm.settings import read_settings
+from ucm.base.settings import read_settings
+from ucm.daemon.client.launch import address_for
 from ucm.storage_backends.nvme.folder import Folder, identify
 from ucm.storage_backends.nvme.region import regions_in
 from ucm.storage_backends.nvme.scan import scan

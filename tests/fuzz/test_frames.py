@@ -10,9 +10,9 @@ from tests.fuzz.mutations import cases, mutate_field, mutated
 from tests.support.engine import Engine
 from tests.support.faults import eventually
 from tests.support.rpc import Plain, blocks, content
-from ucm.daemon.v1 import fast_path_pb2 as fast
-from ucm.daemon.v1 import store_pb2 as pb
-from ucm.daemon.wire import Wire
+from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
+from ucm.daemon.protocol.v1 import store_pb2 as pb
+from ucm.daemon.protocol.wire import Wire
 
 STORED = blocks(4)
 CALLS = (

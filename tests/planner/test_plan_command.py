@@ -7,9 +7,9 @@ import pytest
 
 from tests.planner.trace_files import SMALL_MODEL, invoke, invoke_json, request, write_lines
 from ucm import InvalidArgumentError
+from ucm.base.sizes import GIB, MIB, parse_size
 from ucm.planner.hardware import PRESETS, read_hardware
-from ucm.planner.plot import Axis, Line, line_plot
-from ucm.sizes import GIB, MIB, parse_size
+from ucm.report.plot import Axis, Line, line_plot
 
 SPEED = "--prefill-tokens-per-s", "5000"
 CHAT = "--workload", "chat", "--requests", 400, "--model", "small.json", "--policy", "lru", *SPEED

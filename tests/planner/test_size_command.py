@@ -6,11 +6,11 @@ import pytest
 from click.testing import CliRunner
 
 from tests.planner.test_size_models import BASE, GQA, LLAMA
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.sizes import GIB
 from ucm.cli.size import size
-from ucm.errors import InvalidArgumentError
 from ucm.planner.accelerators import ACCELERATORS, find_accelerator
 from ucm.planner.numbers import parse_count
-from ucm.sizes import GIB
 
 WINDOWED = LLAMA | {"sliding_window": 32, "sliding_window_pattern": 4}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ucm.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.planner.models import read_model
 from ucm.planner.models.source import shape_of
 

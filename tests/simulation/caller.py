@@ -8,7 +8,7 @@ import torch
 
 import ucm
 from tests.simulation.model import BrokenPromiseError, names_of, right_words
-from ucm.keys import key_array
+from ucm.base.keys import key_array
 
 LONGEST_CHAIN = 8
 MAX_IN_FLIGHT = 4
@@ -35,7 +35,7 @@ class Caller:
         self.kv = store.attach(spec, list(torch.from_numpy(pages)))
 
     def names(self, keys):
-        return names_of(self.kv._families[0].stored_keys(key_array(keys)))
+        return names_of(self.kv.families[0].stored_keys(key_array(keys)))
 
     def start_save(self, keys, is_layered):
         names, page_ids = self.names(keys), self._take_lane(len(keys))

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from ucm.keys import key_array
+from ucm.base.keys import key_array
 
 
 class BrokenPromiseError(AssertionError):

@@ -10,8 +10,8 @@ from ucm import _native
 from ucm.daemon.client.leases import SharedLease
 from ucm.storage_backends.nvme import read, write
 from ucm.storage_backends.nvme.drive import Drive
+from ucm.store.local.tiers import Tiers
 from ucm.store.save import Save
-from ucm.store.tiers import Tiers
 from ucm.transfer.gate import Gate
 
 CRASHES = ["power loss", "kill", "restart"]

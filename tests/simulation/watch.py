@@ -8,11 +8,12 @@ import time
 import ucm
 from tests.simulation.model import names_of
 from ucm import _native
-from ucm.daemon import server, session
-from ucm.settings import read_settings
-from ucm.store.disk_tier import DiskTier
-from ucm.store.evictor import Evictor
-from ucm.store.index import DISK
+from ucm.base.settings import read_settings
+from ucm.daemon.server import daemon as server
+from ucm.daemon.server import session
+from ucm.store.books.evictor import Evictor
+from ucm.store.books.index import DISK
+from ucm.store.disk.tier import DiskTier
 
 _LEASE_S = 0.05
 _STALL_S = {"stalled reader": 0.03, "expired lease": 0.3}  # the daemon looks at its leases ten times a second

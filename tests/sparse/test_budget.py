@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ucm
-from ucm.attention import LayerTraits
+from ucm.attention.blocks.pool import Pool
+from ucm.attention.plain import LayerTraits
 from ucm.sparse import Sparse
 from ucm.sparse.budget import Budget
-from ucm.sparse.pool import Pool
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.faults import run_python
-from ucm.sparse import gsa, kernel
+from ucm.attention.blocks import gsa, kernel
 from ucm.sparse.settings import SCORERS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -93,7 +93,7 @@ def test_the_kernel_compiles_for_a_gpu():
     script = """
         import triton
         from triton.backends.compiler import GPUTarget
-        from ucm.sparse.kernel import TILE_BLOCKS, logits_kernel
+        from ucm.attention.blocks.kernel import TILE_BLOCKS, logits_kernel
 
         names = logits_kernel.arg_names
         kinds = ["*fp32", "*i8", "*fp32", "*fp32", "i32", *["constexpr"] * 7]

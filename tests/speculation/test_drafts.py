@@ -78,7 +78,7 @@ def test_the_more_frequent_continuation_comes_first():
 @pytest.mark.parametrize("topic", [0, 1])
 def test_the_response_to_the_closer_request_comes_first(topic):
     tree, topics = PMRTree(), [text(80, 4), text(80, 5)]
-    tree._weights = tree._weights._replace(rejection_rate=0)
+    tree.weights = tree.weights._replace(rejection_rate=0)
     for words, response in zip(topics, (A, B), strict=True):
         answer(tree, words + LEAD, response)
     assert drafted_after(tree, topics[topic][::-1] + LEAD) == (A, B)[topic][:8]

@@ -14,8 +14,8 @@ import pytest
 
 import ucm
 from tests.support.drafts import answer, begin, chain, knows, text
-from ucm.keys import digest_of
-from ucm.sizes import MIB
+from ucm.base.keys import digest_of
+from ucm.base.sizes import MIB
 from ucm.speculation import PMRTree
 
 A, B, C = text(60, 1), text(60, 2), text(60, 3)

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ucm.storage_backends.extents import Extents
 from ucm.storage_backends.memory import available_bytes
+from ucm.store.books.extents import Extents
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(1, 40), st.integers(1, 6))))

@@ -53,7 +53,7 @@ def whole_blocks(folder):
 
 def test_a_restart_is_warm_and_reads_no_region(filled, open_store):
     store = open_store(disk_size=SIZE)
-    assert store._runtime.tiers.disk.tier.drives[0].scanned_segments == 0
+    assert store.runtime.tiers.disk.tier.drives[0].scanned_segments == 0
     assert Engine(store).load(KEYS) == 60
 
 

@@ -11,7 +11,7 @@ from tests.support import servers
 from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import eventually
 from ucm.storage_backends.remote import open_remote
-from ucm.store.cluster.values import names_of
+from ucm.store.remote.values import names_of
 
 
 @pytest.fixture(scope="module", params=["shared_folder", "valkey_single", "valkey_cluster", "seaweed"])
@@ -65,8 +65,8 @@ def test_a_local_head_goes_on_in_the_remote_and_one_layer_loads_alone(open_store
 def test_a_bad_value_is_a_miss_that_a_save_repairs(open_store, url, harm):
     with open_store(remote=url) as store:
         (engine := Engine(store)).save(keys := engine.keys(8))
-    family, remote = engine.kv._families[0], open_remote(url, 5, 60)
-    names = names_of(family, family.stored_keys(ucm.keys.key_array(keys)))
+    family, remote = engine.kv.families[0], open_remote(url, 5, 60)
+    names = names_of(family, family.stored_keys(ucm.base.keys.key_array(keys)))
     value, other = remote.get(names[5:7])
     bad = {"flipped": value[:-99] + bytes([value[-99] ^ 1]) + value[-98:], "cut": value[:-1], "another block's": other}
     remote.put(names[5:6], [memoryview(bad[harm])]) if harm in bad else remote.delete(names[5:6])

@@ -12,7 +12,7 @@ from tests.support.bounds import CODECS, holds_within_bounds, like_kv
 from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import flip_bit, regions
 from tests.support.gpu import RealGpu, SimulatedGpu
-from ucm.spec import LAYOUTS
+from ucm.base.spec import LAYOUTS
 from ucm.transfer import coded_pages
 
 
@@ -38,7 +38,7 @@ class LossyEngine(Engine):
         return holds_within_bounds(self.spec.codec, group.key_dim, exact, lossy.cpu())
 
     def _group(self, layer):
-        return next(group for group in self.spec._page_groups if layer in group.layers)
+        return next(group for group in self.spec.page_groups if layer in group.layers)
 
     def _packed(self, page):
         page = page.transpose(-3, -2) if self.spec.layout.endswith("nhd") else page
@@ -180,8 +180,8 @@ def test_a_cancelled_transfer_leaves_no_trace(open_store):
     engine, go_on = LossyEngine(store := open_store(host_size="8MiB"), spec_with(codec="fp8")), threading.Event()
     engine.save(stored := engine.keys(4, "stored"))
     engine.scramble()
-    for _ in store._runtime.copiers._threads:
-        store._runtime.copiers.start(go_on.wait)
+    for _ in store.runtime.copiers._threads:
+        store.runtime.copiers.start(go_on.wait)
     transfers = [engine.kv.load(stored, range(4)), engine.kv.save(unsaved := engine.keys(4), range(4, 8))]
     for transfer in transfers:
         transfer.cancel()

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from ucm.store.books.index import DISK, HOST
 from ucm.store.cost import CostModel, SharedClock
-from ucm.store.index import DISK, HOST
 from ucm.store.match import Match
 
 

@@ -50,10 +50,10 @@ def test_an_ended_hint_outlasts_a_pin_and_reaches_blocks_on_their_way_to_disk(op
     engine.kv.hint(ended, ended=True)
     drive.heal()
     store.flush()
-    disk = store._runtime.tiers.disk.tier
-    with engine.kv.pin(ended), engine.kv.pin(older), store._runtime.tiers.lock:
+    disk = store.runtime.tiers.disk.tier
+    with engine.kv.pin(ended), engine.kv.pin(older), store.runtime.tiers.lock:
         assert not disk.evict(1)
-    with store._runtime.tiers.lock:
+    with store.runtime.tiers.lock:
         disk.evict(64 * SPEC.block_bytes)
     store.close()
     engine = Engine(open_store(disk_size="4MiB"))
@@ -86,7 +86,7 @@ def test_blocks_expire_unless_others_follow_them_or_they_are_pinned(store):
 
 def test_each_use_starts_the_time_to_live_anew(open_store, monkeypatch):
     engine, now, skipped = Engine(open_store(host_size="1MiB")), time.monotonic, [0]
-    monkeypatch.setattr("ucm.store.expiry.time", type("Clock", (), {"monotonic": lambda: now() + sum(skipped)}))
+    monkeypatch.setattr("ucm.store.books.expiry.time", type("Clock", (), {"monotonic": lambda: now() + sum(skipped)}))
     engine.save(keys := engine.keys(3))
     engine.kv.hint(keys, ttl_s=1000)
     for seconds, hit in ((900, 3), (900, 3), (1100, 0)):
@@ -138,7 +138,7 @@ def test_a_change_of_policy_keeps_the_blocks_and_their_order(open_store):
     for changes in [*({"policy": name} for name in POLICIES), {"model_policy": "test=arc"}, {"model_policy": []}]:
         store.configure(**changes)
     engine.save(prompts[3])
-    assert [bool(engine.kv._look_up(keys).tiers.max() == 2) for keys in prompts] == [True, False, True, True]
+    assert [bool(engine.kv.match(keys).tiers.max() == 2) for keys in prompts] == [True, False, True, True]
     assert {name: each.policy for name, each in store.stats().policies.items()} == {
         "host": "hit-density",
         "disk": "lfu",

@@ -7,9 +7,9 @@ import pytest
 import ucm
 from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import damage_page, eventually, failing_with
-from ucm.keys import key_array
-from ucm.store.index import HOST
-from ucm.store.tier_lease import TierLease
+from ucm.base.keys import key_array
+from ucm.store.books.index import HOST
+from ucm.store.local.lease import TierLease
 
 
 def computed_save(engine, keys, **options):
@@ -205,6 +205,6 @@ def test_without_a_host_tier_a_block_that_pins_keep_off_the_disk_is_a_counted_mi
 def test_a_chain_that_cannot_fit_does_not_wait_for_other_transfers(open_store):
     engine = Engine(store := open_store(host_size=8 * SPEC.block_bytes, save_timeout_s=1000))
     engine.save(keys := engine.keys(1))
-    lease = TierLease(store._runtime.tiers, family := engine.kv._families[0], family.stored_keys(key_array(keys)), HOST)
+    lease = TierLease(store.runtime.tiers, family := engine.kv.families[0], family.stored_keys(key_array(keys)), HOST)
     assert engine.save(engine.keys(20)) == 8
     lease.end(0)

@@ -11,7 +11,7 @@ def text(count, seed=0):
 
 
 def begin(tree, prompt, salt=None):
-    return tree._drafter(prompt, VOCABULARY, salt)
+    return tree.new_drafter(prompt, VOCABULARY, salt)
 
 
 def chain(drafter, count=8):

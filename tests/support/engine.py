@@ -24,7 +24,7 @@ class Engine:
         self.pages = []
         for layer in range(spec.layers):
             shape = (pages, *spec.page_shape(layer))
-            dtype = getattr(torch, next(g.dtype for g in spec._page_groups if layer in g.layers))
+            dtype = getattr(torch, next(g.dtype for g in spec.page_groups if layer in g.layers))
             self.pages.append(
                 make_layer(layer, shape, dtype) if make_layer else torch.zeros(shape, dtype=dtype, device=device)
             )

@@ -6,7 +6,7 @@ import subprocess
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
-from ucm.daemon.v1 import store_pb2 as pb
+from ucm.daemon.protocol.v1 import store_pb2 as pb
 
 FAMILY = pb.Family(namespace=bytes(32), layers=3, page_bytes=1000, model="plain", block_tokens=16)
 

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.faults import run_python
 from ucm import _native
-from ucm.arrays import Grid, round_up
+from ucm.base.arrays import Grid, round_up
 from ucm.storage_backends.nvme.read import Check
 from ucm.transfer import kernels
 from ucm.transfer.table import CopyTable, Runs

@@ -22,10 +22,10 @@ from install import install
 from rivals import RIVALS, running
 
 import ucm
-from ucm.cli.bench import daemon, limits
-from ucm.cli.bench.figures import medians, seconds_of
-from ucm.cli.bench.workload import BLOCK_SIZES_BYTES, CALL_BYTES, Workload, random_memory
-from ucm.sizes import format_size, parse_size
+from ucm.base.sizes import format_size, parse_size
+from ucm.bench import daemon, limits
+from ucm.bench.figures import medians, seconds_of
+from ucm.bench.workload import BLOCK_SIZES_BYTES, CALL_BYTES, Workload, random_memory
 
 Trials = list[tuple[str, Callable[[], float]]]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
+from ucm.base.settings import CHANGEABLE, read_settings
 from ucm.cli.live import show_live
 from ucm.cli.options import add_setting_flags, connect_flag, json_flag
-from ucm.daemon.connect import connect_with
-from ucm.settings import CHANGEABLE, read_settings
+from ucm.daemon.client.connect import connect_with
 
 
 @click.command()

@@ -11,9 +11,9 @@ from typing import Any
 import click
 
 import ucm
-from ucm.cli import models
 from ucm.cli.options import json_flag, model_flags, scratch_folder
-from ucm.cli.output import print_json, print_table, printable, progress
+from ucm.connectors import models
+from ucm.report.terminal import print_json, print_table, printable, progress
 
 _TOPICS = ("exceptions", "assert", "pass", "while", "for", "break", "continue", "del", "global", "try", "with")
 _QUESTIONS = (

@@ -13,15 +13,15 @@ from typing import NamedTuple
 import click
 
 from ucm import _native
+from ucm.base.errors import UCMError
+from ucm.base.settings import Settings
+from ucm.base.sizes import format_size
 from ucm.cli.options import json_flag, setting_flags, store_folders
-from ucm.cli.output import print_json, print_table
-from ucm.errors import UCMError
-from ucm.settings import Settings
-from ucm.sizes import format_size
+from ucm.report.terminal import print_json, print_table
 from ucm.storage_backends.memory import available_bytes
 from ucm.storage_backends.nvme import folder
 from ucm.storage_backends.nvme.survey import region_bytes
-from ucm.store.budgets import check_budgets
+from ucm.store.local.budgets import check_budgets
 from ucm.transfer import routes
 
 _PACKAGES = ("ucm-kv", "torch", "numpy", "lmdb", "transformers", "triton")

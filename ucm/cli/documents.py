@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ucm.cli.output import printable
-from ucm.errors import InvalidArgumentError
-from ucm.sizes import MIB
-from ucm.text_files import read_text
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.sizes import MIB
+from ucm.base.text_files import read_text
+from ucm.report.terminal import printable
 
 _log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from typing import Any
 import click
 import numpy as np
 
-from ucm.cli import models
+from ucm.base.settings import cache_home
+from ucm.base.sizes import format_size
 from ucm.cli.documents import absolute, read_documents
 from ucm.cli.options import DEFAULT_MODEL, Command, json_flag
-from ucm.cli.output import print_json, print_table
-from ucm.settings import cache_home
-from ucm.sizes import format_size
+from ucm.connectors import models
+from ucm.report.terminal import print_json, print_table
 from ucm.speculation import PMRTree
 from ucm.speculation.tree import DEFAULT_MAX_BYTES, LARGEST_MAX_BYTES
 

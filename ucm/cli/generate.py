@@ -9,13 +9,13 @@ from typing import Any
 
 import click
 
-from ucm.cli import models
+from ucm.base.settings import Settings
+from ucm.base.sizes import MIB, format_size
+from ucm.base.text_files import read_text
 from ucm.cli.draft import tree_for_command
 from ucm.cli.options import connect_flag, json_flag, model_flags, open_store, setting_flags
-from ucm.cli.output import print_json, printable
-from ucm.settings import Settings
-from ucm.sizes import MIB, format_size
-from ucm.text_files import read_text
+from ucm.connectors import models
+from ucm.report.terminal import print_json, printable
 
 _MAX_TEXT_BYTES = 16 * MIB
 

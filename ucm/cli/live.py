@@ -7,9 +7,9 @@ from dataclasses import asdict
 
 import click
 
-from ucm.cli.output import print_json, print_table
-from ucm.metrics import Stats
-from ucm.sizes import format_size
+from ucm.base.metrics import Stats
+from ucm.base.sizes import format_size
+from ucm.report.terminal import print_json, print_table
 from ucm.store.store import Store
 
 _EVERY_S = 1.0

@@ -6,21 +6,21 @@ import sys
 
 import click
 
-from ucm.cli.bench.command import bench
+from ucm.base.errors import UCMError
+from ucm.cli.bench import bench
 from ucm.cli.configure import configure
 from ucm.cli.demo import demo
 from ucm.cli.doctor import doctor
 from ucm.cli.draft import draft
-from ucm.cli.evaluate.command import evaluate
+from ucm.cli.evaluate import evaluate
 from ucm.cli.generate import generate
-from ucm.cli.output import printable
 from ucm.cli.plan import plan
 from ucm.cli.serve import serve
 from ucm.cli.simulate import simulate
 from ucm.cli.size import size
 from ucm.cli.upkeep import check, clear, stat
 from ucm.cli.warm import warm
-from ucm.errors import UCMError
+from ucm.report.terminal import printable
 
 _EXIT_ERROR = 2  # as for a wrong flag; 1 is a finding, such as damage
 

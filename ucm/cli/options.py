@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
-from ucm.daemon.connect import connect_with
-from ucm.settings import LISTS, Settings, cache_home, read_settings
-from ucm.sizes import GIB
+from ucm.base.settings import LISTS, Settings, cache_home, read_settings
+from ucm.base.sizes import GIB
+from ucm.daemon.client.connect import connect_with
 from ucm.storage_backends.nvme.folder import explained
 from ucm.storage_backends.nvme.survey import region_bytes
 from ucm.store.store import Store

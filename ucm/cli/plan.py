@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from ucm.cli.options import json_flag
-from ucm.cli.output import print_json, printable, progress
 from ucm.cli.replay_flags import read_setup, replay_flags, show
 from ucm.planner import tables
 from ucm.planner.amounts import parse_share
@@ -20,6 +19,7 @@ from ucm.planner.plan import make_plan
 from ucm.planner.search import Target
 from ucm.planner.settings_file import settings_text
 from ucm.planner.tiers import Replays
+from ucm.report.terminal import print_json, printable, progress
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 

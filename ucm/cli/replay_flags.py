@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from ucm.cli.options import Command
-from ucm.cli.output import print_table, printable
 from ucm.planner.amounts import parse_amount
 from ucm.planner.deployment import Deployment, assumed_model
 from ucm.planner.hardware import PRESETS, Hardware, read_hardware
@@ -15,11 +14,13 @@ from ucm.planner.models import read_model
 from ucm.planner.models.shape import KV_DTYPE_BITS, kv_dtype_name
 from ucm.planner.numbers import parse_count
 from ucm.planner.replay import POLICY_NAMES
-from ucm.planner.tables import Table, setup_lines
+from ucm.planner.tables import setup_lines
 from ucm.planner.tier_settings import TierSettings, read_tier_settings
 from ucm.planner.traces import WORKLOADS, Trace, generate, read_trace
 from ucm.planner.traces.trace import MAX_BLOCK_TOKENS, MAX_REQUESTS
 from ucm.planner.traces.workloads import DEFAULT_BLOCK_TOKENS
+from ucm.report.table import Table
+from ucm.report.terminal import print_table, printable
 
 _DEFAULT_REQUESTS = 5000
 _METAVARS = {"bytes_per_s": "RATE", "tokens_per_s": "N", "_s": "SECONDS", "_size": "SIZE", "accelerator": "NAME"}

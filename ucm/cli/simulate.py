@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
+from ucm.base.sizes import format_size
 from ucm.cli.options import json_flag
-from ucm.cli.output import print_json, progress
 from ucm.cli.replay_flags import Setup, read_setup, replay_flags, show
 from ucm.planner import simulation, tables
 from ucm.planner.notes import simulation_notes
 from ucm.planner.numbers import parse_count
 from ucm.planner.tiers import TIERS, Replays, Tier
-from ucm.sizes import format_size
+from ucm.report.terminal import print_json, progress
 
 
 @click.command()

@@ -6,15 +6,15 @@ from typing import Any
 
 import click
 
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.sizes import format_size, parse_size
 from ucm.cli.options import json_flag
-from ucm.cli.output import print_json, print_table, printable
-from ucm.errors import InvalidArgumentError
 from ucm.planner.accelerators import Accelerator, find_accelerator
 from ucm.planner.models import ModelShape, read_model
 from ucm.planner.models.serving import Footprint, Serving, sequences_that_fit, stage_footprints
 from ucm.planner.models.shape import KV_DTYPE_BITS, MAX_RANKS, kv_dtype_name
 from ucm.planner.numbers import parse_count
-from ucm.sizes import format_size, parse_size
+from ucm.report.terminal import print_json, print_table, printable
 
 
 @click.command()

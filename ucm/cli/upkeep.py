@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import click
 
+from ucm.base.settings import Settings
+from ucm.base.sizes import MAX_SIZE_BYTES, MIB, format_size
 from ucm.cli.live import show_live
 from ucm.cli.options import connect_flag, json_flag, setting_flags, store_folders
-from ucm.cli.output import print_json, print_table, progress
-from ucm.daemon.connect import connect_with
-from ucm.settings import Settings
-from ucm.sizes import MAX_SIZE_BYTES, MIB, format_size
+from ucm.daemon.client.connect import connect_with
+from ucm.report.terminal import print_json, print_table, progress
 from ucm.storage_backends.nvme.survey import existing_identity, region_bytes, survey
 from ucm.store.store import Store
 
@@ -97,7 +97,7 @@ def clear(
         if not yes and sys.stdin.isatty():
             click.confirm("Delete the blocks for good?", abort=True, err=True)
         with progress("Deleting"):
-            deleted = store._runtime.clear(model, tenant)
+            deleted = store.runtime.clear(model, tenant)
         size_bytes = max(0, before_bytes - sum(store.stats().bytes_by_model.values()))
     if as_json:
         print_json({"deleted_blocks": deleted, "deleted_bytes": size_bytes})

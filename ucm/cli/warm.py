@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from ucm.cli import models
+from ucm.base.settings import Settings
 from ucm.cli.documents import read_documents
 from ucm.cli.options import connect_flag, json_flag, model_flags, open_store, setting_flags
-from ucm.cli.output import print_json, printable
-from ucm.settings import Settings
+from ucm.connectors import models
+from ucm.report.terminal import print_json, printable
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def warm(
         from ucm.reuse.chunks import Chunks
 
         runner = Runner(loaded, store, reuse=ChunkReuse())
-        least, most = runner.spec.block_tokens, min(models.most_tokens(loaded), runner._model.reusable_tokens)
+        least, most = runner.spec.block_tokens, min(models.most_tokens(loaded), runner.wrapped.reusable_tokens)
         chunks, computed_tokens = [], 0
         for path, text in documents:
             if least <= len(tokens := models.chunk_tokens(tokenizer, text)) <= most:

@@ -3,11 +3,11 @@
 import sys
 from collections.abc import Sequence
 
-from ucm.attention import LayerTraits
+from ucm.attention.plain import LayerTraits
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.quantize import FORMATS, Format, channels_in_tile
+from ucm.base.sizes import format_size
 from ucm.compression.settings import Compress
-from ucm.errors import InvalidArgumentError
-from ucm.quantize import FORMATS, Format, channels_in_tile
-from ucm.sizes import format_size
 
 _INTERVAL_TOKENS = 512
 _NOTE_BYTES = 4  # a position, or one of a scorer's numbers
@@ -18,7 +18,7 @@ class Cap:
     """Tokens are the mean over all heads. Compression cuts to the cap less `interval`, so the cap is never passed."""
 
     def __init__(self, compress: Compress, layers: Sequence[LayerTraits]) -> None:
-        scorer = compress._scorer
+        scorer = compress.scorer
         notes_bytes = sum(layer.kv_heads * _NOTE_BYTES * (1 + scorer.notes) for layer in layers)
         plain_bytes = sum(layer.kv_heads * (layer.key_dim + layer.value_dim) * layer.dtype.itemsize for layer in layers)
         self._new_token_bytes = plain_bytes + notes_bytes

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ucm import checks
+from ucm.base import checks
+from ucm.base.errors import InvalidArgumentError
 from ucm.compression.settings import Compress
-from ucm.errors import InvalidArgumentError
 
 _log = logging.getLogger(__name__)
 
@@ -72,10 +72,10 @@ class Guard:
         if not all(each is None or callable(each) for each in (score, on_alert)):
             raise InvalidArgumentError("score and on_alert must be functions")
         self._sample_share, self._alert_factor, self._max_score_drop = sample, alert_factor, max_score_drop
-        self._score, self._on_alert = score, on_alert
+        self.scoring, self._on_alert = score, on_alert
         self._dice, self._lock = random.Random(seed), threading.Lock()
         self._window: deque[Sample] = deque(maxlen=checks.whole_number("window", window, 1, 100_000))
-        self._setting: Compress | None = None
+        self.current_setting: Compress | None = None
         self._baseline: list[float] = []
         self._is_alerting = False
         self._samples = self._alerts = self._rollbacks = 0
@@ -85,7 +85,9 @@ class Guard:
             columns = [np.mean(column, axis=0).tolist() for column in zip(*self._window, strict=True)]
             errors, evicted, score, control = columns or ([], [], None, None)
             counts = self._samples, self._alerts, self._rollbacks
-            return GuardReport(str(self._setting), *counts, errors, list(self._baseline), evicted, score, control)
+            return GuardReport(
+                str(self.current_setting), *counts, errors, list(self._baseline), evicted, score, control
+            )
 
     def collect(self) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -101,18 +103,18 @@ class Guard:
         for name in ("score", "control_score") if report.score is not None else ():
             yield GaugeMetricFamily(f"ucm_guard_{name}", "The mean task score.", getattr(report, name))
 
-    def _watch(self, setting: Compress) -> None:
+    def watch(self, setting: Compress) -> None:
         """A new setting keeps the baseline, since a change is what the guard is there to catch."""
         with self._lock:
-            self._setting = setting
+            self.current_setting = setting
             self._window.clear()
 
-    def _takes_sample(self) -> bool:
+    def takes_sample(self) -> bool:
         return self._dice.random() < self._sample_share
 
-    def _add(self, setting: Compress, sample: Sample) -> None:
+    def add_sample(self, setting: Compress, sample: Sample) -> None:
         with self._lock:
-            if setting is not self._setting:  # it began before a rollback
+            if setting is not self.current_setting:  # it began before a rollback
                 return
             self._samples += 1
             self._window.append(sample)
@@ -132,9 +134,13 @@ class Guard:
 
     def _roll_back(self, setting: Compress, score: float, control: float) -> None:
         with self._lock:
-            if setting is self._setting:
-                self._setting, self._rollbacks = setting._milder(), self._rollbacks + 1
+            if setting is self.current_setting:
+                self.current_setting, self._rollbacks = setting.milder(), self._rollbacks + 1
                 self._window.clear()
                 _log.warning(
-                    "%s scored %.3g against %.3g uncompressed; now using %s", setting, score, control, self._setting
+                    "%s scored %.3g against %.3g uncompressed; now using %s",
+                    setting,
+                    score,
+                    control,
+                    self.current_setting,
                 )

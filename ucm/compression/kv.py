@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from ucm.attention import LayerTraits
-from ucm.compression import budgets
+from ucm.attention.compressed import budgets
+from ucm.attention.compressed.entries import Entries
+from ucm.attention.compressed.layer import Layer
+from ucm.attention.plain import LayerTraits
+from ucm.attention.scorers.kvzip import KVzip
+from ucm.attention.scorers.sage_kv import SageKV
+from ucm.base.quantize import FORMATS
 from ucm.compression.cap import Cap
-from ucm.compression.entries import Entries
-from ucm.compression.layer import Layer
-from ucm.compression.scorers.kvzip import KVzip
-from ucm.compression.scorers.sage_kv import SageKV
 from ucm.compression.settings import Compress
-from ucm.quantize import FORMATS
 
 ENTROPY_QUERIES = 32
 
@@ -36,8 +36,8 @@ class CompressedKV:
         self.watcher: Watcher | None = None
         self.before_loss: Callable[[], None] | None = None  # called once, while the tails still hold exact KV
         self._compress = compress
-        self._scorer = compress._scorer
-        self._cap = Cap(compress, traits) if compress._is_capped else None
+        self._scorer = compress.scorer
+        self._cap = Cap(compress, traits) if compress.is_capped else None
         self._budget: float | None = None  # for the end of this pass
         self._is_capping = False
         self._spreads: list[float] = []
@@ -72,7 +72,7 @@ class CompressedKV:
         return output.flatten(0, 1)
 
     def end_replays(self) -> None:
-        self.replayed, self._budget = None, self.context_tokens * (1 - self._compress._removed)
+        self.replayed, self._budget = None, self.context_tokens * (1 - self._compress.removed_share)
         for layer in self.layers:
             self._score(layer, layer.entries(self.seen_tokens, 1), layer.tail)
         self._settle()
@@ -104,8 +104,8 @@ class CompressedKV:
 
     def _plan_pass(self, count: int) -> None:
         compress, end, budget = self._compress, self.seen_tokens + count, math.inf
-        if compress._removed and not self.replayed and end <= self.context_tokens:
-            budget = self.context_tokens * (1 - compress._removed)
+        if compress.removed_share and not self.replayed and end <= self.context_tokens:
+            budget = self.context_tokens * (1 - compress.removed_share)
             is_over = bool(compress.prefill_block) and self._held_tokens() + count > budget
             is_all_protected = self.context_tokens <= self._scorer.sinks + self._scorer.recent
             if isinstance(self._scorer, KVzip) or is_all_protected or not (is_over or end == self.context_tokens):
@@ -136,7 +136,7 @@ class CompressedKV:
     def _end_pass(self, count: int) -> None:
         self.seen_tokens += count
         compress, ends_context = self._compress, self.seen_tokens == self.context_tokens
-        if isinstance(self._scorer, KVzip) and compress._removed and self.seen_tokens <= self.context_tokens:
+        if isinstance(self._scorer, KVzip) and compress.removed_share and self.seen_tokens <= self.context_tokens:
             return  # it waits for the replays
         is_tail_due = ends_context or self.layers[0].tail.shape[1] >= _UNQUANTIZED_TOKENS
         if self._budget is not None or (compress.quantize and is_tail_due):
@@ -168,7 +168,7 @@ class CompressedKV:
 
     def _keep(self, budget: float) -> None:
         scores = [layer.notes["score"].masked_fill(layer.positions < 0, -math.inf) for layer in self.layers]
-        kept = budgets.choose(scores, budget, self._compress._head_floor, self._compress._layer_budgets, self._spreads)
+        kept = budgets.choose(scores, budget, self._compress.head_floor, self._compress.layer_budgets, self._spreads)
         for layer, own in zip(self.layers, kept, strict=True):
             layer.settle(own)
 

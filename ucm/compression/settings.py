@@ -8,12 +8,13 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-from ucm import checks
-from ucm.compression import budgets, spelling
-from ucm.compression.scorers import SCORERS, Scorer
-from ucm.errors import InvalidArgumentError
-from ucm.quantize import FORMATS
-from ucm.sizes import MAX_SIZE_BYTES, parse_size
+from ucm.attention.compressed import budgets
+from ucm.attention.scorers import SCORERS, Scorer
+from ucm.base import checks
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.quantize import FORMATS
+from ucm.base.sizes import MAX_SIZE_BYTES, parse_size
+from ucm.compression import spelling
 
 _DEFAULT_RATIO = 0.5
 _MAX_TOKENS = 1 << 30
@@ -87,7 +88,7 @@ class Compress:
         return cls(**own, options=given)
 
     @cached_property
-    def _scorer(self) -> Scorer:
+    def scorer(self) -> Scorer:
         kind = SCORERS[self.method] if self.method else Scorer
         defaults = (
             {each.name: each.default for each in fields(kind)} if self.method and self.method != "sage-kv" else {}
@@ -100,31 +101,31 @@ class Compress:
         return kind(**self.options)
 
     @property
-    def _is_capped(self) -> bool:
+    def is_capped(self) -> bool:
         return bool(self.max_tokens or self.max_bytes)
 
     @property
-    def _removed(self) -> float:
+    def removed_share(self) -> float:
         if isinstance(self.layers, tuple):
             return budgets.mean_ratio(self.layers)
-        return self.ratio if self.ratio is not None else _DEFAULT_RATIO * bool(self.method and not self._is_capped)
+        return self.ratio if self.ratio is not None else _DEFAULT_RATIO * bool(self.method and not self.is_capped)
 
     @property
-    def _head_floor(self) -> float:
+    def head_floor(self) -> float:
         """1 for uniform budgets."""
-        return self._scorer.head_floor if (self.heads or self._scorer.default_heads) == "adaptive" else 1
+        return self.scorer.head_floor if (self.heads or self.scorer.default_heads) == "adaptive" else 1
 
     @property
-    def _layer_budgets(self) -> Any:
-        return self.layers or ("global" if self._scorer.compares_layers else "uniform")
+    def layer_budgets(self) -> Any:
+        return self.layers or ("global" if self.scorer.compares_layers else "uniform")
 
     @property
-    def _changes_nothing(self) -> bool:
-        return not (self._removed or self._is_capped or self.quantize)
+    def changes_nothing(self) -> bool:
+        return not (self.removed_share or self.is_capped or self.quantize)
 
-    def _milder(self) -> "Compress":
+    def milder(self) -> "Compress":
         """Half the ratio, half as much again under a cap, and the next finer format. A few steps change nothing."""
-        ratio = self._removed / 2 if self._removed >= 0.2 else 0.0
+        ratio = self.removed_share / 2 if self.removed_share >= 0.2 else 0.0
         layers, quantize = (
             None if isinstance(self.layers, tuple) else self.layers,
             _MILDER_FORMATS.get(self.quantize or ""),
@@ -135,15 +136,15 @@ class Compress:
         return replace(self, ratio=ratio, layers=layers, quantize=quantize, max_tokens=max_tokens, max_bytes=max_bytes)
 
     def _problem(self) -> str | None:
-        scorer, is_explicit = self._scorer, isinstance(self.layers, tuple)
+        scorer, is_explicit = self.scorer, isinstance(self.layers, tuple)
         is_shaped = self.heads == "adaptive" or self.layers not in (None, "uniform")
-        if not self.method and (self.ratio or self._is_capped or self.prefill_block or is_shaped):
+        if not self.method and (self.ratio or self.is_capped or self.prefill_block or is_shaped):
             return f"a ratio, cap, budget or prefill_block needs a method: {', '.join(SCORERS)}"
         if is_explicit and self.ratio is not None:
             return "give a ratio, or a list of them as `layers`, not both"
-        if self.interval and not self._is_capped:
+        if self.interval and not self.is_capped:
             return "interval needs max_tokens or max_bytes"
-        if not scorer.repeats and (self._is_capped or self.prefill_block):
+        if not scorer.repeats and (self.is_capped or self.prefill_block):
             return f"{self.method} chooses once, from the whole context: it takes no cap and no prefill_block"
         if is_shaped and not scorer.compares_heads:
             return f"{self.method} gives every head the same budget: leave out `heads` and `layers`"

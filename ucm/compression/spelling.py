@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ucm import checks, spelling
-from ucm.compression.scorers import SCORERS
-from ucm.errors import InvalidArgumentError
-from ucm.quantize import FORMATS
-from ucm.text_files import read_toml
+from ucm.attention.scorers import SCORERS
+from ucm.base import checks, spelling
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.quantize import FORMATS
+from ucm.base.text_files import read_toml
 
 _Setting = TypeVar("_Setting")
 

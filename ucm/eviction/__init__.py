@@ -1,8 +1,7 @@
 """Private. Policies decide what a full tier drops. They know no torch, I/O or clock."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
-from ucm import checks
 from ucm.eviction.arc import ARC
 from ucm.eviction.auto import Auto
 from ucm.eviction.hit_density import HitDensity
@@ -20,12 +19,3 @@ POLICIES: dict[str, Callable[[Tuning], Policy]] = {
     "t-lru": TailLRU,
     "hit-density": HitDensity,
 }
-_OTHER_NAMES = {"s3-fifo": "s3fifo", "tlru": "t-lru", "learned": "hit-density", "lhd": "hit-density"}
-_OTHER_NAMES |= dict.fromkeys(["opt", "optimal", "belady"], "optimum")
-
-
-def parse_policy(name: str, value: object, choices: Collection[str] = tuple(POLICIES)) -> str:
-    if isinstance(value, str):
-        value = value.strip().lower().replace("_", "-")
-        value = _OTHER_NAMES.get(value, value)
-    return checks.one_of(name, value, choices)

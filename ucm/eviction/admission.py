@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ucm.arrays import leading
+from ucm.base.arrays import leading
 from ucm.eviction.policy import Marks
 
 _DAY_S = 86_400

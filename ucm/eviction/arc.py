@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ucm.arrays import NO_ROW, Mask, Rows
+from ucm.base.arrays import NO_ROW, Mask, Rows
 from ucm.eviction.ghosts import NEW, PROVEN, Ghosts, TwoLanes
 from ucm.eviction.policy import SECOND_LANE, BytesFreedBy, Marks, Request, Tuning
 

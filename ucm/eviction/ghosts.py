@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 import numpy as np
 
-from ucm.arrays import Int64s, Mask, Rows, grown
+from ucm.base.arrays import Int64s, Mask, Rows, grown
 from ucm.eviction.leaves import LANE_SHIFT
 from ucm.eviction.policy import SECOND_LANE, BytesFreedBy, Marks, Policy, Tuning
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ucm.arrays import Int64s
+from ucm.base.arrays import Int64s
 from ucm.eviction.policy import Marks, sampled
 from ucm.eviction.survival import AGE_BINS, MAX_CLASSES, UNKNOWN, Survival, age_bins
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ucm.arrays import NO_ROW, Int64s, Rows, grown
+from ucm.base.arrays import NO_ROW, Int64s, Rows, grown
 from ucm.eviction.history import History
 from ucm.eviction.notes import Notes
 from ucm.eviction.policy import STAMP_BITS, STAMP_MASK, BytesFreedBy, Marks, Policy, Request, Tuning

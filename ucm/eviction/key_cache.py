@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ucm.arrays import NO_ROW, Rows, leading
+from ucm.base.arrays import NO_ROW, Rows, leading
 from ucm.eviction.policy import Marks, Policy
 
 

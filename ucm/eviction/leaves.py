@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ucm.arrays import Int64s, Rows, add_at, grown
+from ucm.base.arrays import Int64s, Rows, add_at, grown
 
 ABSENT = 0  # the rank of a row that is not in the tier
 LANE_SHIFT = 62  # a rank's top bit says which of two lanes its block is in

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ucm.arrays import NO_ROW
+from ucm.base.arrays import NO_ROW
 from ucm.eviction.policy import SECOND_LANE, Policy, Request
 
 

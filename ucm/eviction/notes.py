@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ucm.arrays import Int64s
+from ucm.base.arrays import Int64s
 from ucm.eviction.policy import Marks
 
 _SLOTS = 1 << 16

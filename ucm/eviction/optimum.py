@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ucm.arrays import Int64s, Rows
+from ucm.base.arrays import Int64s, Rows
 from ucm.eviction.policy import Marks, Policy
 
 _FURTHEST = 1 << 40

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ucm.arrays import Int64s, Keys, Rows
+from ucm.base.arrays import Int64s, Keys, Rows
 from ucm.eviction.leaves import LANE_SHIFT, Leaves
 
 Marks: TypeAlias = NDArray[np.uint64]  # a hash of each key, by which a block is known after it has left

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ucm.arrays import Int64s, Mask
+from ucm.base.arrays import Int64s, Mask
 
 AGE_BINS = 44
 MAX_CLASSES = 4096

@@ -5,7 +5,7 @@ from collections import deque
 
 import numpy as np
 
-from ucm.arrays import NO_ROW, Int64s, Rows, leading
+from ucm.base.arrays import NO_ROW, Int64s, Rows, leading
 from ucm.eviction.notes import Notes
 from ucm.eviction.policy import Marks, Policy, Request, Tuning
 

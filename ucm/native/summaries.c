@@ -1,4 +1,4 @@
-/* Scores blocks by their `gsa` summaries, in AVX2. ucm/sparse/gsa.py has the layout, and the reference in torch. */
+/* Scores blocks by their `gsa` summaries, in AVX2. ucm/attention/blocks/gsa.py has the layout, and the reference in torch. */
 #include <math.h>
 #include <string.h>
 

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from ucm.checks import one_of
-from ucm.sizes import GIB
+from ucm.base.checks import one_of
+from ucm.base.sizes import GIB
 
 # One direction of sixteen lanes, before protocol overhead.
 _PCIE3, _PCIE4, _PCIE5 = 16e9, 32e9, 64e9

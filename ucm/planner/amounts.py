@@ -2,8 +2,8 @@
 
 import re
 
-from ucm.errors import InvalidArgumentError
-from ucm.sizes import parse_size
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.sizes import parse_size
 
 _MOST = 1e15
 _AMOUNT = re.compile(r"\$?((?:[1-9]\d{0,2}(?:,\d{3})+|\d+(?:_\d+)*)?\.?\d*(?:e[+-]?\d{1,3})?)\s*(\S*)", re.I)

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ucm.base.sizes import format_size
 from ucm.planner.amounts import format_amount, format_seconds
 from ucm.planner.deployment import Deployment
-from ucm.planner.plot import COLORS, GREY, Axis, Line, line_plot
 from ucm.planner.search import Found, Split
 from ucm.planner.simulation import longest_hits, reach_blocks
 from ucm.planner.tiers import TIER_TITLES, Replays
-from ucm.sizes import format_size
+from ucm.report.plot import COLORS, GREY, Axis, Line, line_plot
 
 _TIER_COLORS = {"gpu": COLORS[3], "host": COLORS[0], "disk": COLORS[2]}
 _PLAN_COLOR = COLORS[1]

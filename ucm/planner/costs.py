@@ -1,8 +1,8 @@
 """What a tier costs a month, worn-out drives included."""
 
+from ucm.base.sizes import GIB
 from ucm.planner.deployment import Deployment
 from ucm.planner.hardware import Hardware
-from ucm.sizes import GIB
 
 HOURS_A_MONTH = 730
 

@@ -5,13 +5,13 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from ucm.errors import InvalidArgumentError
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.sizes import GIB
 from ucm.planner.accelerators import find_accelerator
 from ucm.planner.hardware import Hardware
 from ucm.planner.models import ModelShape
 from ucm.planner.models.source import shape_of
 from ucm.planner.traces.trace import Counts, Floats, Trace
-from ucm.sizes import GIB
 
 _USABLE_MEMORY = 0.9  # of a GPU, as engines set it by default
 _MOST_FOR_WEIGHTS = 0.75

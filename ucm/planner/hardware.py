@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ucm import checks
-from ucm.errors import InvalidArgumentError
+from ucm.base import checks
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.sizes import GIB, MIB, parse_size
+from ucm.base.text_files import read_text, read_toml
 from ucm.planner.accelerators import find_accelerator
 from ucm.planner.amounts import parse_amount, parse_rate, parse_seconds, parse_share
 from ucm.planner.numbers import parse_count
-from ucm.sizes import GIB, MIB, parse_size
-from ucm.text_files import read_text, read_toml
 
 _Parser = Callable[[str, Any], object]
 _positive = partial(parse_amount, low=1e-3)

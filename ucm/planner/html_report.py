@@ -6,7 +6,7 @@ from html import escape
 from ucm.planner import tables
 from ucm.planner.charts import Chart
 from ucm.planner.plan import Plan
-from ucm.planner.tables import Table
+from ucm.report.table import Table
 
 _STYLE = """
 :root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --ink: #1c2330; --soft: #5a6472; --rule: #e1e4e9; }

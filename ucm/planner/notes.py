@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ucm.base.sizes import format_size
 from ucm.planner.amounts import format_amount, format_rate, format_seconds
 from ucm.planner.costs import lasting_bytes_per_day
 from ucm.planner.deployment import Deployment
 from ucm.planner.plan import Plan
 from ucm.planner.simulation import DAY_S, Simulation
 from ucm.planner.tiers import TIER_TITLES, Replays
-from ucm.sizes import format_size
 
 _TOO_FEW_REQUESTS = 1000
 _TURNOVERS_FOR_STEADY_STATE = 3

@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from ucm.errors import InvalidArgumentError
+from ucm.base.errors import InvalidArgumentError
 
 MAX_COUNT = 1 << 50
 

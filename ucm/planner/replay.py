@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ucm.arrays import NO_ROW, Int64s
-from ucm.eviction import POLICIES, parse_policy
+from ucm.base.arrays import NO_ROW, Int64s
+from ucm.base.policy_names import parse_policy
+from ucm.eviction import POLICIES
 from ucm.eviction.admission import WriteBudget
 from ucm.eviction.auto import Auto
 from ucm.eviction.key_cache import KeyCache, hit_blocks

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ucm.base.sizes import GIB, MIB
 from ucm.planner.costs import monthly_cost
 from ucm.planner.deployment import Deployment
 from ucm.planner.simulation import longest_hits, per_day, reach_blocks
 from ucm.planner.tiers import TIERS, Replays, Tier, TierRules
-from ucm.sizes import GIB, MIB
 
 _GRID_FACTOR = 3
 _GRID_POINTS = 3  # small tiers are the slowest to replay, so they are tried only if the target calls for them

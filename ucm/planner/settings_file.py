@@ -4,10 +4,10 @@ import json
 import textwrap
 from collections.abc import Sequence
 
+from ucm.base.sizes import GIB, MIB
 from ucm.planner.plan import Plan
 from ucm.planner.tables import verdict
 from ucm.planner.tier_settings import TierSettings, round_speed
-from ucm.sizes import GIB, MIB
 
 
 def settings_text(plan: Plan, settings: TierSettings, disk_paths: Sequence[str], prefill_tokens_per_s: float) -> str:

@@ -1,9 +1,10 @@
 """Results as rows of text, for both the terminal and the HTML report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, NamedTuple
+from typing import Any
 
+from ucm.base.sizes import format_size
 from ucm.planner.amounts import format_amount, format_money, format_rate, format_seconds
 from ucm.planner.deployment import Deployment
 from ucm.planner.hardware import Hardware
@@ -11,19 +12,13 @@ from ucm.planner.plan import Plan
 from ucm.planner.search import Target
 from ucm.planner.simulation import Simulation
 from ucm.planner.tiers import TIER_TITLES
-from ucm.sizes import format_size
+from ucm.report.table import Table
 
 _MISS_TITLES = {
     "first_seen": "Missed: never seen before",
     "not_kept": "Missed: evicted, or not admitted",
     "partly_filled": "Missed: partly filled last block",
 }
-
-
-class Table(NamedTuple):
-    title: str
-    headings: Sequence[str]
-    rows: Sequence[Sequence[str]]
 
 
 def setup_lines(deployment: Deployment, trace_name: str) -> list[str]:

@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ucm import checks
+from ucm.base import checks
+from ucm.base.settings import Settings
+from ucm.base.sizes import parse_size
+from ucm.base.text_files import read_toml
 from ucm.planner.amounts import parse_amount, parse_seconds
 from ucm.planner.deployment import Deployment
 from ucm.planner.replay import policy_named
 from ucm.planner.tiers import TIERS, TierRules
-from ucm.settings import Settings
-from ucm.sizes import parse_size
-from ucm.text_files import read_toml
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Self
 
 import numpy as np
 
-from ucm.errors import UCMError
+from ucm.base.errors import UCMError
 from ucm.planner.replay import Replay, replay
 from ucm.planner.traces.trace import Counts, Trace, depths
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ucm.errors import StoreClosedError
-from ucm.keys import chain_starts, pack_tokens
-from ucm.spec import KVSpec
-from ucm.store.index import DISK
+from ucm.base.errors import StoreClosedError
+from ucm.base.keys import chain_starts, pack_tokens
+from ucm.base.spec import KVSpec
+from ucm.store.books.index import DISK
 from ucm.store.load import Load
 from ucm.store.store import Store
 from ucm.transfer.pages import row_pages
@@ -57,12 +57,12 @@ class Chunks:
 
     def has(self, tokens: list[int]) -> bool:
         keys = self._spec.keys(tokens, self._salt)
-        return self._view._look_up(keys, is_counted=False).blocks == len(keys)
+        return self._view.match(keys, is_counted=False).blocks == len(keys)
 
     def outlasts_process(self, tokens: list[int]) -> bool:
         view = self._store.attach(self._spec)
-        view._reachable = DISK  # a daemon or a remote tier is asked all the same
-        return bool(view._locate(self._spec.keys(tokens, self._salt)).all())
+        view.reachable = DISK  # a daemon or a remote tier is asked all the same
+        return bool(view.locate(self._spec.keys(tokens, self._salt)).all())
 
     def behind(self, found: list[Found], position: int) -> list[Found]:
         """Without the blocks that begin before `position`."""
@@ -87,9 +87,9 @@ class Chunks:
 
     def _search(self, tokens: list[int], origin: int) -> Iterator[Found]:
         """Asks for a first block at every offset, so the store is the only index."""
-        heads, end = chain_starts(self._spec._root(self._salt), pack_tokens(tokens), self._size), 0
+        heads, end = chain_starts(self._spec.root_key(self._salt), pack_tokens(tokens), self._size), 0
         for first in range(0, len(heads), _OFFSETS_AT_ONCE):
-            for offset in (first + np.flatnonzero(self._view._locate(heads[first:][:_OFFSETS_AT_ONCE]))).tolist():
+            for offset in (first + np.flatnonzero(self._view.locate(heads[first:][:_OFFSETS_AT_ONCE]))).tolist():
                 if offset >= end and (keys := self._stored_chain(tokens, offset)):
                     end = offset + len(keys) * self._size
                     yield self._found(origin + offset, keys)
@@ -98,7 +98,7 @@ class Chunks:
         tried = _FIRST_BLOCKS_TRIED
         while True:
             keys = self._spec.keys(tokens[offset : offset + tried * self._size], self._salt)
-            if (blocks := self._view._look_up(keys, is_counted=False).blocks) < tried:
+            if (blocks := self._view.match(keys, is_counted=False).blocks) < tried:
                 return keys[:blocks]
             tried *= 4
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from ucm.attention import attend_at, visible
-from ucm.reuse.selection import Selection
+from ucm.attention.plain import attend_at, visible
+from ucm.attention.selection import Selection
 from ucm.reuse.stitch import Stitch
 
 

@@ -2,9 +2,9 @@
 
 import torch
 
+from ucm.attention.selection import SELECTIONS
 from ucm.reuse.chunks import Found
 from ucm.reuse.passes import Repair, Scout
-from ucm.reuse.selection import SELECTIONS
 from ucm.reuse.settings import ChunkReuse
 from ucm.reuse.stitch import Stitch
 
@@ -30,7 +30,7 @@ class Plan:
         self._question = self._lacking[-asked:]
 
     def scout(self) -> Scout | None:
-        if not (SELECTIONS[self._setting.method].asks_question and self._setting._share and len(self._moved)):
+        if not (SELECTIONS[self._setting.method].asks_question and self._setting.recomputed_share and len(self._moved)):
             return None
         opening = self._lacking[self._lacking < self._moved[0]]
         gaps = self._lacking[len(opening) : -len(self._question)]
@@ -42,6 +42,6 @@ class Plan:
         if scout:
             attention = torch.stack(scout.attention)[:, self._moved].flip(0).cumsum(0).flip(0) + _LEAST_ATTENTION
             lacking = lacking[lacking > self._moved[0]]
-        numbers = setting._share, setting.threshold, setting.start_tokens
+        numbers = setting.recomputed_share, setting.threshold, setting.start_tokens
         selection = SELECTIONS[setting.method](*numbers, traits, self._offsets, attention)
         return Repair(self._stitch, lacking, self._moved, selection)

@@ -2,9 +2,9 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from ucm import checks, spelling
-from ucm.errors import InvalidArgumentError
-from ucm.reuse.selection import SELECTIONS
+from ucm.attention.selection import SELECTIONS
+from ucm.base import checks, spelling
+from ucm.base.errors import InvalidArgumentError
 
 _MAX_START_TOKENS = 1 << 20
 
@@ -23,7 +23,7 @@ class ChunkReuse:
     def __post_init__(self) -> None:
         checks.one_of("method", self.method, SELECTIONS)
         if self.recompute is not None:
-            if not self._has_share:
+            if not self.has_share:
                 raise InvalidArgumentError(f"method {self.method!r} takes no recompute")
             object.__setattr__(self, "recompute", checks.share("recompute", self.recompute))
         object.__setattr__(self, "threshold", checks.share("threshold", self.threshold))
@@ -40,9 +40,9 @@ class ChunkReuse:
         return spelling.write(self)
 
     @property
-    def _has_share(self) -> bool:
+    def has_share(self) -> bool:
         return SELECTIONS[self.method].default_share is not None
 
     @property
-    def _share(self) -> float:
+    def recomputed_share(self) -> float:
         return (SELECTIONS[self.method].default_share or 0.0) if self.recompute is None else self.recompute

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from ucm.attention import LayerTraits
-from ucm.errors import BlockLostError
+from ucm.attention.plain import LayerTraits
+from ucm.base.errors import BlockLostError
 from ucm.reuse.chunks import Chunks, Found
 from ucm.store.load import Load
 

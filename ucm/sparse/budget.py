@@ -52,7 +52,7 @@ class Budget:
         if stored * size < setting.dense_below:
             return stored
         by_tokens = -(-setting.budget_tokens // size) if setting.budget_tokens else stored
-        return min(stored, max(self._forced + 1, min(by_tokens, math.ceil(setting._kept * stored))))
+        return min(stored, max(self._forced + 1, min(by_tokens, math.ceil(setting.kept_share * stored))))
 
     def _floor(self, fixed: int) -> int:
         return min(fixed, max(self._forced + 1, -(-self._setting.min_tokens // self._block_tokens)))

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ucm.arrays import Int64s, round_up
-from ucm.attention import LayerTraits, attend_causally
+from ucm.attention.blocks.pool import Missing
+from ucm.attention.plain import LayerTraits, attend_causally
+from ucm.base.arrays import Int64s, round_up
 from ucm.sparse.offload import Arrival, Offload
 from ucm.sparse.plan import Plan
-from ucm.sparse.pool import Missing
 from ucm.sparse.stats import SparseStats
 from ucm.store.heads import HeadPages
 from ucm.store.load import Load

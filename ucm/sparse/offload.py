@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ucm.errors import BlockLostError, DaemonError, InvalidArgumentError, UCMError
-from ucm.sizes import KIB, format_size
-from ucm.spec import KVSpec, LayerGroup
+from ucm.base.errors import BlockLostError, DaemonError, InvalidArgumentError, UCMError
+from ucm.base.sizes import KIB, format_size
+from ucm.base.spec import KVSpec, LayerGroup
+from ucm.store.books.index import DISK, HOST
 from ucm.store.heads import HeadPages, HeadReader
-from ucm.store.index import DISK, HOST
 from ucm.store.load import Load
 from ucm.store.store import Store
 from ucm.store.view import KV, Pin
@@ -36,9 +36,9 @@ def check_room(store: Store, spec: KVSpec, tokens: int) -> None:
 
 
 def _room_bytes(store: Store) -> float:
-    runtime = store._runtime
+    runtime = store.runtime
     sizes = {"host": runtime.settings.host_size, "disk": runtime.settings.disk_size}
-    if runtime._has_daemon:
+    if runtime.has_daemon:
         sizes = {name: tier.capacity_bytes for name, tier in store.stats().tiers.items() if name != "gpu"}
         if not sizes:
             raise DaemonError("sparse attention keeps the context in the store, and the daemon cannot be reached")
@@ -66,7 +66,7 @@ class Offload:
 
     def adopt_hit(self, most_blocks: int) -> int:
         """Takes over the stored prefix, and returns its length."""
-        self._view._reachable = HOST | DISK
+        self._view.reachable = HOST | DISK
         hit = min(self._view.lookup(self._keys), most_blocks)
         self._pin = self._view.pin(self._keys[:hit])
         self._add(self._pin.count)
@@ -105,7 +105,7 @@ class Offload:
         """Into [blocks, kv_heads, summary_bytes] for each layer. Returns how many leading blocks had them."""
         kv = self._summary_view(method, summaries)
         keys = kv.spec.adopt_keys(self._keys[: self.blocks])
-        count = kv._look_up(keys, is_counted=False).blocks
+        count = kv.match(keys, is_counted=False).blocks
         return kv.load(keys[:count], range(count)).wait() if count else 0
 
     def save_summaries(self, method: str, summaries: dict[int, torch.Tensor]) -> None:
@@ -119,7 +119,7 @@ class Offload:
         """Damage comes in runs. Blocks behind a lost one would be found out one by one, each at the cost of a pass."""
         self._pin.release()
         with contextlib.suppress(UCMError):
-            self._view.delete(self._keys[self._view._look_up(self._keys, is_counted=False).blocks :])
+            self._view.delete(self._keys[self._view.match(self._keys, is_counted=False).blocks :])
 
     def close(self) -> None:
         self.reader.release()
@@ -139,13 +139,13 @@ class Offload:
             LayerGroup([n for n, own in enumerate(shapes) if own == shape], page_shape=shape)
             for shape in dict.fromkeys(shapes)
         ]
-        variant = f"{_SUMMARY_FORMAT} {method} {list(summaries)} of {self._spec._namespace.hex()}"
+        variant = f"{_SUMMARY_FORMAT} {method} {list(summaries)} of {self._spec.namespace.hex()}"
         spec = KVSpec(self._spec.model, len(shapes), 1, 1, "uint8", 1, groups=groups, variant=variant)
         return self._attach(spec, list(summaries.values()))
 
     def _attach(self, spec: KVSpec, pages: list[torch.Tensor]) -> KV:
         kv = self._store.attach(spec, pages)
-        kv._reachable = HOST | DISK  # a copy in the store's GPU pool would be no offload
+        kv.reachable = HOST | DISK  # a copy in the store's GPU pool would be no offload
         return kv
 
 

@@ -2,12 +2,12 @@
 
 import torch
 
-from ucm.arrays import round_up
-from ucm.attention import LayerTraits
-from ucm.errors import InvalidArgumentError
-from ucm.sizes import format_size
+from ucm.attention.blocks.pool import Pool
+from ucm.attention.plain import LayerTraits
+from ucm.base.arrays import round_up
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.sizes import format_size
 from ucm.sparse.budget import Budget
-from ucm.sparse.pool import Pool
 from ucm.sparse.settings import SCORERS, Sparse
 
 _SPARE_TOKENS, _DENSE_SPARE_TOKENS = 128, 256
@@ -103,7 +103,7 @@ class Plan:
 
 def sparse_layers(setting: Sparse, traits: list[LayerTraits]) -> list[int]:
     """A sliding layer reads a bounded number of tokens already."""
-    dense = setting._dense_among(len(traits))
+    dense = setting.dense_among(len(traits))
     return [number for number, layer in enumerate(traits) if number not in dense and not layer.window_tokens]
 
 
@@ -112,6 +112,6 @@ def stays_dense(setting: Sparse, traits: list[LayerTraits], most_tokens: int) ->
     held_tokens = most_tokens + max(_DENSE_SPARE_TOKENS, most_tokens // 4)  # as dense buffers grow
     if setting.max_bytes and held_tokens * sum(each.token_bytes for each in traits) > int(setting.max_bytes):
         return False
-    keeps_all = setting._kept == 1 and not (setting.step_s or setting.shared_tokens)
+    keeps_all = setting.kept_share == 1 and not (setting.step_s or setting.shared_tokens)
     keeps_all &= (setting.budget_tokens or most_tokens) >= most_tokens
     return keeps_all or most_tokens < setting.dense_below or not sparse_layers(setting, traits)

@@ -2,7 +2,7 @@
 
 import torch
 
-from ucm.attention import attend_causally
+from ucm.attention.plain import attend_causally
 from ucm.sparse.layers import SparseLayer
 from ucm.sparse.offload import Arrival, Offload
 from ucm.sparse.plan import Plan

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from ucm import checks, spelling
-from ucm.errors import InvalidArgumentError
-from ucm.settings import parse_seconds
-from ucm.sizes import parse_size
-from ucm.sparse.gsa import Geometric
-from ucm.sparse.summaries import Mean, Quest, Scorer
-from ucm.spec import MAX_LAYERS
+from ucm.attention.blocks.gsa import Geometric
+from ucm.attention.blocks.summaries import Mean, Quest, Scorer
+from ucm.base import checks, spelling
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.settings import parse_seconds
+from ucm.base.sizes import parse_size
+from ucm.base.spec import MAX_LAYERS
 
 SCORERS: dict[str, Scorer] = {"gsa": Geometric(), "quest": Quest(), "mean": Mean()}
 
@@ -70,14 +70,14 @@ class Sparse:
         return spelling.write(self)
 
     @property
-    def _has_limit(self) -> bool:
+    def has_limit(self) -> bool:
         return bool(self.budget_tokens or self.max_bytes or self.step_s or self.shared_tokens)
 
     @property
-    def _kept(self) -> float:
-        return self.keep or (1.0 if self._has_limit else _DEFAULT_KEEP)
+    def kept_share(self) -> float:
+        return self.keep or (1.0 if self.has_limit else _DEFAULT_KEEP)
 
-    def _dense_among(self, layers: int) -> set[int]:
+    def dense_among(self, layers: int) -> set[int]:
         if isinstance(self.dense_layers, int):
             return set(range(min(layers, self.dense_layers)))
         if max(self.dense_layers, default=0) >= layers:

@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ucm import forking
-from ucm.errors import FolderError
-from ucm.sizes import format_size
+from ucm.base import forking
+from ucm.base.errors import FolderError
+from ucm.base.sizes import format_size
 from ucm.speculation import records
 from ucm.speculation.records import HEADER_BYTES, DamageError, Header, Record
 from ucm.speculation.sources import Source

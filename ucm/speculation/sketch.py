@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ucm.errors import InvalidArgumentError
+from ucm.base.errors import InvalidArgumentError
 from ucm.speculation._native import SKETCH_BYTES
 from ucm.speculation.suffix_index import Tokens
 

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from ucm.errors import FolderError, InvalidArgumentError
-from ucm.sizes import format_size
+from ucm.base.errors import FolderError, InvalidArgumentError
+from ucm.base.sizes import format_size
 from ucm.speculation.index_file import IndexFile
 from ucm.speculation.memory import EMPTY_BYTES
 from ucm.speculation.sources import Source

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ucm import checks, spelling
-from ucm.errors import InvalidArgumentError
-from ucm.keys import digest_of, label_bytes, pack_tokens
-from ucm.sizes import GIB, MIB, parse_size
+from ucm.base import checks, spelling
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.keys import digest_of, label_bytes, pack_tokens
+from ucm.base.sizes import GIB, MIB, parse_size
 from ucm.speculation import _native, sources
 from ucm.speculation.budget import Budget
 from ucm.speculation.drafter import Drafter
@@ -49,7 +49,7 @@ class PMRTree:
         embed: Embed | None = None,
     ) -> None:
         self._branches = checks.one_of("shape", shape, _SHAPES) == "tree"
-        self._max_tokens = checks.whole_number("max_tokens", max_tokens, 0, _native.MAX_NODES)
+        self.max_tokens = checks.whole_number("max_tokens", max_tokens, 0, _native.MAX_NODES)
         self._adaptive = checks.switch("adaptive", adaptive)
         if not MIB <= (bound_bytes := parse_size("max_bytes", max_bytes)) <= LARGEST_MAX_BYTES:
             raise InvalidArgumentError(f"max_bytes must be from 1 MiB to 64 GiB, not {max_bytes!r}")
@@ -63,7 +63,7 @@ class PMRTree:
         folder = None if path is None else Path(path).expanduser().absolute()
         self._tenants = Tenants(folder, bound_bytes, checks.switch("remember", remember))
         self._embed = embed
-        self._weights = Weights()
+        self.weights = Weights()
         self._models: dict[str, int] = {}
         self._budgets: dict[Hashable, Budget] = {}
 
@@ -114,13 +114,13 @@ class PMRTree:
         with self._tenants.for_command(self._identity(salt)) as tenant:
             tenant.forget(None)
 
-    def _drafter(self, prompt: list[int], vocabulary: int, salt: Salt, model: str = "") -> Drafter:
-        return Drafter(self._tenants, self._identity(salt, model), prompt, vocabulary, self._embed, self._weights)
+    def new_drafter(self, prompt: list[int], vocabulary: int, salt: Salt, model: str = "") -> Drafter:
+        return Drafter(self._tenants, self._identity(salt, model), prompt, vocabulary, self._embed, self.weights)
 
-    def _planner(self, machine: Hashable, may_branch: bool) -> StepPlanner:
+    def new_planner(self, machine: Hashable, may_branch: bool) -> StepPlanner:
         """Those of one `machine` share what they learn about the cost of steps."""
         budget = self._budgets.setdefault(machine, Budget()) if self._adaptive else None
-        return StepPlanner(self._max_tokens, self._branches and may_branch, budget)
+        return StepPlanner(self.max_tokens, self._branches and may_branch, budget)
 
     def _identity(self, salt: Salt, model: str = "") -> bytes:
         """With no tokenizer, each model is taken to have its own, and documents to be in the first model's."""

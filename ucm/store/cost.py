@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ucm.arrays import Bytes
+from ucm.base.arrays import Bytes
 from ucm.store.match import Match
 
 LEAST_PREFILL_TOKENS = 32  # a shorter pass measures overhead

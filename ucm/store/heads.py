@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ucm.arrays import Grid, Int64s
-from ucm.keys import key_array
-from ucm.store.index import DISK, HOST
+from ucm.base.arrays import Grid, Int64s
+from ucm.base.keys import key_array
+from ucm.store.books.index import DISK, HOST
 from ucm.store.load import Load
+from ucm.store.local.lease import TierLease
 from ucm.store.request import Part
-from ucm.store.tier_lease import TierLease
 from ucm.store.view import KVView
 from ucm.transfer.device import Stream
 from ucm.transfer.pages import GroupPages
@@ -42,10 +42,10 @@ class HeadReader:
     """For a spec in the `packed` layout with no codec. Blocks are numbered in the order in which they were added."""
 
     def __init__(self, view: KVView, device: str) -> None:
-        self._runtime = view._runtime
-        self._route = view._runtime.route_to(device)
-        self._families = view._families
-        groups = view.spec._page_groups
+        self._runtime = view.runtime
+        self._route = view.runtime.route_to(device)
+        self._families = view.families
+        groups = view.spec.page_groups
         self._homes = {layer: (n, own) for n, group in enumerate(groups) for own, layer in enumerate(group.layers)}
         self._layers = [group.layers for group in groups]
         self._keys = [key_array([]) for _ in groups]

@@ -3,19 +3,12 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from ucm.arrays import Int64s, Mask
+from ucm.base.arrays import Int64s, Mask, Packed
 from ucm.storage_backends.nvme.read import Cells, Run
 from ucm.transfer.pipeline import Executor, Step
 from ucm.transfer.routes import Route
-
-
-class Packed(NamedTuple):
-    """Whole blocks in memory. In each, the layers lie one after another."""
-
-    positions: Int64s  # of each block, in the caller's list
-    addresses: Int64s
 
 
 class Receiver(Protocol):

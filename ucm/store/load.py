@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from ucm import checks
+from ucm.base import checks
+from ucm.store.books.index import GPU, HOST
 from ucm.store.coded_loader import CodedLoader
-from ucm.store.index import GPU, HOST
 from ucm.store.lease import Lease
+from ucm.store.local.lease import Promotion, TierLease
 from ucm.store.part_loader import Outlet, PartLoader
 from ucm.store.request import Part
 from ucm.store.runtime import Runtime
-from ucm.store.tier_lease import Promotion, TierLease
 from ucm.transfer.pipeline import Pipeline
 from ucm.transfer.routes import Route
 
@@ -31,7 +31,7 @@ class Load:
         promote: bool,
         outlet: Outlet | None = None,
     ) -> None:
-        self._family = parts[0].family
+        self.family = parts[0].family
         self._runtime = runtime
         self._layers = layers
         # A prefetch serves nobody yet, and blocks that come a layer at a time count with their first.
@@ -42,53 +42,53 @@ class Load:
         self._ends: list[Callable[[int], None]] = []
         self._loaders: list[PartLoader] = []
         settings = runtime.settings
-        self._pipeline = Pipeline(self._wanted, 0 if outlet else settings.lookahead_layers, settings.load_timeout_s)
+        self.pipeline = Pipeline(self._wanted, 0 if outlet else settings.lookahead_layers, settings.load_timeout_s)
         fence, steps = route.device.fence(), []
         if not runtime.admit(self):
-            self._pipeline.cut(0)
+            self.pipeline.cut(0)
         self._started_s, self._took_s = runtime.load_clock.join(), 0.0
-        for part in parts if self._pipeline.intact else []:
+        for part in parts if self.pipeline.intact else []:
             leases = self._lease(part, reachable, route)
             starts, kind = (0, leases[0].count), CodedLoader if part.is_encoded else PartLoader
             loaders = [
-                kind(route, fence, self._pipeline, part, *pair, outlet) for pair in zip(leases, starts, strict=False)
+                kind(route, fence, self.pipeline, part, *pair, outlet) for pair in zip(leases, starts, strict=False)
             ]
-            self._pipeline.cut(part.first + sum(lease.count for lease in leases))
+            self.pipeline.cut(part.first + sum(lease.count for lease in leases))
             if promote:
                 self._promote(part, loaders, reachable)
             self._loaders += loaders
             self._ends += [loader.end for loader in loaders]
             steps += [step for loader in loaders for step in loader.steps(layers, runtime)]
-        self._pipeline.start(steps, self._end)
+        self.pipeline.start(steps, self._end)
 
     def wait_layer(self, layer: int) -> int:
         """Waits until this layer and those before it are in their pages, and verified."""
         layer = checks.whole_number("layer", layer, self._layers.start, self._layers.stop - 1)
-        return self._usable(self._pipeline.wait(layer))
+        return self._usable(self.pipeline.wait(layer))
 
     def wait(self) -> int:
         """The final count. If it is short, whatever was computed from the blocks beyond it is void."""
-        return self._usable(self._pipeline.wait(None))
+        return self._usable(self.pipeline.wait(None))
 
     def done(self) -> bool:
         """Whether `wait` would return at once."""
-        return self._pipeline.done()
+        return self.pipeline.done()
 
     def cancel(self) -> None:
         """Stops the load. Unless it had ended already, its count is 0."""
-        self._pipeline.cancel()
+        self.pipeline.cancel()
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """A flush does not wait for loads."""
 
-    def _succeeded(self) -> bool:
+    def succeeded(self) -> bool:
         return self.wait() == self._wanted
 
-    def _speed_sample_s(self) -> float | None:
+    def speed_sample_s(self) -> float | None:
         """How long an ended load would have taken alone, unless a miss cut it short."""
-        if self._pipeline.timed_out:
+        if self.pipeline.timed_out:
             return self._runtime.settings.load_timeout_s
-        return self._took_s if self._succeeded() else None
+        return self._took_s if self.succeeded() else None
 
     def _usable(self, count: int) -> int:
         # A shorter prefix needs an earlier window than the one that was asked for.
@@ -113,11 +113,11 @@ class Load:
             self._ends.append(lambda intact: promotion.end(intact - part.first, loaders[0].filled & loaders[-1].filled))
 
     def _end(self) -> None:
-        counters, intact = self._runtime.tiers.counters, self._pipeline.intact
+        counters, intact = self._runtime.tiers.counters, self.pipeline.intact
         engine_wait_s = max((loader.engine_wait_s for loader in self._loaders), default=0)
         self._took_s, self._loaders = max(0, self._runtime.load_clock.leave() - self._started_s - engine_wait_s), []
         while self._ends:
             self._ends.pop(0)(intact)
         counters.add("failed_loads", intact < self._wanted)
-        counters.add("load_timeouts", self._pipeline.timed_out)
+        counters.add("load_timeouts", self.pipeline.timed_out)
         self._runtime.dismiss(self)

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ucm.arrays import Bytes, Keys
-from ucm.metrics import Stats
-from ucm.storage_backends.family import Family
+from ucm.base.arrays import Bytes, Keys
+from ucm.base.family import Family
+from ucm.base.metrics import Stats
 from ucm.store.lease import Lease
-from ucm.store.placer import Placer
+from ucm.store.local.placer import Placer
 from ucm.store.request import Part
 from ucm.transfer.device import Device
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ucm.arrays import Bytes, Mask
+from ucm.base.arrays import Bytes, Mask
 
 
 class Match(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Protocol
 import numpy as np
 
 from ucm import _native
-from ucm.arrays import Int64s, Mask
+from ucm.base.arrays import Int64s, Mask
 from ucm.storage_backends.nvme.read import Cells, HostReadBuffer
-from ucm.store.index import GPU, HOST
+from ucm.store.books.index import GPU, HOST
 from ucm.store.lease import Lease
 from ucm.store.request import Part, Tile
 from ucm.store.runtime import Runtime

@@ -7,12 +7,12 @@ import re
 import threading
 import time
 
-from ucm.arrays import Keys
-from ucm.errors import InvalidArgumentError
+from ucm.base.arrays import Keys
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.family import Family
+from ucm.base.sizes import GIB, format_size
+from ucm.base.workers import Workers
 from ucm.eviction.policy import marks_of
-from ucm.sizes import GIB, format_size
-from ucm.storage_backends.family import Family
-from ucm.workers import Workers
 
 _log = logging.getLogger(__name__)
 

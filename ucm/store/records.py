@@ -2,19 +2,17 @@
 
 import secrets
 import struct
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from ucm.arrays import Bytes
-from ucm.errors import InvalidArgumentError
-from ucm.keys import digest_of
-from ucm.sizes import GIB, KIB, format_size
-from ucm.spec import KVSpec, LayerGroup
-
-if TYPE_CHECKING:
-    from ucm.store.store import Store
-    from ucm.store.view import KV, KVView
+from ucm.base.arrays import Bytes
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.keys import digest_of
+from ucm.base.sizes import GIB, KIB, format_size
+from ucm.base.spec import KVSpec, LayerGroup
+from ucm.store.runtime import Runtime
+from ucm.store.view import KV, KVView
 
 MAX_RECORD_BYTES = 64 * GIB
 
@@ -29,8 +27,8 @@ class Records:
     evicted value can never be mixed with a later one.
     """
 
-    def __init__(self, store: "Store", spec: KVSpec) -> None:
-        self._store = store
+    def __init__(self, runtime: Runtime, spec: KVSpec) -> None:
+        self._runtime = runtime
         self._manifests = _opaque_spec(spec, _MANIFEST.size)
         self._chunks = _opaque_spec(spec, _CHUNK_BYTES)
 
@@ -68,12 +66,12 @@ class Records:
 
     def delete(self, key: bytes | str) -> None:
         if found := self._find(key):
-            self._store.attach(self._manifests).delete(self._manifests.adopt_keys([key]))
-            self._store.attach(self._chunks).delete(found[1])
+            KVView(self._runtime, self._manifests).delete(self._manifests.adopt_keys([key]))
+            KVView(self._runtime, self._chunks).delete(found[1])
 
     def __contains__(self, key: bytes | str) -> bool:
         found = self._find(key)
-        return found is not None and _is_stored(self._store.attach(self._chunks), found[1])
+        return found is not None and _is_stored(KVView(self._runtime, self._chunks), found[1])
 
     def _find(self, key: bytes | str) -> tuple[int, list[bytes]] | None:
         manifest, keys = np.empty(_MANIFEST.size, np.uint8), self._manifests.adopt_keys([key])
@@ -86,17 +84,17 @@ class Records:
     def _chunk_keys(self, length: int, name: bytes) -> list[bytes]:
         return [digest_of(name, b"%d" % start) for start in range(0, length, _CHUNK_BYTES)]
 
-    def _attach(self, spec: KVSpec, data: Bytes) -> "KV":
+    def _attach(self, spec: KVSpec, data: Bytes) -> KV:
         import torch
 
-        return self._store.attach(spec, [torch.from_numpy(data.reshape(-1, *spec.page_shape()))])
+        return KV(self._runtime, spec, [torch.from_numpy(data.reshape(-1, *spec.page_shape()))])
 
 
-def _is_stored(view: "KVView", keys: list[bytes]) -> bool:
+def _is_stored(view: KVView, keys: list[bytes]) -> bool:
     """A record is no prompt, so this stays out of the hit rate, and of what policies learn."""
-    return view._look_up(keys, is_counted=False).blocks == len(keys)
+    return view.match(keys, is_counted=False).blocks == len(keys)
 
 
 def _opaque_spec(spec: KVSpec, page_bytes: int) -> KVSpec:
     group = LayerGroup([0], page_shape=[page_bytes])
-    return KVSpec(spec.model, 1, 1, 1, "uint8", 1, groups=[group], variant=f"records of {spec._namespace.hex()}")
+    return KVSpec(spec.model, 1, 1, 1, "uint8", 1, groups=[group], variant=f"records of {spec.namespace.hex()}")

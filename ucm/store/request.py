@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ucm.arrays import Grid, Int64s, Keys, Mask, spans
-from ucm.sizes import KIB, MIB
-from ucm.storage_backends.family import Family
+from ucm.base.arrays import Grid, Int64s, Keys, Mask, spans
+from ucm.base.family import Family
+from ucm.base.sizes import KIB, MIB
 from ucm.transfer.device import Stream
 from ucm.transfer.pages import GroupPages
 from ucm.transfer.table import CopyTable, Runs

@@ -6,19 +6,19 @@ from typing import Protocol
 
 import numpy as np
 
-from ucm.arrays import Bytes, Keys, leading
-from ucm.errors import StoreClosedError
-from ucm.settings import Settings
-from ucm.storage_backends.family import Family
-from ucm.store.budgets import check_budgets
-from ucm.store.cluster.cluster import Cluster, open_remotes
+from ucm.base.arrays import Bytes, Keys, leading
+from ucm.base.errors import StoreClosedError
+from ucm.base.family import Family
+from ucm.base.settings import Settings
+from ucm.base.workers import NICE, Workers
 from ucm.store.cost import SharedClock
+from ucm.store.local.budgets import check_budgets
+from ucm.store.local.tiers import Sharing, Tiers
 from ucm.store.lower import Lower
 from ucm.store.recorder import Recorder
-from ucm.store.tiers import Sharing, Tiers
+from ucm.store.remote.cluster import Cluster, open_remotes
 from ucm.transfer import routes
 from ucm.transfer.routes import GpuRoute, Route
-from ucm.workers import NICE, Workers
 
 MAX_TRANSFERS = 4096  # in flight at once; beyond it loads miss and saves are dropped
 
@@ -29,11 +29,11 @@ _SAVE_THREADS = 4
 
 
 class Transfer(Protocol):
-    _family: Family
+    family: Family
 
     def cancel(self) -> None: ...
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """Waits for whatever a flush must not overtake."""
 
 
@@ -42,7 +42,6 @@ class Runtime:
         if not daemon:
             check_budgets(settings)
         remotes = open_remotes(settings)
-        self.settings = settings
         self.load_clock = SharedClock()
         self.pool_device: str | None = None
         self._routes: dict[str, Route] = {"cpu": Route()}
@@ -50,7 +49,7 @@ class Runtime:
         self._transfers: set[Transfer] = set()
         self._process_id = os.getpid()
         self._closed = False
-        self._has_daemon = daemon is not None
+        self.has_daemon = daemon is not None
         self.reconfiguring = threading.Lock()
         self._recorder = Recorder(settings.trace_file) if settings.trace_file else None
         pool = None
@@ -65,6 +64,10 @@ class Runtime:
         self.readers = Workers("read", min(_MAX_READ_THREADS, _READ_THREADS_PER_DRIVE * sources))
         self.savers = Workers("save", _SAVE_THREADS, NICE)
         self.publishers = Workers("publish", _SAVE_THREADS)  # they never wait for room, since they free it
+
+    @property
+    def settings(self) -> Settings:
+        return self.tiers.settings
 
     @property
     def is_usable(self) -> bool:
@@ -110,7 +113,7 @@ class Runtime:
         if is_lookup:
             self._note_lookup(family, keys)
         # A daemon's policies learn from whole prompts.
-        if self.lower and (start := 0 if is_lookup and self._has_daemon else leading(tiers != 0)) < len(keys):
+        if self.lower and (start := 0 if is_lookup and self.has_daemon else leading(tiers != 0)) < len(keys):
             own = tiers[start:]
             tiers[start:] = np.where(own, own, self.lower.locate(family, keys[start:], is_lookup))
         return tiers
@@ -136,7 +139,7 @@ class Runtime:
             return model in (None, family.model) and tenant in (None, family.tenant)
 
         for transfer in self.transfers():
-            if is_wanted(transfer._family):
+            if is_wanted(transfer.family):
                 transfer.cancel()
         deleted = 0
         try:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from types import TracebackType
 
-from ucm import checks
-from ucm.errors import InvalidArgumentError
-from ucm.sizes import MIB
+from ucm.base import checks
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.sizes import MIB
 from ucm.store.load import Load
-from ucm.store.placer import Placer, Room, TierPlacer
+from ucm.store.local.placer import Placer, Room, TierPlacer
 from ucm.store.request import Part, Tile
 from ucm.store.runtime import Runtime
 from ucm.transfer.device import Device
@@ -40,7 +40,7 @@ class Save:
         count_stored: Callable[[], int],
         after: Load | None,
     ) -> None:
-        self._family = parts[0].family
+        self.family = parts[0].family
         self._runtime = runtime
         self._device = device
         self._wanted = parts[0].first + len(parts[0].keys)
@@ -128,11 +128,11 @@ class Save:
         if not self._committed:
             self.cancel()
 
-    def _commit_whole(self) -> "Save":
+    def commit_whole(self) -> "Save":
         self._layers_left.clear()
         return self.commit()
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         if self._committed:
             self._ended.wait()
 
@@ -169,7 +169,7 @@ class Save:
         is_sound = False
         with _dropping_on_error():
             self._copy_held_back()
-            is_sound = self._gate.is_open and (self._after is None or self._after._succeeded()) and self._publish()
+            is_sound = self._gate.is_open and (self._after is None or self._after.succeeded()) and self._publish()
         if is_sound:
             then()
         else:

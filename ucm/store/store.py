@@ -5,16 +5,16 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
-from ucm import checks
-from ucm.errors import InvalidArgumentError
-from ucm.metrics import Stats
-from ucm.settings import POLICY_SETTINGS, Settings, parse_changes, read_settings
-from ucm.spec import KVSpec
+from ucm.base import checks
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.metrics import Stats
+from ucm.base.settings import POLICY_SETTINGS, Settings, parse_changes, read_settings
+from ucm.base.spec import KVSpec
+from ucm.store.local.reconfigure import reconfigure
+from ucm.store.local.tiers import Sharing
 from ucm.store.lower import Daemon
-from ucm.store.reconfigure import reconfigure
 from ucm.store.records import Records
 from ucm.store.runtime import Runtime
-from ucm.store.tiers import Sharing
 from ucm.store.view import KV, KVView
 
 
@@ -22,7 +22,7 @@ class Store:
     """A store, embedded or reached through its daemon. Any number of threads may use it."""
 
     def __init__(self, settings: Settings, daemon: Daemon | None = None, sharing: Sharing | None = None) -> None:
-        self._runtime = Runtime(settings, daemon, sharing)
+        self.runtime = Runtime(settings, daemon, sharing)
         self._configure_daemon = daemon.configure if daemon else None
         self._failure_reported = False
         atexit.register(self.close)
@@ -34,62 +34,63 @@ class Store:
     def attach(self, spec: KVSpec, pages: Any = None) -> KVView:
         """`pages[layer]` is the engine's tensor, [pages, *spec.page_shape(layer)], with any strides."""
         self._check(spec)
-        return KVView(self._runtime, spec) if pages is None else KV(self._runtime, spec, pages)
+        return KVView(self.runtime, spec) if pages is None else KV(self.runtime, spec, pages)
 
     def records(self, spec: KVSpec) -> Records:
         self._check(spec)
-        return Records(self, spec)
+        return Records(self.runtime, spec)
 
     def flush(self) -> None:
         """Returns when all committed saves are durable on disk, or raises DiskError to say why not."""
-        self._runtime.check_usable()
+        self.runtime.check_usable()
         self._flush(retry=True)
 
     def clear(self, model: str | None = None) -> int:
         """Deletes all blocks, or one model's, for good, and cancels their transfers. Returns how many."""
-        self._runtime.check_usable()
+        self.runtime.check_usable()
         if model is not None:
             checks.text("model", model)
-        return self._runtime.clear(model, None)
+        return self.runtime.clear(model, None)
 
     def check(self, on_progress: Callable[[int], None] | None = None) -> int:
         """Reads everything on disk, and drops and counts the damaged blocks. Progress comes in bytes."""
-        self._runtime.check_usable()
-        tiers = self._runtime.tiers
+        self.runtime.check_usable()
+        tiers = self.runtime.tiers
         before = tiers.counters.snapshot()["damaged_blocks"]
         if tiers.disk:
             tiers.disk.verify(on_progress or (lambda _: None))
-        below = self._runtime.lower.check() if self._runtime.lower else 0
+        below = self.runtime.lower.check() if self.runtime.lower else 0
         return tiers.counters.snapshot()["damaged_blocks"] - before + below
 
     def configure(self, /, **settings: Any) -> None:
         """Changes policies, sizes or the write budget, here or in the daemon, until it closes. No tier is emptied."""
-        self._runtime.check_usable()
+        self.runtime.check_usable()
         changes = parse_changes(settings)
         if self._configure_daemon:
             self._configure_daemon(changes)
             changes = {name: value for name, value in changes.items() if name in POLICY_SETTINGS}
-        if self._runtime.tiers.memory:
-            reconfigure(self._runtime, changes)
+        if self.runtime.tiers.memory:
+            with self.runtime.reconfiguring:
+                reconfigure(self.runtime.tiers, changes)
 
     def stats(self) -> Stats:
-        runtime = self._runtime
+        runtime = self.runtime
         paths = {name: route.describe() for name, route in runtime.gpu_routes().items()}
         own = runtime.tiers.stats(paths, len(runtime.transfers()))
         return runtime.lower.stats(own) if runtime.lower else own
 
     def close(self) -> None:
         """Flushes, and frees the memory and the folders. Loads and uncommitted saves are cancelled."""
-        if not self._runtime.refuse_new_work():
+        if not self.runtime.refuse_new_work():
             return
         atexit.unregister(self.close)
         try:
             # Blocks whose failure the last flush reported are not reported again.
             self._flush(retry=not self._failure_reported)
         finally:
-            for transfer in self._runtime.transfers():
+            for transfer in self.runtime.transfers():
                 transfer.cancel()
-            self._runtime.shut_down()
+            self.runtime.shut_down()
 
     def __enter__(self) -> "Store":
         return self
@@ -98,16 +99,16 @@ class Store:
         self.close()
 
     def _check(self, spec: KVSpec) -> None:
-        self._runtime.check_usable()
+        self.runtime.check_usable()
         if not isinstance(spec, KVSpec):
             raise InvalidArgumentError(f"spec must be a ucm.KVSpec, not {type(spec).__name__}")
 
     def _flush(self, retry: bool) -> None:
-        for transfer in self._runtime.transfers():
-            transfer._settle()
-        if self._runtime.lower:
-            self._runtime.lower.flush(closing=not self._runtime.is_usable)
-        if disk := self._runtime.tiers.disk:
+        for transfer in self.runtime.transfers():
+            transfer.settle()
+        if self.runtime.lower:
+            self.runtime.lower.flush(closing=not self.runtime.is_usable)
+        if disk := self.runtime.tiers.disk:
             self._failure_reported = True
             disk.flush(retry)
             self._failure_reported = False

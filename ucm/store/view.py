@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ucm import checks
-from ucm.arrays import Bytes, Keys, leading
-from ucm.errors import InvalidArgumentError
-from ucm.keys import digest_of, key_array
-from ucm.settings import MAX_TTL_S, parse_seconds
-from ucm.spec import KVSpec
-from ucm.storage_backends.family import Family, family_label
-from ucm.store.index import DISK, GPU, HOST
+from ucm.base import checks
+from ucm.base.arrays import Bytes, Keys, leading
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.family import Family, family_label
+from ucm.base.keys import digest_of, key_array
+from ucm.base.settings import MAX_TTL_S, parse_seconds
+from ucm.base.spec import KVSpec
+from ucm.store.books.index import DISK, GPU, HOST
 from ucm.store.load import Load
 from ucm.store.match import Match
 from ucm.store.request import Part
@@ -48,31 +48,31 @@ class KVView:
 
     def __init__(self, runtime: Runtime, spec: KVSpec) -> None:
         self.spec = spec
-        self._runtime = runtime
-        self._reachable = GPU | HOST | DISK
-        self._families = []
-        for number, group in enumerate(spec._page_groups):
+        self.runtime = runtime
+        self.reachable = GPU | HOST | DISK
+        self.families = []
+        for number, group in enumerate(spec.page_groups):
             label = family_label(spec.model, 0 if number else spec.block_tokens, unchained=group.window_blocks > 0)
-            self._families.append(
-                Family(digest_of(spec._namespace, b"%d" % number), len(group.layers), group.stored_bytes, label)
+            self.families.append(
+                Family(digest_of(spec.namespace, b"%d" % number), len(group.layers), group.stored_bytes, label)
             )
 
     def lookup(self, keys: Sequence[bytes]) -> int:
         """How many leading blocks are stored. Of a window group, only the window before that point must be."""
-        return self._look_up(keys).blocks
+        return self.match(keys).blocks
 
     def prefetch(self, keys: Sequence[bytes]) -> Load:
         """A hint: brings the stored prefix from disk into the host tier, if there is one. Returns at once."""
         array = key_array(keys)
-        has_host_tier = self._runtime.lower or self._runtime.settings.host_size
+        has_host_tier = self.runtime.lower or self.runtime.settings.host_size
         parts = self._needed_parts(array[: self._count_stored(array) if has_host_tier else 0])
-        route, layers = self._runtime.route_to("cpu"), range(self.spec.layers)
-        return Load(self._runtime, route, HOST | DISK, parts, layers, promote=True)
+        route, layers = self.runtime.route_to("cpu"), range(self.spec.layers)
+        return Load(self.runtime, route, HOST | DISK, parts, layers, promote=True)
 
     def pin(self, keys: Sequence[bytes]) -> Pin:
         """Protects the stored prefix from eviction. It may still move from memory to disk."""
-        self._runtime.check_usable()
-        array, tiers, lower = key_array(keys), self._runtime.tiers, self._runtime.lower
+        self.runtime.check_usable()
+        array, tiers, lower = key_array(keys), self.runtime.tiers, self.runtime.lower
         releases: list[Callable[[], None]] = []
         for part in self._needed_parts(array := array[: self._count_stored(array)]):
             with tiers.lock:
@@ -85,37 +85,37 @@ class KVView:
 
         With `ttl_s` they are dropped once unused for that long. With `ended` they are the first to be evicted.
         """
-        self._runtime.check_usable()
+        self.runtime.check_usable()
         array, seconds = key_array(keys), 0 if ttl_s is None else parse_seconds("ttl_s", ttl_s, MAX_TTL_S)
         if not isinstance(ended, bool) or not (seconds or ended):
             raise InvalidArgumentError("a hint needs ttl_s, or ended=True")
-        for family in self._families:
-            self._runtime.tiers.hint(family, family.stored_keys(array), seconds, ended)
-            if self._runtime.lower:
-                self._runtime.lower.hint(family, family.stored_keys(array), seconds, ended)
+        for family in self.families:
+            self.runtime.tiers.hint(family, family.stored_keys(array), seconds, ended)
+            if self.runtime.lower:
+                self.runtime.lower.hint(family, family.stored_keys(array), seconds, ended)
 
     def delete(self, keys: Sequence[bytes]) -> None:
         """Removes the blocks from every tier for good, pinned or not."""
-        self._runtime.check_usable()
+        self.runtime.check_usable()
         array = key_array(keys)
-        for family in self._families:
-            self._runtime.delete(family, family.stored_keys(array))
+        for family in self.families:
+            self.runtime.delete(family, family.stored_keys(array))
 
-    def _look_up(self, keys: Sequence[bytes], is_counted: bool = True) -> Match:
+    def match(self, keys: Sequence[bytes], is_counted: bool = True) -> Match:
         """For connectors. One that asks again for the same request keeps that out of the hit rate."""
-        self._runtime.check_usable()
+        self.runtime.check_usable()
         match = self._match(key_array(keys), is_counted)
         if is_counted:
-            self._runtime.tiers.counters.add("lookup_blocks", len(keys))
-            self._runtime.tiers.counters.add("lookup_hit_blocks", match.blocks)
+            self.runtime.tiers.counters.add("lookup_blocks", len(keys))
+            self.runtime.tiers.counters.add("lookup_hit_blocks", match.blocks)
         return match
 
-    def _locate(self, keys: Sequence[bytes], is_counted: bool = False) -> Bytes:
+    def locate(self, keys: Sequence[bytes], is_counted: bool = False) -> Bytes:
         """Each block's tier, or 0 if any group lacks it. For a connector with rules of its own about what a hit is."""
-        array, reachable = key_array(keys), self._reachable
+        array, reachable = key_array(keys), self.reachable
         tiers = [
-            self._runtime.locate(family, family.stored_keys(array), reachable, is_counted and not number)
-            for number, family in enumerate(self._families)
+            self.runtime.locate(family, family.stored_keys(array), reachable, is_counted and not number)
+            for number, family in enumerate(self.families)
         ]
         slowest: Bytes = np.max(tiers, axis=0) * np.all(tiers, axis=0)
         return slowest
@@ -125,16 +125,16 @@ class KVView:
 
     def _match(self, keys: Keys, is_lookup: bool) -> Match:
         matches: list[Match] = []
-        for family, group in zip(self._families, self.spec._page_groups, strict=True):
+        for family, group in zip(self.families, self.spec.page_groups, strict=True):
             wanted = keys[: matches[-1].blocks] if matches and not is_lookup else keys  # policies need all
-            tiers = self._runtime.locate(family, family.stored_keys(wanted), self._reachable, is_lookup)
+            tiers = self.runtime.locate(family, family.stored_keys(wanted), self.reachable, is_lookup)
             matches.append(Match.of(tiers, group.window_blocks))
         return Match.common(matches)
 
     def _needed_parts(self, keys: Keys) -> list[Part]:
         """What a hit of these blocks reads, with no pages."""
         parts = []
-        for family, group in zip(self._families, self.spec._page_groups, strict=True):
+        for family, group in zip(self.families, self.spec.page_groups, strict=True):
             first = max(0, len(keys) - group.window_blocks) if group.window_blocks else 0
             stored_keys, no_ids = family.stored_keys(keys[first:]), np.zeros(len(keys) - first, np.int64)
             parts.append(Part(family, group.layers, group.window_blocks, None, first, stored_keys, no_ids))
@@ -152,12 +152,12 @@ class KV(KVView):
         super().__init__(runtime, spec)
         self._pages, device = check_pages(spec, pages)
         if device != runtime.pool_device:
-            self._reachable = HOST | DISK
+            self.reachable = HOST | DISK
             if HOST not in runtime.tiers.memory and not runtime.lower:
                 raise InvalidArgumentError(
                     f"the store's only tier is on {runtime.pool_device}, and the pages are on {device}"
                 )
-        for family in self._families:
+        for family in self.families:
             runtime.tiers.check_fits(family)
             if runtime.lower:
                 runtime.lower.check_fits(family)
@@ -166,18 +166,18 @@ class KV(KVView):
     def load(self, keys: Sequence[bytes], page_ids: Any) -> Load:
         """Starts to copy the blocks into the pages, first layer first. A missing block shortens the count."""
         parts = [self._stored_window(part) for part in self._parts(key_array(keys), page_ids, distinct=True)]
-        return Load(self._runtime, self._route, self._reachable, parts, range(self.spec.layers), promote=True)
+        return Load(self.runtime, self._route, self.reachable, parts, range(self.spec.layers), promote=True)
 
     def load_layer(self, layer: int, keys: Sequence[bytes], page_ids: Any) -> Load:
         """Loads one layer of any blocks, in any order. `page_ids` is one flat list. Nothing is promoted."""
         layer = checks.whole_number("layer", layer, 0, self.spec.layers - 1)
-        number = next(n for n, group in enumerate(self.spec._page_groups) if layer in group.layers)
+        number = next(n for n, group in enumerate(self.spec.page_groups) if layer in group.layers)
         part = self._part(number, key_array(keys), page_ids, distinct=True, may_be_short=False)
-        return Load(self._runtime, self._route, self._reachable, [part], range(layer, layer + 1), promote=False)
+        return Load(self.runtime, self._route, self.reachable, [part], range(layer, layer + 1), promote=False)
 
     def save(self, keys: Sequence[bytes], page_ids: Any, *, parent: bytes | None = None) -> Save:
         """Starts to store the blocks that are not stored yet. `parent` is the key before the first, if any."""
-        return self.begin_save(keys, page_ids, parent=parent)._commit_whole()
+        return self.begin_save(keys, page_ids, parent=parent).commit_whole()
 
     def begin_save(
         self, keys: Sequence[bytes], page_ids: Any, *, parent: bytes | None = None, after: Load | None = None
@@ -196,7 +196,7 @@ class KV(KVView):
         if parent_key is not None:
             parts = [replace(part, parent=part.family.stored_keys(parent_key)) for part in parts]
         count_stored = functools.partial(self._count_stored, array)
-        return Save(self._runtime, self._route.device, self._reachable, parts, count_stored, after)
+        return Save(self.runtime, self._route.device, self.reachable, parts, count_stored, after)
 
     def _stored_window(self, part: Part) -> Part:
         """A hit needs only a window group's last blocks, so a load skips earlier ones that are gone."""
@@ -207,12 +207,12 @@ class KV(KVView):
             )
         if not part.window_blocks or spare <= 0:
             return part
-        stored = self._runtime.locate(part.family, part.keys[:spare], self._reachable) != 0
+        stored = self.runtime.locate(part.family, part.keys[:spare], self.reachable) != 0
         skipped = spare - leading(stored[::-1])
         return replace(part, first=part.first + skipped, keys=part.keys[skipped:], page_ids=part.page_ids[skipped:])
 
     def _parts(self, keys: Keys, page_ids: Any, distinct: bool) -> list[Part]:
-        groups = len(self._families)
+        groups = len(self.families)
         first_item = page_ids[0] if _is_indexed(page_ids) and _length(page_ids) else None
         if not self.spec.groups or _length(first_item) is None:
             return [self._part(n, keys, page_ids, distinct, may_be_short=False) for n in range(groups)]
@@ -221,8 +221,8 @@ class KV(KVView):
         return [self._part(n, keys, ids, distinct, may_be_short=True) for n, ids in enumerate(page_ids)]
 
     def _part(self, number: int, keys: Keys, page_ids: Any, distinct: bool, may_be_short: bool) -> Part:
-        self._runtime.check_usable()
-        family, group, pages = self._families[number], self.spec._page_groups[number], self._pages[number]
+        self.runtime.check_usable()
+        family, group, pages = self.families[number], self.spec.page_groups[number], self._pages[number]
         ids = pages.checked_ids(page_ids, distinct)
         first = len(keys) - len(ids)
         if first < 0 or (first and not (may_be_short and group.window_blocks)):

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from ucm.arrays import Grid, Int64s
-from ucm.codec import Encoding, Side
-from ucm.quantize import dequantize, quantize
-from ucm.spec import PageGroup
+from ucm.base.arrays import Grid, Int64s
+from ucm.base.codec import Encoding, Side
+from ucm.base.quantize import dequantize, quantize
+from ucm.base.spec import PageGroup
 from ucm.transfer.device import Stream
 from ucm.transfer.pages import GroupPages
 from ucm.transfer.table import CopyTable, Runs

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ucm.arrays import Grid, round_up
-from ucm.errors import InvalidArgumentError
-from ucm.sizes import GIB, format_size
+from ucm.base.arrays import Grid, round_up
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.sizes import GIB, format_size
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import SECTOR_BYTES
 from ucm.storage_backends.nvme.read import Check

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ucm import _native
-from ucm.arrays import Grid
+from ucm.base.arrays import Grid
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.read import Check
 from ucm.transfer.table import CopyTable

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from ucm.arrays import Grid, round_up
+from ucm.base.arrays import Grid, round_up
 from ucm.storage_backends.nvme.read import BUFFER_BYTES, Check
 from ucm.storage_backends.nvme.region import Region
 from ucm.transfer.device import Gpu

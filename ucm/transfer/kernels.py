@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ucm.arrays import Grid
+from ucm.base.arrays import Grid
 from ucm.storage_backends.nvme.read import Check
 from ucm.transfer.table import CopyTable
 

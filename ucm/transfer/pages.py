@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ucm.arrays import Grid, Int64s
-from ucm.errors import InvalidArgumentError
-from ucm.spec import DTYPE_BYTES, KVSpec, PageGroup
+from ucm.base.arrays import Grid, Int64s
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.spec import DTYPE_BYTES, KVSpec, PageGroup
 from ucm.transfer.device import Stream
 from ucm.transfer.table import CopyTable, Runs
 
@@ -82,7 +82,7 @@ def check_pages(spec: KVSpec, pages: Any) -> tuple[list[GroupPages], str]:
         given = len(pages) if hasattr(pages, "__len__") else type(pages).__name__
         raise InvalidArgumentError(f"pages must hold one tensor for each of {spec.layers} layers, not {given}")
     tensors = list(pages.values() if isinstance(pages, dict) else pages)
-    for group in spec._page_groups:
+    for group in spec.page_groups:
         for layer in group.layers:
             if not isinstance(tensors[layer], torch.Tensor) or tensors[layer].layout != torch.strided:
                 raise InvalidArgumentError(f"pages[{layer}] is not a dense torch tensor")
@@ -91,7 +91,7 @@ def check_pages(spec: KVSpec, pages: Any) -> tuple[list[GroupPages], str]:
     if len(devices) > 1 or devices[0].partition(":")[0] not in ("cpu", "cuda"):
         raise InvalidArgumentError(f"pages must be on the CPU or on one CUDA device, not {', '.join(devices)}")
     groups = []
-    for group in spec._page_groups:
+    for group in spec.page_groups:
         own = [tensors[layer] for layer in group.layers]
         groups.append(CodedPages(group, own, group.encoding, spec.layout) if group.encoding else GroupPages(group, own))
     return groups, devices[0]

@@ -3,7 +3,7 @@
 import logging
 import threading
 
-from ucm.errors import InvalidArgumentError
+from ucm.base.errors import InvalidArgumentError
 from ucm.storage_backends.nvme.read import Cells, HostReadBuffer, Run
 from ucm.transfer import gds
 from ucm.transfer.device import CPU, Device, Gpu

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ucm.arrays import Grid, Int64s
+from ucm.base.arrays import Grid, Int64s
 
 
 class Runs(NamedTuple):

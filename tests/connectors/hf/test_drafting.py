@@ -48,7 +48,7 @@ def test_rows_of_a_batch_go_at_their_own_pace(store, architecture):
     model, prompts = tiny_model(architecture), [tokens(count, count) for count in (50, 3, 33, 17)]
     answers = [plain_greedy(model, prompt, 50) for prompt in prompts]
     runner = Runner(model, store, draft=misleading_tree(answers[::2]))
-    for buffer in runner._allocator.allocate(runner._model.layout(), 4, 200):
+    for buffer in runner._allocator.allocate(runner.wrapped.layout(), 4, 200):
         buffer.fill_(math.nan)
     del buffer
 

@@ -8,12 +8,12 @@ from transformers import DynamicCache
 import ucm
 from tests.support.faults import damage_page
 from tests.support.models import plain_greedy, tiny_model, tokens
+from ucm.attention.selection import SELECTIONS
 from ucm.compression import Compress, Guard
 from ucm.connectors.hf import Runner
 from ucm.connectors.hf.model import cache_argument
 from ucm.connectors.hf.reuse import open_sequence
 from ucm.reuse import ChunkReuse
-from ucm.reuse.selection import SELECTIONS
 from ucm.sparse import Sparse
 from ucm.speculation import PMRTree
 

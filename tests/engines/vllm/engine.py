@@ -95,7 +95,7 @@ class Engine:
     @property
     def runtime(self):
         """Of the worker's store."""
-        return get_kv_transfer_group()._store._runtime
+        return get_kv_transfer_group()._store.runtime
 
     @property
     def tensors(self):

@@ -13,18 +13,17 @@ from typing import Any
 
 import grpc
 
-from ucm.daemon.access import Tls
-from ucm.daemon.address import Address, grpc_target
-from ucm.daemon.messages import RefusalError
-from ucm.daemon.sockets import socket_name
-from ucm.daemon.v1 import fast_path_pb2 as fast
-from ucm.daemon.v1 import store_pb2 as pb
-from ucm.daemon.wire import Wire, is_same_user
-from ucm.errors import UCMError
-from ucm.settings import Settings
+from ucm.base.errors import UCMError
+from ucm.base.settings import Settings
+from ucm.base.workers import Workers
+from ucm.daemon.protocol.address import Address, grpc_target, socket_name
+from ucm.daemon.protocol.messages import RefusalError
+from ucm.daemon.protocol.tls import Tls
+from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
+from ucm.daemon.protocol.v1 import store_pb2 as pb
+from ucm.daemon.protocol.wire import Wire, is_same_user
 from ucm.storage_backends.memory import SharedMapping
 from ucm.storage_backends.nvme.folder import identify
-from ucm.workers import Workers
 
 FAULTS = (OSError, RefusalError)
 

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from ucm.arrays import Int64s, Keys, leading
+from ucm.base.arrays import Int64s, Keys, Packed, leading
+from ucm.base.family import Family
 from ucm.daemon.client.contact import FAULTS, Connection
-from ucm.daemon.messages import int64s, require
-from ucm.daemon.v1 import fast_path_pb2 as fast
-from ucm.daemon.wire import cell_check, wire_tags
-from ucm.storage_backends.family import Family
+from ucm.daemon.protocol.messages import int64s, require
+from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
+from ucm.daemon.protocol.wire import cell_check, wire_tags
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import Segment, cell_bytes
 from ucm.storage_backends.nvme.read import Cells, Run
 from ucm.storage_backends.nvme.region import region_at
-from ucm.store.lease import Lease, Packed, Receiver
+from ucm.store.lease import Lease, Receiver
 from ucm.transfer.pipeline import Executor, Step
 
 

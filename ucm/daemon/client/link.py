@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from ucm.daemon.access import Tls
-from ucm.daemon.address import Address
+from ucm.base.errors import DaemonError
+from ucm.base.settings import Settings
 from ucm.daemon.client.contact import FAULTS, Contact
-from ucm.daemon.v1 import store_pb2 as pb
-from ucm.errors import DaemonError
-from ucm.settings import Settings
+from ucm.daemon.protocol.address import Address
+from ucm.daemon.protocol.tls import Tls
+from ucm.daemon.protocol.v1 import store_pb2 as pb
 
 _log = logging.getLogger(__name__)
 

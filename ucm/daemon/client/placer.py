@@ -6,20 +6,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ucm.arrays import Int64s, Keys
+from ucm.base.arrays import Int64s, Keys, Packed
+from ucm.base.family import Family
+from ucm.base.sizes import MIB
 from ucm.daemon.client.contact import FAULTS, Connection
 from ucm.daemon.client.leases import release
 from ucm.daemon.client.link import Link
-from ucm.daemon.messages import MAX_KEYS, blocks_message, frames, int64s, require
-from ucm.daemon.v1 import fast_path_pb2 as fast
-from ucm.daemon.v1 import store_pb2 as pb
-from ucm.daemon.wire import wire_tags
-from ucm.sizes import MIB
-from ucm.storage_backends.family import Family
+from ucm.daemon.protocol.messages import MAX_KEYS, blocks_message, frames, int64s, require
+from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
+from ucm.daemon.protocol.v1 import store_pb2 as pb
+from ucm.daemon.protocol.wire import wire_tags
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import cell_bytes
-from ucm.store.lease import Packed
-from ucm.store.placer import Room
+from ucm.store.local.placer import Room
 from ucm.store.request import Part
 from ucm.transfer.device import Device
 

@@ -12,21 +12,21 @@ from typing import Any
 import numpy as np
 from grpc import StatusCode
 
-from ucm.arrays import Bytes, Keys
+from ucm.base.arrays import Bytes, Keys
+from ucm.base.errors import DaemonError, DiskError, InvalidArgumentError
+from ucm.base.family import Family
+from ucm.base.metrics import Counters, Stats
+from ucm.base.settings import LISTS, Settings
+from ucm.base.sizes import format_size
 from ucm.daemon.client.contact import FAULTS
 from ucm.daemon.client.leases import Prefetch, SharedLease, StreamedLease
 from ucm.daemon.client.link import Link
 from ucm.daemon.client.placer import DaemonPlacer, Saves
-from ucm.daemon.messages import MAX_KEYS, RefusalError, blocks_message, stats_of
-from ucm.daemon.v1 import fast_path_pb2 as fast
-from ucm.daemon.v1 import store_pb2 as pb
-from ucm.errors import DaemonError, DiskError, InvalidArgumentError
-from ucm.metrics import Counters, Stats
-from ucm.settings import LISTS, Settings
-from ucm.sizes import format_size
-from ucm.storage_backends.family import Family
+from ucm.daemon.protocol.messages import MAX_KEYS, RefusalError, blocks_message, stats_of
+from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
+from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.store.lease import Lease
-from ucm.store.placer import Placer
+from ucm.store.local.placer import Placer
 from ucm.store.request import Part
 from ucm.transfer.device import Device
 

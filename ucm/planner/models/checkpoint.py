@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from ucm.errors import InvalidArgumentError
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.sizes import MIB
+from ucm.base.text_files import read_text
 from ucm.planner.models.config import as_object
 from ucm.planner.models.json_files import parse_object
 from ucm.planner.numbers import parse_count
-from ucm.sizes import MIB
-from ucm.text_files import read_text
 
 _MAX_LISTING_BYTES = 100 * MIB  # the format's own limit for a header
 _LENGTH_BYTES = 8

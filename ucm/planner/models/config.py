@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from importlib import resources
 from typing import Any
 
-from ucm.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.planner.numbers import parse_count
 
 MAX_LAYERS = 4096

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ucm.errors import UnsupportedModelError
+from ucm.base.errors import UnsupportedModelError
 from ucm.planner.models.config import Config, as_object, class_facts
 
 _NESTS = ("text_config", "llm_config", "language_config", "thinker_config", "lm_config", "language_model_config")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ucm.errors import InvalidArgumentError
+from ucm.base.errors import InvalidArgumentError
 
 MAX_NESTING = 32
 

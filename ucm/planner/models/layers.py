@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ucm.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.planner.models.config import MAX_LAYERS, Config, as_object
 from ucm.planner.models.kinds import Kind, layer_kinds, rope_layers
 from ucm.planner.models.recurrent import read_mixer

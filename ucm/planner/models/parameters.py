@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ucm.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.planner.models.config import Config, as_object
 from ucm.planner.models.kinds import Kind
 from ucm.planner.models.recurrent import read_mixer

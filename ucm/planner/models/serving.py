@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from ucm.errors import InvalidArgumentError
+from ucm.base.errors import InvalidArgumentError
 from ucm.planner.models.shape import Attention, Layer, ModelShape, element_bytes
 
 

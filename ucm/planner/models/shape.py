@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ucm.checks import one_of, whole_number
-from ucm.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.base.checks import one_of, whole_number
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 
 KV_DTYPE_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "fp4": 4, "int4": 4}
 MAX_RANKS = 4096

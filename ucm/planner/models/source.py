@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ucm.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.base.sizes import MIB
+from ucm.base.text_files import read_text
 from ucm.planner.models.checkpoint import measure_weights
 from ucm.planner.models.decoder import find_decoder, is_known, refuse_unread_fields
 from ucm.planner.models.json_files import parse_object
 from ucm.planner.models.layers import layer_views, read_layer
 from ucm.planner.models.parameters import estimate_parameters
 from ucm.planner.models.shape import ModelShape
-from ucm.sizes import MIB
-from ucm.text_files import read_text
 
 MAX_CONFIG_BYTES = 16 * MIB  # quantized models list their modules one by one
 

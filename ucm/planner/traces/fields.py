@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Mapping
 from typing import Any
 
-from ucm.errors import InvalidArgumentError
+from ucm.base.errors import InvalidArgumentError
 
 _MAX_TIME = 1e15  # Unix time in milliseconds fits
 _MAX_TOKENS = 1 << 32

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from ucm.errors import InvalidArgumentError
-from ucm.sizes import MIB, format_size
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.sizes import MIB, format_size
 
 MAX_LINE_BYTES = 64 * MIB
 MAX_DOCUMENT_BYTES = 256 * MIB

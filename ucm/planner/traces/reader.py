@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ucm import checks
-from ucm.errors import InvalidArgumentError
+from ucm.base import checks
+from ucm.base.errors import InvalidArgumentError
 from ucm.planner.traces.fields import ids_field, required, time_field, tokens_field
 from ucm.planner.traces.json_stream import CutOffError, json_values
 from ucm.planner.traces.trace import MAX_BLOCK_TOKENS, Trace, TraceBuilder

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ucm.errors import InvalidArgumentError
+from ucm.base.errors import InvalidArgumentError
 
 MAX_BLOCK_IDS = 200_000_000
 MAX_REQUESTS = 20_000_000

@@ -8,8 +8,8 @@ from array import array
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
-from ucm import checks
-from ucm.errors import InvalidArgumentError
+from ucm.base import checks
+from ucm.base.errors import InvalidArgumentError
 from ucm.planner.traces.trace import MAX_BLOCK_TOKENS, MAX_REQUESTS, Trace, TraceBuilder
 
 DEFAULT_BLOCK_TOKENS = 256

@@ -1,0 +1,1 @@
+"""Private. The ways to read a prompt and make tokens, for the one generation loop."""

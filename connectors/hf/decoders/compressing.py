@@ -1,0 +1,127 @@
+"""Decoding on compressed KV, and the guard's uncompressed control."""
+
+import collections
+import copy
+import itertools
+import logging
+from dataclasses import replace
+
+import torch
+
+from ucm.attention.compressed.entries import Entries
+from ucm.compression.guard import Guard, Sample
+from ucm.compression.settings import Compress
+from ucm.connectors.hf.compressed import CompressedCache
+from ucm.connectors.hf.compressor import Compressor
+from ucm.connectors.hf.decoders.exact import ExactDecoder
+from ucm.connectors.hf.generation import Prompt, Result, generate
+from ucm.connectors.hf.sampling import Sampler
+from ucm.connectors.hf.sequence import Context
+
+_log = logging.getLogger(__name__)
+
+_COMPARED_TOKENS = 32
+
+
+class CompressingDecoder:
+    """For one prompt. All its parts but the last are the context; a prompt of one part is all context."""
+
+    def __init__(self, context: Context, compressor: Compressor, prompt: Prompt, sampler: Sampler) -> None:
+        self._context = context
+        self._compressor = compressor
+        self._prompt = prompt
+        self._sampler = sampler
+        self._cache = CompressedCache(context, compressor)
+        has_question = bool(prompt[-1]) and any(prompt[:-1])
+        self._context_parts, self._question = (prompt[:-1], prompt[-1]) if has_question else (prompt, [])
+
+    def prefill(self, row: int) -> int:
+        logits = self._cache.read_context(self._context_parts, not self._question, self._question)
+        logits = self._cache.feed(self._question) if self._question or logits is None else logits
+        self._cache.end_prompt()
+        return self._choose(logits)
+
+    def step(self, last_tokens: list[int]) -> list[list[int]]:
+        self._cache.close()  # behind the first token
+        return [[self._choose(self._cache.feed(last_tokens))]]
+
+    def finish(self, results: list[Result]) -> None:
+        self._cache.close()
+        self._cache.report(results[0])
+
+    def learn(self) -> None:
+        self._cache.learn()
+
+    def _choose(self, logits: torch.Tensor) -> int:
+        return self._sampler(logits)[0]
+
+
+class SampledDecoder(CompressingDecoder):
+    """At its end, an uncompressed control reads the same tokens, and the last of them are compared."""
+
+    def __init__(
+        self,
+        context: Context,
+        compressor: Compressor,
+        prompt: Prompt,
+        sampler: Sampler,
+        guard: Guard,
+        max_new_tokens: int,
+    ) -> None:
+        super().__init__(context, compressor, prompt, sampler)
+        self._guard = guard
+        self._max_new_tokens = max_new_tokens
+        self._control_sampler = copy.copy(sampler)  # before it has drawn, so a seed gives both the same numbers
+        self._outputs: dict[int, torch.Tensor] = {}  # by layer
+        self._likeliest: list[int] = []
+        self._cache.kv.watcher = self._remember
+
+    def finish(self, results: list[Result]) -> None:
+        super().finish(results)
+        answer, self._cache.kv.watcher = results[0].tokens, None
+        tokens = [*itertools.chain(*self._prompt), *answer[:-1]]
+        count = min(_COMPARED_TOKENS, len(self._question) + len(answer) - 1)
+        is_whole = answer and (len(answer) == self._max_new_tokens or answer[-1] in self._context.model.end_tokens)
+        if not is_whole or count < 1:
+            return
+        try:
+            self._guard.add_sample(self._compressor.setting, self._compare(tokens, count, answer))
+        except Exception:  # the control may not fit in memory, and the user's functions may fail
+            _log.exception("the guard's sample was dropped")
+
+    def _choose(self, logits: torch.Tensor) -> int:
+        self._likeliest.append(int(logits.argmax()))
+        return super()._choose(logits)
+
+    def _answer_exactly(self) -> list[int]:
+        context, count, result = self._context, self._max_new_tokens, Result()
+        decoder = ExactDecoder(context, [self._prompt], self._control_sampler, count)
+        collections.deque(generate(decoder, [result], count, context.model.end_tokens, 0), maxlen=0)
+        return result.tokens
+
+    def _remember(self, layer: int, entries: Entries, queries: torch.Tensor, output: torch.Tensor) -> None:
+        both = torch.cat([self._outputs.get(layer, output[:, :, :0]), output[:, :, -_COMPARED_TOKENS:]], 2)
+        self._outputs[layer] = both[:, :, -_COMPARED_TOKENS:]
+
+    def _compare(self, tokens: list[int], count: int, answer: list[int]) -> Sample:
+        errors, evicted = [], []
+
+        def measure(layer: int, entries: Entries, queries: torch.Tensor, output: torch.Tensor) -> None:
+            error = (self._outputs[layer][:, :, -count:].float() - output.float()).norm() / output.float().norm()
+            held = self._cache.kv.layers[layer].positions
+            is_gone = torch.stack([~torch.isin(*pair) for pair in zip(entries.positions, held, strict=True)])
+            errors.append(float(error.nan_to_num()))
+            evicted.append(float((entries.attention(queries) * is_gone[:, None, None]).sum(-1).mean()))
+
+        control = CompressedCache(self._context, replace(self._compressor, setting=Compress()))
+        control.start_on_exact_prefix(tokens, len(tokens) - count)
+        if before := tokens[control.get_seq_length() : -count]:
+            control.feed(before)
+        control.kv.watcher = measure
+        theirs = control.feed(tokens[-count:], min(count, len(answer))).argmax(-1).tolist()
+        if score := self._guard.scoring:
+            return Sample(
+                errors, evicted, float(score(self._prompt, answer)), float(score(self._prompt, self._answer_exactly()))
+            )
+        agreed = sum(one == other for one, other in zip(theirs, self._likeliest[-len(theirs) :], strict=True))
+        return Sample(errors, evicted, agreed / len(theirs), 1.0)

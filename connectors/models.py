@@ -1,0 +1,91 @@
+"""Loads a model and its tokenizer for a command."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ucm.base.errors import InvalidArgumentError
+
+_CUT = "\0"
+
+
+class ModelUnavailableError(InvalidArgumentError):
+    """transformers is missing, or cannot find or read the model."""
+
+
+def check_device(device: str) -> None:
+    import torch
+
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:  # the second is torch's answer when built without CUDA
+        raise InvalidArgumentError(f"cannot use the device {device!r}: {_first_line(error)}") from error
+
+
+def load_model(name: str, device: str, dtype: str) -> Any:
+    import torch
+
+    check_device(device)
+    with _loading(name) as transformers:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=getattr(torch, dtype), trust_remote_code=False
+        )
+    return model.to(device).eval()
+
+
+def load_tokenizer(name: str) -> Any:
+    with _loading(name) as transformers:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def most_tokens(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+
+def chunk_tokens(tokenizer: Any, text: str) -> list[int]:
+    """The same wherever the text stands."""
+    return list(tokenizer.encode(text.strip(), add_special_tokens=False, verbose=False))
+
+
+def chunked_prompt(tokenizer: Any, documents: list[str], question: str, as_chat: bool) -> list[list[int]]:
+    """With each document a part of its own."""
+    if as_chat and tokenizer.chat_template:
+        messages = [{"role": "user", "content": f"{_CUT}\n\n{question.replace(_CUT, '')}"}]
+        opening, _, ending = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        ).partition(_CUT)
+        head = tokenizer.encode(opening, add_special_tokens=False)
+    else:
+        head, ending = (
+            [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id],
+            f"\n\n{question}",
+        )
+    gap = tokenizer.encode("\n\n", add_special_tokens=False)
+    parts = [part for text in documents for part in (gap, chunk_tokens(tokenizer, text))]
+    return [head, *parts[1:], tokenizer.encode(ending, add_special_tokens=False)]
+
+
+def prompt_tokens(tokenizer: Any, text: str, as_chat: bool) -> list[int]:
+    if as_chat and tokenizer.chat_template:
+        messages = [{"role": "user", "content": text}]
+        return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+    return list(tokenizer.encode(text))
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[Any]:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ModelUnavailableError("this command needs transformers: install UCM with its hf extra") from error
+    if not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        yield transformers
+    except Exception as error:  # the hub, JSON and safetensors each raise their own kinds
+        raise ModelUnavailableError(f"cannot load the model {name!r}: {_first_line(error)}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,1 @@
+"""Private. Scores blocks by their summaries, and attends to the chosen ones."""

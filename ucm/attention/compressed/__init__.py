@@ -1,0 +1,1 @@
+"""Private. A layer's ragged entries, and the budgets that choose among them."""

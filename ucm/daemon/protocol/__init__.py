@@ -1,0 +1,1 @@
+"""Private. What the daemon and its clients must agree on."""

@@ -1,0 +1,200 @@
+from ucm.daemon.protocol.v1 import store_pb2 as _store_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Call(_message.Message):
+    __slots__ = ("greet", "ping", "load", "release", "reserve", "publish", "lookup", "prefetch", "pin", "unpin", "delete", "clear", "flush", "check", "stats", "hint", "configure", "contains")
+    GREET_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    RESERVE_FIELD_NUMBER: _ClassVar[int]
+    PUBLISH_FIELD_NUMBER: _ClassVar[int]
+    LOOKUP_FIELD_NUMBER: _ClassVar[int]
+    PREFETCH_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
+    UNPIN_FIELD_NUMBER: _ClassVar[int]
+    DELETE_FIELD_NUMBER: _ClassVar[int]
+    CLEAR_FIELD_NUMBER: _ClassVar[int]
+    FLUSH_FIELD_NUMBER: _ClassVar[int]
+    CHECK_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
+    CONFIGURE_FIELD_NUMBER: _ClassVar[int]
+    CONTAINS_FIELD_NUMBER: _ClassVar[int]
+    greet: Greeting
+    ping: _store_pb2.Empty
+    load: Load
+    release: Release
+    reserve: Reserve
+    publish: _store_pb2.Empty
+    lookup: _store_pb2.Blocks
+    prefetch: _store_pb2.Blocks
+    pin: _store_pb2.PinRequest
+    unpin: _store_pb2.UnpinRequest
+    delete: _store_pb2.Blocks
+    clear: _store_pb2.ClearRequest
+    flush: _store_pb2.Empty
+    check: _store_pb2.Empty
+    stats: _store_pb2.Empty
+    hint: _store_pb2.HintRequest
+    configure: _store_pb2.ConfigureRequest
+    contains: _store_pb2.Blocks
+    def __init__(self, greet: _Optional[_Union[Greeting, _Mapping]] = ..., ping: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., publish: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., prefetch: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., unpin: _Optional[_Union[_store_pb2.UnpinRequest, _Mapping]] = ..., delete: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., clear: _Optional[_Union[_store_pb2.ClearRequest, _Mapping]] = ..., flush: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., check: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., hint: _Optional[_Union[_store_pb2.HintRequest, _Mapping]] = ..., configure: _Optional[_Union[_store_pb2.ConfigureRequest, _Mapping]] = ..., contains: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ("code", "error", "welcome", "lease", "room", "empty", "count", "lookup", "pin", "stats")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    EMPTY_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    LOOKUP_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    error: str
+    welcome: Welcome
+    lease: Lease
+    room: Room
+    empty: _store_pb2.Empty
+    count: _store_pb2.Count
+    lookup: _store_pb2.LookupReply
+    pin: _store_pb2.PinReply
+    stats: _store_pb2.StatsReply
+    def __init__(self, code: _Optional[int] = ..., error: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., empty: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., count: _Optional[_Union[_store_pb2.Count, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.LookupReply, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinReply, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.StatsReply, _Mapping]] = ...) -> None: ...
+
+class Greeting(_message.Message):
+    __slots__ = ("token", "instance", "wants_arena", "follows_resizes")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_ARENA_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_RESIZES_FIELD_NUMBER: _ClassVar[int]
+    token: str
+    instance: bytes
+    wants_arena: bool
+    follows_resizes: bool
+    def __init__(self, token: _Optional[str] = ..., instance: _Optional[bytes] = ..., wants_arena: _Optional[bool] = ..., follows_resizes: _Optional[bool] = ...) -> None: ...
+
+class Arena(_message.Message):
+    __slots__ = ("size_bytes", "resizes")
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESIZES_FIELD_NUMBER: _ClassVar[int]
+    size_bytes: int
+    resizes: int
+    def __init__(self, size_bytes: _Optional[int] = ..., resizes: _Optional[int] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("arena_bytes", "folders", "max_block_bytes", "has_disk", "arena_resizes")
+    class FoldersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    ARENA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FOLDERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HAS_DISK_FIELD_NUMBER: _ClassVar[int]
+    ARENA_RESIZES_FIELD_NUMBER: _ClassVar[int]
+    arena_bytes: int
+    folders: _containers.ScalarMap[str, bytes]
+    max_block_bytes: int
+    has_disk: bool
+    arena_resizes: int
+    def __init__(self, arena_bytes: _Optional[int] = ..., folders: _Optional[_Mapping[str, bytes]] = ..., max_block_bytes: _Optional[int] = ..., has_disk: _Optional[bool] = ..., arena_resizes: _Optional[int] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("get", "shared")
+    GET_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    get: _store_pb2.GetRequest
+    shared: bool
+    def __init__(self, get: _Optional[_Union[_store_pb2.GetRequest, _Mapping]] = ..., shared: _Optional[bool] = ...) -> None: ...
+
+class Lease(_message.Message):
+    __slots__ = ("streamed", "blocks", "positions", "offsets", "runs", "valid_s", "arena")
+    class Run(_message.Message):
+        __slots__ = ("path", "direct", "cells_offset", "segment_blocks", "slots", "tags", "positions")
+        PATH_FIELD_NUMBER: _ClassVar[int]
+        DIRECT_FIELD_NUMBER: _ClassVar[int]
+        CELLS_OFFSET_FIELD_NUMBER: _ClassVar[int]
+        SEGMENT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        SLOTS_FIELD_NUMBER: _ClassVar[int]
+        TAGS_FIELD_NUMBER: _ClassVar[int]
+        POSITIONS_FIELD_NUMBER: _ClassVar[int]
+        path: str
+        direct: bool
+        cells_offset: int
+        segment_blocks: int
+        slots: bytes
+        tags: bytes
+        positions: bytes
+        def __init__(self, path: _Optional[str] = ..., direct: _Optional[bool] = ..., cells_offset: _Optional[int] = ..., segment_blocks: _Optional[int] = ..., slots: _Optional[bytes] = ..., tags: _Optional[bytes] = ..., positions: _Optional[bytes] = ...) -> None: ...
+    STREAMED_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    VALID_S_FIELD_NUMBER: _ClassVar[int]
+    ARENA_FIELD_NUMBER: _ClassVar[int]
+    streamed: bool
+    blocks: int
+    positions: bytes
+    offsets: bytes
+    runs: _containers.RepeatedCompositeFieldContainer[Lease.Run]
+    valid_s: float
+    arena: Arena
+    def __init__(self, streamed: _Optional[bool] = ..., blocks: _Optional[int] = ..., positions: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., runs: _Optional[_Iterable[_Union[Lease.Run, _Mapping]]] = ..., valid_s: _Optional[float] = ..., arena: _Optional[_Union[Arena, _Mapping]] = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("first_layer", "layer_count", "positions", "ready_layers", "intact_blocks")
+    FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    LAYER_COUNT_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    READY_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    INTACT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    first_layer: int
+    layer_count: int
+    positions: bytes
+    ready_layers: int
+    intact_blocks: int
+    def __init__(self, first_layer: _Optional[int] = ..., layer_count: _Optional[int] = ..., positions: _Optional[bytes] = ..., ready_layers: _Optional[int] = ..., intact_blocks: _Optional[int] = ...) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ("intact_blocks", "damaged")
+    INTACT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_FIELD_NUMBER: _ClassVar[int]
+    intact_blocks: int
+    damaged: bytes
+    def __init__(self, intact_blocks: _Optional[int] = ..., damaged: _Optional[bytes] = ...) -> None: ...
+
+class Reserve(_message.Message):
+    __slots__ = ("put", "shared", "ahead_blocks")
+    PUT_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    AHEAD_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    put: _store_pb2.PutRequest
+    shared: bool
+    ahead_blocks: int
+    def __init__(self, put: _Optional[_Union[_store_pb2.PutRequest, _Mapping]] = ..., shared: _Optional[bool] = ..., ahead_blocks: _Optional[int] = ...) -> None: ...
+
+class Room(_message.Message):
+    __slots__ = ("positions", "offsets", "full", "arena")
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    FULL_FIELD_NUMBER: _ClassVar[int]
+    ARENA_FIELD_NUMBER: _ClassVar[int]
+    positions: bytes
+    offsets: bytes
+    full: bool
+    arena: Arena
+    def __init__(self, positions: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., full: _Optional[bool] = ..., arena: _Optional[_Union[Arena, _Mapping]] = ...) -> None: ...

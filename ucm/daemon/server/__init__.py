@@ -1,0 +1,1 @@
+"""Private. The daemon's side."""

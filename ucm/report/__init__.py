@@ -1,0 +1,1 @@
+"""Private. Tables, plots and pages, for the terminal and the browser."""

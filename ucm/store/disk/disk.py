@@ -1,0 +1,170 @@
+"""The disk tier as a whole: opening, flushing, erasing, verifying and closing."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from ucm.base.errors import DiskError, InvalidArgumentError
+from ucm.base.family import Family
+from ucm.base.metrics import Counters, TierStats
+from ucm.base.settings import Settings
+from ucm.base.sizes import format_size
+from ucm.storage_backends.nvme import folder
+from ucm.storage_backends.nvme.drive import Drive
+from ucm.store.books.evictor import Evictor
+from ucm.store.books.index import DISK, BlockIndex
+from ucm.store.books.memory_tier import MemoryTier
+from ucm.store.disk.io import DiskIO
+from ucm.store.disk.reclaim import Reclaimer
+from ucm.store.disk.tier import DiskTier
+from ucm.store.disk.write_behind import WriteBehind
+
+_Result = TypeVar("_Result")
+
+# Syncing gigabytes takes long, so a flush is more patient than a save.
+_FLUSH_TIMEOUTS_PER_SAVE_TIMEOUT = 12
+
+
+class Disk:
+    def __init__(
+        self, settings: Settings, host: MemoryTier, index: BlockIndex, lock: threading.Condition, counters: Counters
+    ) -> None:
+        self._index = index
+        self._lock = lock
+        self._timeout_s = _FLUSH_TIMEOUTS_PER_SAVE_TIMEOUT * settings.save_timeout_s
+        self._stop_timeout_s = settings.save_timeout_s
+        self._paths = ", ".join(map(str, settings.disk_path))
+        with contextlib.ExitStack() as undo:
+            folders = folder.claim(settings.disk_path)
+            drives = [Drive(held, settings.disk_size // len(folders)) for held in folders]
+            for drive in drives:
+                undo.callback(drive.close)
+            self.tier = DiskTier(drives, index, Evictor(DISK, index, settings, settings.disk_size), counters)
+            self.io = DiskIO(self.tier, lock, counters)
+            undo.callback(self.io.workers.stop, self._stop_timeout_s)
+            self._reclaimer = reclaimer = Reclaimer(self.io, index, lock, counters, settings.save_timeout_s)
+            with folder.explained(self._paths):
+                self.tier.recover()
+                for drive in drives:
+                    reclaimer.shrink(drive)
+                self.io.update_headers()
+            self.writer = WriteBehind(self.io, reclaimer, host, settings.host_size > 0, index, lock, counters)
+            self.writer.set_budget(settings.disk_write_budget)
+            undo.pop_all()
+
+    def check_fits(self, family: Family) -> None:
+        drive = self.tier.drives[0]
+        if not drive.can_ever_hold(family):
+            raise InvalidArgumentError(
+                f"one block takes {format_size(family.block_bytes)}, which does not fit in the "
+                f"{format_size(drive.budget_bytes)} that disk_size gives each folder"
+            )
+
+    def stats(self) -> TierStats:
+        used_bytes = sum(ledger.live_bytes for ledger in self.tier.ledgers.values())
+        return TierStats(self.tier.blocks, used_bytes, sum(drive.budget_bytes for drive in self.tier.drives))
+
+    def dead_bytes(self) -> int:
+        return sum(max(0, each.region.used_bytes - each.live_bytes) for each in self.tier.ledgers.values())
+
+    def io_paths(self) -> dict[str, str]:
+        return {str(drive.folder.path): folder.describe_io(drive.direct) for drive in self.tier.drives}
+
+    def flush(self, retry: bool = True) -> None:
+        self._on_writer("flush", lambda: self._flush(retry))
+
+    def erase(self, drop: Callable[[], None], whole_model: bool) -> None:
+        """Calls `drop`, which deletes blocks from the books, between writes. Then makes that permanent."""
+        self._on_writer("erase blocks from", lambda: self._erase(drop, whole_model))
+
+    def verify(self, on_progress: Callable[[int], None]) -> None:
+        """Reads every block, drops the damaged ones, and writes all headers afresh."""
+        self._on_writer("check", lambda: self._verify(on_progress))
+
+    def resize(self, size_bytes: int) -> None:
+        """Pinned blocks may keep the drives above the new size until they are released and more is written."""
+        self._on_writer("resize", lambda: self._resize(size_bytes))
+
+    def close(self) -> bool:
+        """False if threads hang on a dead drive. They may still write, so the folders then stay locked."""
+        if not (self.writer.thread.stop(self._stop_timeout_s) and self.io.workers.stop(self._stop_timeout_s)):
+            return False
+        for drive in self.tier.drives:
+            drive.close()
+        return True
+
+    def _on_writer(self, doing: str, task: Callable[[], _Result]) -> _Result:
+        started_at, future = time.monotonic(), self.writer.thread.submit(task)
+        while not future.done():
+            left_s = max(started_at, self.io.progress_at) + self._timeout_s - time.monotonic()
+            if left_s <= 0:
+                raise DiskError(f"cannot {doing} {self._paths}: no answer for {self._timeout_s:g} s")
+            with contextlib.suppress(TimeoutError):
+                future.exception(left_s)
+        try:
+            return future.result()
+        except OSError as error:
+            failure = DiskError(f"cannot {doing} {self._paths}: {error.strerror or error}")
+            failure.errno = error.errno
+            raise failure from error
+
+    def _flush(self, retry: bool) -> None:
+        failure = self.writer.settle(retry)
+        try:
+            self.io.update_headers()
+        finally:
+            self.io.sync()
+        if failure:
+            raise failure
+
+    def _resize(self, size_bytes: int) -> None:
+        self.writer.drain()
+        for drive in self.tier.drives:
+            drive.set_budget(size_bytes // len(self.tier.drives))
+        for drive in self.tier.drives:
+            self._reclaimer.shrink(drive)
+        self.io.update_headers()
+
+    def _erase(self, drop: Callable[[], None], whole_model: bool) -> None:
+        self.writer.drain()
+        with self._lock:
+            drop()
+            ledgers = list(self.tier.ledgers.values())
+        for ledger in ledgers:
+            if not ledger.live_bytes:
+                self.io.retire(ledger, keep_file=False)
+            elif whole_model or ledger.has_erasures:
+                ledger.has_erasures = False
+                ledger.drive.distrust_index(ledger.region)
+                with self._lock:
+                    self.tier.outdated.update(ledger.doubtful_erasures)
+                ledger.doubtful_erasures = []
+        for drive in self.tier.drives:
+            drive.delete_spares()
+            if not drive.regions:
+                drive.index.discard()
+            drive.folder.sync()  # the new names are durable before any header changes
+        self.io.update_headers()
+        self.io.sync()
+
+    def _verify(self, on_progress: Callable[[int], None]) -> None:
+        self.writer.drain()
+        for ledger in list(self.tier.ledgers.values()):
+            with self._lock:
+                rows = ledger.live_rows()
+                self._index.pin(rows)
+                family_ids, size_bytes = self._index.family_ids[rows], ledger.live_bytes
+                self.tier.mark_outdated(rows)
+            try:
+                for family_id in np.unique(family_ids):
+                    self.io.read_blocks(rows[family_ids == family_id])
+            finally:
+                with self._lock:
+                    self._index.unpin(rows)
+            on_progress(size_bytes)
+        self.io.update_headers()
+        self.io.sync()

@@ -1,0 +1,1 @@
+"""Private. This process's own tiers, as a source."""

@@ -1,0 +1,248 @@
+"""The tier manager: one index and one lock over the GPU pool, the host arena and the drives."""
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ucm.base.arrays import Bytes, Int64s, Keys, Mask, Rows
+from ucm.base.errors import InvalidArgumentError
+from ucm.base.family import Family
+from ucm.base.metrics import Counters, PolicyStats, Stats
+from ucm.base.settings import Settings, check_target
+from ucm.base.sizes import format_size
+from ucm.eviction.policy import marks_of
+from ucm.storage_backends.memory import Mapping, SharedMapping
+from ucm.store.books.demand import Demand
+from ucm.store.books.evictor import Evictor
+from ucm.store.books.expiry import Expiry
+from ucm.store.books.index import DISK, GPU, HOST, TIER_NAMES, BlockIndex
+from ucm.store.books.memory_tier import ALIGN_BYTES, MemoryTier, Slots
+from ucm.store.books.quotas import Quotas, charge_bytes
+from ucm.store.disk.disk import Disk
+from ucm.store.local.budgets import needs_staging
+from ucm.transfer.device import GpuMemory
+
+
+class Sharing(NamedTuple):
+    """What a daemon asks of its store: an arena that clients can map, and each tenant's quota."""
+
+    quotas_bytes: dict[str, int]
+
+
+class Tiers:
+    """Tiers are inclusive: a save goes to all, a hit is copied upwards, and eviction just drops a copy.
+
+    With no host tier, a small arena takes its place, and blocks leave that as soon as they are on disk.
+    Public methods take `lock`, which is notified whenever room may have come free.
+    """
+
+    def __init__(self, settings: Settings, gpu_pool: GpuMemory | None, sharing: Sharing | None) -> None:
+        self.settings = settings
+        self.lock = threading.Condition()
+        self.counters = Counters()
+        self.index = BlockIndex()
+        self.is_staging = settings.disk_size > 0 and not settings.host_size
+        self.arena: Mapping | None = None
+        self.memory: dict[int, MemoryTier] = {}  # fastest first
+        self.disk: Disk | None = None
+        self._gpu_pool = gpu_pool
+        self.deletions = 0
+        self.on_saved: Callable[[Family, Rows], None] | None = None  # called under the lock
+        self.on_saved_again: Callable[[Family, Keys], None] | None = None
+        over_quota = functools.partial(self._evict_everywhere, counter="evicted_blocks_quota")
+        self.quotas = Quotas(sharing.quotas_bytes if sharing else {}, self.index, self.memory, over_quota)
+        self.demand = Demand(self.lock, self._request)
+        self._expiry = Expiry(self.index)
+        check_target(settings)
+        if gpu_pool:
+            self._add_memory(GPU, gpu_pool.address, settings.gpu_size, settings)
+        if arena_bytes := settings.staging_size if needs_staging(settings) else settings.host_size:
+            self.arena = SharedMapping(arena_bytes) if sharing else Mapping(arena_bytes)
+            self._add_memory(HOST, self.arena.address, arena_bytes, settings)
+        if settings.disk_size:
+            self.disk = Disk(settings, self.memory[HOST], self.index, self.lock, self.counters)
+        if self.arena:
+            self.arena.populate()
+
+    def check_fits(self, family: Family) -> None:
+        for tier in self.memory.values():
+            if tier.size_bytes // ALIGN_BYTES * ALIGN_BYTES < family.block_bytes:
+                setting = "staging_size" if tier.bit == HOST and self.is_staging else f"{tier.name}_size"
+                raise InvalidArgumentError(
+                    f"one block takes {format_size(family.block_bytes)}, but {setting} is only "
+                    f"{format_size(tier.size_bytes)}"
+                )
+        if self.disk:
+            self.disk.check_fits(family)
+
+    def locate(self, family: Family, keys: Keys, tiers: int) -> Bytes:
+        """For each block, the fastest of these tiers that has it, or 0."""
+        with self.lock:
+            self.expire()
+            rows = self.index.find(keys)
+            bits: Bytes = (self.index.tiers[rows] & tiers) * self.index.are_of(rows, family)
+        return bits & -bits
+
+    def reserve(self, tier: MemoryTier, family: Family, positions: Int64s, rows: Rows) -> Slots:
+        """Needs the lock. Room for as many leading blocks as the tier and the tenant's quota allow."""
+        if not self.quotas.limits_bytes:
+            return tier.reserve(family, positions, rows)
+        new_so_far = np.cumsum(self.index.tiers[rows] == 0)
+        allowed = new_so_far <= self.quotas.make_room(family, int(new_so_far.max(initial=0)))
+        slots = tier.reserve(family, positions[allowed], rows[allowed])
+        charged_bytes = int(new_so_far[: len(slots)].max(initial=0)) * charge_bytes(family)
+        self.quotas.reserved_bytes[family.tenant] += charged_bytes
+        return replace(slots, charged_bytes=charged_bytes)
+
+    def publish(self, slots: Slots, wanted: Mask) -> Slots:
+        """Needs the lock. Ends a reservation, and returns the blocks that it added."""
+        self.quotas.reserved_bytes[slots.family.tenant] -= slots.charged_bytes
+        published = slots.tier.publish(slots, wanted)
+        self.lock.notify_all()
+        return published
+
+    def touch(self, rows: Rows) -> None:
+        with self.lock:
+            self.note_use(rows)
+            for bit, evictor in self._evictors().items():
+                evictor.touch(rows[self.index.is_in(rows, bit)])
+
+    def note_use(self, rows: Rows) -> None:
+        """Needs the lock. For quotas and hints, and not the policies. The rows need not be stored yet."""
+        self.quotas.touch(rows)
+        self._expiry.touch(rows)
+        for evictor in self._evictors().values():
+            evictor.revive(rows)
+
+    def hint(self, family: Family, keys: Keys, ttl_s: float, ended: bool) -> int:
+        """Returns how many of the blocks are stored. A `ttl_s` of 0 leaves their time as it is."""
+        with self.lock:
+            rows = self.index.find(keys)
+            rows = rows[(self.index.tiers[rows] != 0) & self.index.are_of(rows, family)]
+            if ttl_s:
+                self._expiry.set(rows, ttl_s)
+            for bit, evictor in self._evictors().items() if ended else []:
+                evictor.end(rows[self.index.is_in(rows, bit | HOST * (bit == DISK))])  # or on their way there
+        return len(rows)
+
+    def expire(self) -> None:
+        """Needs the lock."""
+        if self._expiry.is_due and len(rows := self._expiry.take_expired()):
+            self._evict_everywhere(rows, "expired_blocks")
+
+    def set_policies(self, settings: Settings) -> None:
+        self.demand.settle()
+        with self.lock:
+            for bit, evictor in self._evictors().items():
+                size_bytes = settings.disk_size if bit == DISK else self.memory[bit].size_bytes
+                evictor.configure(self._settings_for(bit, settings), size_bytes)
+
+    def unpin(self, rows: Rows) -> None:
+        with self.lock:
+            self.index.unpin(rows)
+            self.lock.notify_all()
+
+    def delete(self, keys: Keys | None = None, is_wanted: Callable[[Family], bool] | None = None) -> int:
+        """Deletes these keys, or all of some families, or everything. Returns how many blocks that was."""
+        deleted = 0
+
+        def drop() -> None:
+            nonlocal deleted
+            rows = self.index.stored_rows(is_wanted) if keys is None else np.unique(self.index.find(keys))
+            self._drop(rows := rows[self.index.tiers[rows] != 0])
+            self.deletions += 1
+            deleted = len(rows)
+
+        if self.disk:
+            self.disk.erase(drop, whole_model=keys is None)
+        else:
+            with self.lock:
+                drop()
+        return deleted
+
+    def stats(self, io_paths: dict[str, str], transfers: int) -> Stats:
+        self.demand.settle()
+        with self.lock:
+            self.expire()
+            index, queued = self.index, {"transfers": transfers}
+            named = {
+                "staging" if self.is_staging and bit == HOST else tier.name: tier for bit, tier in self.memory.items()
+            }
+            tiers = {name: tier.stats() for name, tier in named.items()}
+            fragmented_bytes = {name: tier.fragmented_bytes() for name, tier in named.items()}
+            index_bytes = index.memory_bytes + sum(tier.memory_bytes for tier in self.memory.values())
+            if self.disk:
+                tiers["disk"], fragmented_bytes["disk"] = self.disk.stats(), self.disk.dead_bytes()
+                index_bytes += self.disk.tier.memory_bytes
+                io_paths = self.disk.io_paths() | io_paths
+                queued["disk_blocks"] = self.disk.writer.queued_blocks
+            policies: dict[str, PolicyStats] = {}
+            for bit, evictor in self._evictors().items():
+                policies |= evictor.stats(TIER_NAMES[bit]) if TIER_NAMES[bit] in tiers else {}
+            blocks, bytes_by_model = self.holdings(lambda _: True)
+            broken_chains = index.broken_chains()
+            stats = Stats(
+                tiers=tiers,
+                blocks=blocks,
+                bytes_by_model=bytes_by_model,
+                pinned_blocks=int(np.count_nonzero(index.pins[1:])),
+                unreachable_bytes=0,
+                index_bytes=index_bytes,
+                io_paths=io_paths,
+                counters=self.counters.snapshot(),
+                queued=queued,
+                fragmented_bytes=fragmented_bytes,
+                policies=policies,
+            )
+        return replace(stats, unreachable_bytes=broken_chains.unreachable_bytes()) if broken_chains else stats
+
+    def holdings(self, is_wanted: Callable[[Family], bool]) -> tuple[int, dict[str, int]]:
+        """The number of blocks of some families, and their bytes by model."""
+        with self.lock:
+            counts = [(family, blocks) for family, blocks in self.index.counts() if blocks and is_wanted(family)]
+        bytes_by_model = Counter[str]()
+        for family, blocks in counts:
+            bytes_by_model[family.model] += blocks * family.block_bytes
+        return sum(blocks for _, blocks in counts), dict(bytes_by_model)
+
+    def free_memory(self) -> None:
+        """Only once no thread can run a transfer any more."""
+        self.arena = self._gpu_pool = None
+
+    def _drop(self, rows: Rows) -> None:
+        self.index.pin(rows)
+        for tier in self.memory.values():
+            tier.drop(rows)
+        if self.disk:
+            self.disk.tier.drop(rows)
+        self.unpin(rows)
+
+    def _evict_everywhere(self, rows: Rows, counter: str) -> None:
+        self.counters.add(counter, len(rows))
+        self._drop(rows)
+        if self.disk:
+            self.disk.writer.wake()
+
+    def _request(self, family: Family, keys: Keys) -> None:
+        marks, rows = marks_of(keys), self.index.find(keys)
+        for evictor in self._evictors().values():
+            evictor.request(family, marks, rows)
+        if self.disk:
+            self.disk.writer.request(family, marks, rows)
+
+    def _evictors(self) -> dict[int, Evictor]:
+        in_memory = {bit: tier.evictor for bit, tier in self.memory.items()}
+        return in_memory | {DISK: self.disk.tier.evictor} if self.disk else in_memory
+
+    def _settings_for(self, bit: int, settings: Settings) -> Settings:
+        """Staging has nothing to learn."""
+        return Settings(policy="lru") if bit == HOST and self.is_staging else settings
+
+    def _add_memory(self, bit: int, address: int, size_bytes: int, settings: Settings) -> None:
+        evictor = Evictor(bit, self.index, self._settings_for(bit, settings), size_bytes)
+        self.memory[bit] = MemoryTier(bit, address, size_bytes, self.index, evictor, self.counters)

@@ -1,0 +1,90 @@
+"""Stands between the store and one remote, so that its faults cost only hits."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import wait
+from typing import TypeVar
+
+from ucm.base.errors import DiskError
+from ucm.base.metrics import Counters
+from ucm.base.workers import Workers
+from ucm.storage_backends.remote import Remote
+
+_log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+
+_THREADS = 48
+_PING_EVERY_S = 0.3
+_PROBE_EVERY_S = 0.5
+
+
+class Guard:
+    """Once it is silent, calls skip the remote at once, until it answers a probe in the background."""
+
+    def __init__(self, name: str, remote: Remote, counters: Counters, silence_s: float) -> None:
+        self.name = name
+        self.why_down: str | None = None
+        self._remote = remote
+        self._silence_s = silence_s
+        self._last_refusal = ""
+        self._counters = counters
+        self._workers = Workers("remote", _THREADS)  # a dead mount, or a client's retries, can outlast any timeout
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+
+    def attempt(self, call: Callable[[Remote], _Result], timeout_s: float) -> _Result | None:
+        """A long call goes on only while the remote answers pings. One that is refused, as when full, is no outage."""
+        if self.why_down:
+            return None
+        future, deadline = self._workers.submit(call, self._remote), time.monotonic() + timeout_s
+        while not wait([future], max(0, min(_PING_EVERY_S, deadline - time.monotonic()))).done:
+            if time.monotonic() >= deadline:
+                self._go_down(f"no answer for {timeout_s:g} s")
+            if self.why_down or (deadline - time.monotonic() > self._silence_s and not self._answers()):
+                return None
+        if (error := future.exception()) is None:
+            return future.result()
+        self._counters.add("remote_errors")
+        reason = str(error).rpartition("caused error: ")[2][:200]  # a pipeline's error quotes the value
+        if self._answers() and reason != self._last_refusal:
+            _log.warning("%s refused a call: %s", self.name, reason)
+        self._last_refusal = reason
+        return None
+
+    def insist(self, doing: str, call: Callable[[Remote], _Result], timeout_s: float) -> _Result:
+        if (result := self.attempt(lambda remote: [call(remote)], timeout_s)) is None:
+            raise DiskError(f"cannot {doing} {self.name}: {self.why_down or self._last_refusal}")
+        return result[0]
+
+    def close(self) -> None:
+        self._closed.set()
+        self._workers.start(self._remote.close)
+        self._workers.stop(0)
+
+    def _answers(self) -> bool:
+        try:
+            self._workers.submit(self._remote.ping).result(self._silence_s)
+        except Exception as error:
+            self._go_down(str(error) or f"no answer for {self._silence_s:g} s")
+        return not self.why_down
+
+    def _go_down(self, reason: str) -> None:
+        with self._lock:
+            if not self.why_down:
+                self.why_down = reason
+                self._counters.add("remote_errors")
+                _log.warning("%s is skipped until it answers again: %s", self.name, reason)
+                threading.Thread(target=self._probe, name="ucm-probe", daemon=True).start()
+
+    def _probe(self) -> None:
+        while not self._closed.wait(_PROBE_EVERY_S):
+            try:
+                self._remote.ping()
+            except Exception as error:
+                _log.debug("%s is still down: %s", self.name, error)
+            else:
+                _log.info("%s answers again", self.name)
+                self.why_down = None
+                return
