@@ -17,6 +17,7 @@ from ucm.base.errors import UCMError
 from ucm.base.settings import Settings
 from ucm.base.workers import Workers
 from ucm.daemon.protocol.address import Address, grpc_target, socket_name
+from ucm.daemon.protocol.loopback import peer_user
 from ucm.daemon.protocol.messages import RefusalError
 from ucm.daemon.protocol.tls import Tls
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
@@ -194,6 +195,9 @@ class Contact:
                 connected = undo.enter_context(socket.socket(socket.AF_UNIX))
                 connected.settimeout(timeout_s)
                 connected.connect(socket_name(self._local_name()))
+                # Anyone can take an abstract name once the daemon has gone.
+                if self._local_name().startswith("@") and not is_same_user(connected):
+                    raise PermissionError("another user listens there")
             else:
                 connected = undo.enter_context(
                     socket.create_connection((self._address.host, self._hello.bulk_port), timeout_s)
@@ -204,6 +208,9 @@ class Contact:
             greeting = fast.Greeting(token=self.settings.token, instance=self._hello.instance, follows_resizes=True)
             greeting.wants_arena = wants_arena
             welcome = connection.ask(greet=greeting).welcome
+            # And a loopback port. A real daemon of another user would have asked for a token.
+            if not (self._is_local or self._tls or self.settings.token) and peer_user(connected) != os.geteuid():
+                raise PermissionError("another user listens there")
             undo.pop_all()
         return connection, welcome
 

@@ -1,13 +1,17 @@
-"""Who is calling: tenants and their tokens."""
+"""Who is calling: the daemon's own user, or a tenant."""
 
 import contextlib
+import os
 import re
+import socket
+import ssl
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import grpc
 
@@ -16,7 +20,8 @@ from ucm.base.errors import InvalidArgumentError
 from ucm.base.settings import Settings
 from ucm.base.sizes import parse_size
 from ucm.base.text_files import read_toml
-from ucm.daemon.protocol.address import Address
+from ucm.daemon.protocol.address import Address, parse_address
+from ucm.daemon.protocol.loopback import endpoint, peer_user, user_at
 from ucm.daemon.protocol.messages import RefusalError, require
 
 _TOKEN = re.compile(r"[!-~]{16,512}")
@@ -29,26 +34,45 @@ class Tenant(NamedTuple):
     quota_bytes: int | None = None
 
 
+_OWNER = Tenant("", is_admin=True)
+
+
 class Access:
-    """With no tenants file and no client certificates, everyone is the nameless administrator."""
+    """With no tenants file and no client certificates, the only caller is the daemon's user, as administrator."""
 
     def __init__(self, settings: Settings, address: Address) -> None:
         self.tenants: dict[str, Tenant] = {}
         self._by_token: dict[bytes, Tenant] = {}  # by its hash, so that a lookup's time tells nothing
-        self._is_open = not (settings.tenants_file or settings.tls_ca_file)
+        self._has_tenants = bool(settings.tenants_file or settings.tls_ca_file)
         if settings.tenants_file:
             read_toml(Path(settings.tenants_file), self._add_tenants)
         if settings.tls_ca_file and not settings.tls_cert_file:
             raise InvalidArgumentError("tls_ca_file needs tls_cert_file and tls_key_file")
-        if not address.is_private and (self._is_open or not settings.tls_cert_file):
+        if not address.is_private and not (self._has_tenants and settings.tls_cert_file):
             raise InvalidArgumentError(
                 f"other hosts can reach {address}, so it needs TLS (tls_cert_file, tls_key_file) and either tokens "
                 "(tenants_file) or client certificates (tls_ca_file)"
             )
 
-    def identify(self, token: str, certified_name: str | None) -> Tenant:
-        if self._is_open:
-            return Tenant("", is_admin=True)
+    def identify_call(self, context: Any, address: Address) -> Tenant:
+        """Of a gRPC call to `address`."""
+        if self._has_tenants:
+            token = str(dict(context.invocation_metadata()).get("authorization", "")).removeprefix("Bearer ")
+            certified = context.auth_context().get("x509_common_name") or [b""]
+            return self._tenant_of(token, certified[0].decode(errors="replace"))
+        if not address.path:
+            _require_own_user(_calling_user(context.peer(), address))
+        return _OWNER
+
+    def identify_connection(self, connected: socket.socket, token: str) -> Tenant:
+        """On a fast path. A Unix socket has kept other users out already."""
+        if self._has_tenants:
+            return self._tenant_of(token, _certified_name(connected))
+        if connected.family != socket.AF_UNIX:
+            _require_own_user(peer_user(connected))
+        return _OWNER
+
+    def _tenant_of(self, token: str, certified_name: str | None) -> Tenant:
         if token and (tenant := self._by_token.get(sha256(token.encode()).digest())):
             return tenant
         if not token and certified_name and len(certified_name.encode()) <= _MAX_NAME_BYTES:
@@ -72,6 +96,28 @@ class Access:
                     )
                 if self._by_token.setdefault(sha256(token.encode()).digest(), self.tenants[name]).name != name:
                     raise InvalidArgumentError(f"[{name}] has the token of another tenant")
+
+
+def _require_own_user(user_id: int | None) -> None:
+    reason = "this daemon serves only its own user; others need a token from its tenants_file"
+    require(user_id == os.geteuid(), reason, grpc.StatusCode.UNAUTHENTICATED)
+
+
+def _calling_user(peer: str, address: Address) -> int | None:
+    """gRPC names the caller's end, as "ipv4:HOST:PORT", but not which of localhost's addresses it reached."""
+    if not peer.startswith(("ipv4:", "ipv6:")):
+        return None  # the call has ended
+    caller = parse_address("the caller", unquote(peer.partition(":")[2]))
+    theirs, host = endpoint(caller.host, caller.port), address.host
+    if host == "localhost":
+        host = "127.0.0.1" if theirs.host.version == 4 else "::1"
+    return user_at(theirs, endpoint(host, address.port))
+
+
+def _certified_name(connected: socket.socket) -> str | None:
+    certificate: Any = connected.getpeercert() if isinstance(connected, ssl.SSLSocket) else None
+    fields = (field for part in (certificate or {}).get("subject", ()) for field in part)
+    return next((value for name, value in fields if name == "commonName"), None)
 
 
 class Shares:

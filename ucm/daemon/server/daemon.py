@@ -87,7 +87,8 @@ class _Daemon:
             raise InvalidArgumentError("metrics_listen must be HOST:PORT")
         quotas = {name: each.quota_bytes for name, each in access.tenants.items() if each.quota_bytes is not None}
         self._service = Service(parts.enter_context(Store(settings, sharing=Sharing(quotas))))
-        self._rpc, self._health = StoreRpc(self._service, access, self._hello), health.HealthServicer()
+        self._rpc = StoreRpc(self._service, access, self._address, self._hello)
+        self._health = health.HealthServicer()
         self._fields: dict[str, object] = {"address": str(self._address), "bulk_port": self._hello.bulk_port}
         if metrics_at:
             with sockets.explained(metrics_at):
@@ -142,7 +143,7 @@ class _Daemon:
             except OSError:
                 time.sleep(_HOUSEKEEPING_S)  # out of descriptors, or shutting down
                 continue
-            # An abstract socket has no permissions, and another user's way in is the TCP port, with its TLS.
+            # An abstract socket has no permissions, and another user's way in is the TCP port.
             is_stranger = (
                 self._hello.local_socket.startswith("@")
                 and listener is self._listeners[0]

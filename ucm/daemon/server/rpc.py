@@ -13,6 +13,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from ucm import _native
 from ucm.base.arrays import Bytes, Grid
+from ucm.daemon.protocol.address import Address
 from ucm.daemon.protocol.messages import RefusalError, frames, layers_of, require
 from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.daemon.server.access import Access, Shares, Tenant
@@ -29,9 +30,10 @@ _REPLY_BYTES = 1 << 20  # clients refuse 4 MiB by default
 
 
 class StoreRpc:
-    def __init__(self, service: Service, access: Access, hello: pb.HelloReply) -> None:
+    def __init__(self, service: Service, access: Access, address: Address, hello: pb.HelloReply) -> None:
         self._service = service
         self._access = access
+        self._address = address
         self._hello = hello
         self._calls = Shares("calls", MAX_RPCS)
         self._stalled_at: dict[Any, float] = {}  # for each stream that holds blocks: when to give up on its client
@@ -76,11 +78,9 @@ class StoreRpc:
 
     @contextlib.contextmanager
     def _serving(self, name: str, context: Any) -> Iterator[Tenant]:
-        token = str(dict(context.invocation_metadata()).get("authorization", "")).removeprefix("Bearer ")
-        certified = context.auth_context().get("x509_common_name") or [b""]
         try:
             with self._service.serving(name):
-                tenant = self._access.identify(token, certified[0].decode(errors="replace"))
+                tenant = self._access.identify_call(context, self._address)
                 with self._calls.one_of(tenant):
                     yield tenant
         except DecodeError:

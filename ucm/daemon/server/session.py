@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import socket
-import ssl
 import time
 from typing import Any
 
@@ -59,7 +58,7 @@ class Session:
         try:
             with self._service.serving("greet"):
                 greeting = self.wire.receive(fast.Call, _MAX_GREETING_BYTES).greet
-                self._tenant = self._access.identify(greeting.token, _certified_name(self.wire.socket))
+                self._tenant = self._access.identify_connection(self.wire.socket, greeting.token)
             with shares.one_of(self._tenant):
                 self._greet(greeting)
                 while True:
@@ -231,9 +230,3 @@ class Session:
         for run in lease.runs if len(positions) else []:
             for some in run.reads(layers) if np.isin(run.positions, positions).any() else []:
                 lease.report_damage(run, run.positions[~route.read(run, some).verify()])
-
-
-def _certified_name(connected: socket.socket) -> str | None:
-    certificate: Any = connected.getpeercert() if isinstance(connected, ssl.SSLSocket) else None
-    fields = (field for part in (certificate or {}).get("subject", ()) for field in part)
-    return next((value for name, value in fields if name == "commonName"), None)
