@@ -85,7 +85,11 @@ def int64s(data: bytes) -> Int64s:
 
 
 def stats_message(stats: Stats) -> pb.StatsReply:
-    return pb.StatsReply(**asdict(stats))
+    # Before 6.30, protobuf does not make a map's messages from dictionaries.
+    fields = asdict(stats)
+    fields["tiers"] = {name: pb.StatsReply.Tier(**tier) for name, tier in fields["tiers"].items()}
+    fields["policies"] = {name: pb.StatsReply.Policy(**policy) for name, policy in fields["policies"].items()}
+    return pb.StatsReply(**fields)
 
 
 def stats_of(reply: pb.StatsReply) -> Stats:
