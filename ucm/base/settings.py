@@ -87,7 +87,7 @@ def _policy_rules(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _urls(name: str, value: Any) -> tuple[str, ...]:
-    return tuple(checks.text(name, url).strip() for url in (value if isinstance(value, list | tuple) else [value]))
+    return tuple(_text(name, url) for url in (value if isinstance(value, list | tuple) else [value]))
 
 
 def _text(name: str, value: object) -> str:

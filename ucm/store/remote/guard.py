@@ -10,7 +10,7 @@ from typing import TypeVar
 from ucm.base.errors import DiskError
 from ucm.base.metrics import Counters
 from ucm.base.workers import Workers
-from ucm.storage_backends.remote import Remote
+from ucm.storage_backends.remote import Remote, reason_of
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -47,7 +47,7 @@ class Guard:
         if (error := future.exception()) is None:
             return future.result()
         self._counters.add("remote_errors")
-        reason = str(error).rpartition("caused error: ")[2][:200]  # a pipeline's error quotes the value
+        reason = reason_of(error)
         if self._answers() and reason != self._last_refusal:
             _log.warning("%s refused a call: %s", self.name, reason)
         self._last_refusal = reason
@@ -67,7 +67,7 @@ class Guard:
         try:
             self._workers.submit(self._remote.ping).result(self._silence_s)
         except Exception as error:
-            self._go_down(str(error) or f"no answer for {self._silence_s:g} s")
+            self._go_down(reason_of(error) or f"no answer for {self._silence_s:g} s")
         return not self.why_down
 
     def _go_down(self, reason: str) -> None:
@@ -83,7 +83,7 @@ class Guard:
             try:
                 self._remote.ping()
             except Exception as error:
-                _log.debug("%s is still down: %s", self.name, error)
+                _log.debug("%s is still down: %s", self.name, reason_of(error))
             else:
                 _log.info("%s answers again", self.name)
                 self.why_down = None
