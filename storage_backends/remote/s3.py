@@ -1,18 +1,70 @@
 """S3, or a server that speaks it. Credentials come from where boto3 looks; the bucket's lifecycle is the budget."""
 
+import re
+import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import boto3
 import botocore.config
-import botocore.exceptions
+from botocore.credentials import RefreshableCredentials
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from ucm.base import checks
+from ucm.base.errors import InvalidArgumentError
 from ucm.base.workers import Workers
 
 _REQUESTS_IN_FLIGHT = 16
 _OPTIONS = {"endpoint": "endpoint_url", "region": "region_name"}
+_PERMISSIONS = {
+    "list_objects_v2": "s3:ListBucket",
+    "head_object": "s3:GetObject",
+    "get_object": "s3:GetObject",
+    "put_object": "s3:PutObject",
+    "delete_object": "s3:DeleteObject",
+}
+_RENEW_EVERY_S = 0.25
+
+
+class _Bucket:
+    """boto3 renews a role's keys, but reads those of a file or a variable once. So a refusal reads them again."""
+
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
+        self._name = name
+        self._options = options
+        self._lock = threading.Lock()
+        self._renew_at = 0.0
+        session = boto3.session.Session()
+        self._keys = session.get_credentials()
+        self._client = session.client("s3", **options)
+
+    def request(self, operation: str, may_retry: bool = True, **arguments: Any) -> Any:
+        client = self._client
+        try:
+            return getattr(client, operation)(Bucket=self._name, **arguments)
+        except (ClientError, NoCredentialsError) as error:
+            if may_retry and _may_be_the_keys(error):
+                self._renew_keys()
+                if self._client is not client:
+                    return self.request(operation, may_retry=False, **arguments)
+            if isinstance(error, ClientError) and error.response["Error"]["Code"] in ("403", "AccessDenied"):
+                raise PermissionError(f"the credentials need the permission {_PERMISSIONS[operation]}") from error
+            raise
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _renew_keys(self) -> None:
+        with self._lock:
+            if isinstance(self._keys, RefreshableCredentials) or time.monotonic() < self._renew_at:
+                return
+            session = boto3.session.Session()
+            keys = session.get_credentials()
+            if keys and not (self._keys and keys.get_frozen_credentials() == self._keys.get_frozen_credentials()):
+                self._keys, self._client = keys, session.client("s3", **self._options)
+            self._renew_at = time.monotonic() + _RENEW_EVERY_S
 
 
 class S3Remote:
@@ -20,10 +72,14 @@ class S3Remote:
 
     def __init__(self, url: str, timeout_s: float, ttl_s: float) -> None:
         parts = urlsplit(url)
-        if not parts.netloc or "@" in parts.netloc:
-            raise ValueError("it must be s3://BUCKET/PREFIX, with credentials in the usual AWS variables or files")
-        options = {_OPTIONS[checks.one_of("option", name, _OPTIONS)]: value for name, value in parse_qsl(parts.query)}
-        config = botocore.config.Config(
+        if not re.fullmatch(r"[\w.-]+", parts.netloc) or "@" in unquote(parts.query + parts.fragment):
+            raise InvalidArgumentError(
+                "it must be s3://BUCKET/PREFIX, with credentials in the usual AWS variables or files"
+            )
+        options: dict[str, Any] = {}
+        for name, value in parse_qsl(parts.query):
+            options[_OPTIONS[checks.one_of("option", name, _OPTIONS)]] = value
+        options["config"] = botocore.config.Config(
             connect_timeout=timeout_s,
             read_timeout=timeout_s,
             retries={"total_max_attempts": 2, "mode": "standard"},
@@ -31,21 +87,23 @@ class S3Remote:
             request_checksum_calculation="when_required",  # cells carry their own
             response_checksum_validation="when_required",
         )
-        self._client = boto3.session.Session().client("s3", config=config, **options)
-        self._bucket = parts.netloc
+        try:
+            self._bucket = _Bucket(parts.netloc, options)
+        except BotoCoreError as error:  # such as a profile that does not exist
+            raise InvalidArgumentError(str(error)) from error
         self._prefix = f"{parts.path.strip('/')}/".lstrip("/")
         self._workers = Workers("s3", _REQUESTS_IN_FLIGHT)
         self._askers = Workers("s3-lookup", _REQUESTS_IN_FLIGHT)  # a lookup must not queue behind transfers
 
     def ping(self) -> None:
-        self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+        self._list("", MaxKeys=1)
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        heads = [self._askers.submit(self._call, "head_object", name) for name in names]
+        heads = [self._askers.submit(self._find, "head_object", name) for name in names]
         return [head.result() is not None for head in heads]
 
     def get(self, names: Sequence[str]) -> list[bytes | None]:
-        return self._each(lambda name: (found := self._call("get_object", name)) and found["Body"].read(), names)
+        return self._each(lambda name: (found := self._find("get_object", name)) and found["Body"].read(), names)
 
     def put(self, names: Sequence[str], values: Sequence[memoryview]) -> None:
         self._each(lambda name, value: self._call("put_object", name, Body=bytes(value)), names, values)
@@ -54,22 +112,37 @@ class S3Remote:
         self._each(lambda name: self._call("delete_object", name), names)
 
     def clear(self, prefix: str) -> int:
-        deleted, pages = 0, self._client.get_paginator("list_objects_v2")
-        for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix):
+        deleted, place = 0, dict[str, str]()
+        while True:
+            page = self._list(prefix, **place)
             names = [each["Key"].removeprefix(self._prefix) for each in page.get("Contents", [])]
             self.delete(names)
             deleted += len(names)
-        return deleted
+            if not page.get("IsTruncated"):
+                return deleted
+            place = {"ContinuationToken": page["NextContinuationToken"]}
 
     def close(self) -> None:
         self._workers.stop(0)
         self._askers.stop(0)
-        self._client.close()
+        self._bucket.close()
+
+    def _list(self, prefix: str, **arguments: Any) -> Any:
+        return self._bucket.request("list_objects_v2", Prefix=self._prefix + prefix, **arguments)
+
+    def _find(self, operation: str, name: str) -> Any:
+        try:
+            return self._call(operation, name)
+        except PermissionError:
+            # S3 also answers so for a missing key, unless the caller may list the whole bucket.
+            if self._list(name, MaxKeys=1).get("Contents"):
+                raise
+            return None
 
     def _call(self, operation: str, name: str, **arguments: Any) -> Any:
         try:
-            return getattr(self._client, operation)(Bucket=self._bucket, Key=self._prefix + name, **arguments)
-        except botocore.exceptions.ClientError as error:
+            return self._bucket.request(operation, Key=self._prefix + name, **arguments)
+        except ClientError as error:
             if error.response["Error"]["Code"] in ("404", "NoSuchKey"):
                 return None
             raise
@@ -77,6 +150,12 @@ class S3Remote:
     def _each(self, request: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
         futures = [self._workers.submit(request, *arguments) for arguments in zip(*columns, strict=True)]
         return [future.result() for future in futures]
+
+
+def _may_be_the_keys(error: Exception) -> bool:
+    if isinstance(error, ClientError):
+        return error.response["ResponseMetadata"]["HTTPStatusCode"] in (400, 401, 403)  # 400 for an expired token
+    return True
 
 
 connect = S3Remote
