@@ -1,6 +1,7 @@
 """A folder that several hosts mount, over NFS or the like. A rename publishes each block, so no lock is needed."""
 
 import contextlib
+import errno
 import os
 import secrets
 import threading
@@ -8,6 +9,9 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
+
+from ucm.base.errors import InvalidArgumentError
+from ucm.storage_backends.remote import mounts
 
 _SWEEPS_PER_TTL = 8
 
@@ -18,23 +22,34 @@ class SharedFolder:
     def __init__(self, url: str, timeout_s: float, ttl_s: float) -> None:
         self._root = Path(unquote(url.removeprefix("file://")))
         if not self._root.is_absolute():
-            raise ValueError("it must be file:// and an absolute path")
+            raise InvalidArgumentError("it must be file:// and an absolute path")
         self._ttl_s = ttl_s
         self._swept_at = 0.0
+        self._mount_points: set[Path] = set()  # all that have held the root, or should
+        self.remembers_misses: bool | None = None  # until the first ping
 
     def ping(self) -> None:
-        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        """Without its mount, the same path leads to this host's own disk."""
+        root = Path(os.path.realpath(self._root))
+        _open_folder(root if root.exists() else root.parent)  # first, since it may set off an automount
+        mounted = mounts.mounts_above(root, mounts.MOUNTED)
+        self._mount_points |= {mount.point for mount in mounted + mounts.mounts_above(root, mounts.PLANNED)}
+        for point in self._mount_points - {mount.point for mount in mounted} - {Path("/")}:
+            raise FileNotFoundError(f"{point} is not mounted")
+        self.remembers_misses = bool(mounted) and mounted[-1].remembers_misses
 
     def contains(self, names: Sequence[str]) -> list[bool]:
+        self._forget_misses(names)
         return [(self._root / name).exists() for name in names]
 
     def get(self, names: Sequence[str]) -> list[bytes | None]:
+        self._forget_misses(names)
         return [self._read(self._root / name) for name in names]
 
     def put(self, names: Sequence[str], values: Sequence[memoryview]) -> None:
         self.ping()
         for name, value in zip(names, values, strict=True):
-            for parent in reversed(Path(name).parents):
+            for parent in reversed(Path(name).parents):  # from the root itself down
                 (self._root / parent).mkdir(mode=0o700, exist_ok=True)
             partial = self._root / f"{name}.{secrets.token_hex(8)}"
             try:
@@ -48,10 +63,14 @@ class SharedFolder:
             threading.Thread(target=self._sweep, args=[Path(names[0]).parts[0]], name="ucm-sweep", daemon=True).start()
 
     def delete(self, names: Sequence[str]) -> None:
+        self.ping()
+        self._forget_misses(names)
         for name in names:
             (self._root / name).unlink(missing_ok=True)
 
     def clear(self, prefix: str) -> int:
+        self.ping()
+        self._forget_misses([f"{prefix}*"])
         paths = list(self._files(prefix))
         for path in paths:
             path.unlink(missing_ok=True)
@@ -60,21 +79,43 @@ class SharedFolder:
     def close(self) -> None:
         """Nothing stays open."""
 
+    def _forget_misses(self, names: Sequence[str]) -> None:
+        """NFS trusts a miss until it sees that the folder has changed. Opening a folder makes it ask the server."""
+        if self.remembers_misses is None:
+            self.ping()
+        if self.remembers_misses:
+            folders = {self._root / parent for name in names for parent in Path(name).parents}
+            for folder in sorted({self._root.parent, *folders}):  # each before those inside it
+                with contextlib.suppress(FileNotFoundError):
+                    _open_folder(folder)
+
     def _read(self, path: Path) -> bytes | None:
         try:
             return path.read_bytes()
-        except FileNotFoundError:
+        except OSError as error:
+            _raise_unless_gone(error)
             return None
 
     def _files(self, prefix: str) -> Iterator[Path]:
-        return (Path(folder, name) for folder, _, names in os.walk(self._root / prefix) for name in names)
+        for folder, _, names in os.walk(self._root / prefix, onerror=_raise_unless_gone):
+            yield from (Path(folder, name) for name in names)
 
     def _sweep(self, prefix: str) -> None:
         """Deletes old blocks, and what writers that crashed left. Only under UCM's own prefix."""
-        for path in self._files(prefix):
-            with contextlib.suppress(OSError):
-                if path.stat().st_mtime < time.time() - self._ttl_s:
-                    path.unlink()
+        with contextlib.suppress(OSError):
+            for path in self._files(prefix):
+                with contextlib.suppress(OSError):
+                    if path.stat().st_mtime < time.time() - self._ttl_s:
+                        path.unlink()
+
+
+def _open_folder(path: Path) -> None:
+    os.close(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    if error.errno not in (errno.ENOENT, errno.ESTALE):  # NFS says the second of what another host has deleted
+        raise error
 
 
 connect = SharedFolder

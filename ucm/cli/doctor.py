@@ -1,5 +1,6 @@
 """`ucm doctor`: which path the bytes take on this machine, and why not a faster one."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -16,11 +17,14 @@ from ucm import _native
 from ucm.base.errors import UCMError
 from ucm.base.settings import Settings
 from ucm.base.sizes import format_size
+from ucm.base.workers import Workers
 from ucm.cli.options import json_flag, setting_flags, store_folders
 from ucm.report.terminal import print_json, print_table
 from ucm.storage_backends.memory import available_bytes
 from ucm.storage_backends.nvme import folder
 from ucm.storage_backends.nvme.survey import region_bytes
+from ucm.storage_backends.remote import open_remote, reason_of, without_secrets
+from ucm.storage_backends.remote.shared_folder import SharedFolder
 from ucm.store.local.budgets import check_budgets
 from ucm.transfer import routes
 
@@ -44,6 +48,7 @@ def doctor(settings: Settings, as_json: bool) -> None:
     The exit status is 1 if a store with these settings would not open.
     """
     findings = [*_host(settings), *(_folder(path, settings) for path in store_folders(settings))]
+    findings += [_remote(url, settings) for url in settings.remote]
     findings += _gpu(settings)
     versions = {"python": platform.python_version()} | dict(_versions())
     if as_json:
@@ -63,7 +68,7 @@ def _versions() -> Iterator[tuple[str, str]]:
 def _host(settings: Settings) -> Iterator[Finding]:
     cores = len(os.sched_getaffinity(0))
     yield Finding("host", "ok", f"{cores} cores, {format_size(available_bytes())} of memory available")
-    if settings.gpu_size or settings.host_size or settings.disk_size:
+    if settings.gpu_size or settings.host_size or settings.disk_size or settings.remote:
         try:
             check_budgets(settings)
         except UCMError as error:
@@ -94,6 +99,25 @@ def _folder(path: Path, settings: Settings) -> Finding:
     if settings.disk_size // len(store_folders(settings)) > room_bytes:
         detail += ", which is less than disk_size needs"
     return Finding(subject, "ok" if direct else "slow", detail + ("" if is_store else "; no store yet"))
+
+
+def _remote(url: str, settings: Settings) -> Finding:
+    subject, timeout_s = f"remote {without_secrets(url)}", settings.network_timeout_s
+    try:
+        remote = open_remote(url, timeout_s, settings.remote_ttl_s)
+    except UCMError as error:
+        return Finding(subject, "error", str(error))
+    with contextlib.closing(remote):
+        asker = Workers("ping", 1)  # a dead mount outlasts any timeout
+        try:
+            asker.submit(remote.ping).result(timeout_s)
+        except Exception as error:
+            return Finding(subject, "off", f"skipped, because {reason_of(error) or f'no answer for {timeout_s:g} s'}")
+        finally:
+            asker.stop(0)
+    if isinstance(remote, SharedFolder) and remote.remembers_misses:
+        return Finding(subject, "slow", "lookups open each folder, because NFS is mounted without lookupcache=positive")
+    return Finding(subject, "ok", "it answers")
 
 
 def _gpu(settings: Settings) -> Iterator[Finding]:
