@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 from collections import deque
 from dataclasses import replace
@@ -23,12 +24,15 @@ from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.observability.metrics_collector import StorageMetrics
 
 from ucm.base.errors import InvalidArgumentError, UCMError, UnsupportedModelError
+from ucm.base.keys import digest_of
 from ucm.base.spec import KVSpec
 from ucm.connectors.options import Options
 from ucm.connectors.sglang import VERSIONS
 from ucm.connectors.sglang.coded import CodedPool, why_not_encodable
-from ucm.connectors.sglang.identity import Identity
+from ucm.connectors.sglang.engine import Engine
+from ucm.connectors.sglang.identity import digest_of_settings
 from ucm.connectors.sglang.pools import Pool, holds_bytes
+from ucm.connectors.sglang.weights import NoWeights, Pause, follow
 from ucm.store.match import Match
 from ucm.store.store import Store
 
@@ -38,6 +42,11 @@ _SGLANGS_OWN = ("backend_name", "module_path", "class_name", "interface_v1", "al
 _TRAILING_POOLS = ("mamba", "swa", "state")  # parts of their names; this decides only the order of eviction
 _DRAFTS = (PoolName.DRAFT, PoolName.DRAFT_SWA)
 _MAX_SAMPLES = 1024
+_NAME_BYTES = 16
+_WARNINGS = {
+    Pause.UNKNOWN_WEIGHTS: "the weights are changing or lost; UCM neither loads nor saves until an update has ended",
+    Pause.OLD_KV: "SGLang still holds KV of its old weights; UCM neither loads nor saves until the next /flush_cache",
+}
 
 _Extra: TypeAlias = HiCacheStorageExtraInfo | None
 
@@ -48,10 +57,16 @@ class UCMStorage(HiCacheStorage):
         given = config.extra_config = config.extra_config or {}
         options = Options.read(given, [*_SGLANGS_OWN, "embedded"])
         given["interface_v1"] = 1  # SGLang reads this next, and then makes the zero-copy calls
-        self._identity = Identity(config.model_name, options.weights)
+        self._engine = Engine.of_caller()
+        self._weights = follow(self._engine) if self._engine else NoWeights(config.model_name)
+        self._settings = digest_of_settings()
+        self._label = (options.weights or "").encode()
         self._codec = options.codec
         self._store = _open(options, config, given.get("embedded", False))
-        self._pools: dict[str, Pool | None] = {}  # None for one that holds no bytes
+        self._lock = threading.Lock()
+        self._host_pools: dict[str, Any] = {}
+        self._pools: dict[str, Pool] = {}  # each for the weights that last used it
+        self._pause: Pause | None = None
         self._samples = {kind: deque[tuple[int, float]](maxlen=_MAX_SAMPLES) for kind in ("load", "save")}
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
@@ -60,25 +75,10 @@ class UCMStorage(HiCacheStorage):
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
         super().register_mem_host_pool_v2(host_pool, host_pool_name)
-        config, name = self._config, str(host_pool_name)
-        shard = f"cp {config.attn_cp_rank}/{config.attn_cp_size} dcp {config.dcp_rank}/{config.dcp_size}"
-        shard += f" layers {os.environ.get('SGLANG_PP_LAYER_PARTITION', '')}" * (config.pp_size > 1)
-        spec = KVSpec(self._identity.model, 1, 1, 1, "uint8", variant=f"sglang {VERSIONS[-1]} {name} {shard}")
-        spec = replace(spec, pp_rank=config.pp_rank, pp_size=config.pp_size)
-        if (
-            config.is_mla_model
-            and config.tp_size > 1
-            and name in _DRAFTS
-            and isinstance(host_pool, MHATokenToKVPoolHost)
-        ):
-            raise UnsupportedModelError(
-                "beside an MLA model, SGLang saves only the first rank's part of this draft model's KV, so nothing "
-                "would hit. Use --tp-size 1, the model's own MTP layers, or no draft"
-            )
-        # All ranks have the same MLA state, which the first of them saves.
-        if not config.is_mla_model or isinstance(host_pool, MambaPoolHost | MHATokenToKVPoolHost):
-            spec = replace(spec, tp_rank=config.tp_rank, tp_size=config.tp_size)
-        self._pools[name] = self._describe(name, host_pool, spec)
+        name = str(host_pool_name)
+        self._host_pools[name] = host_pool
+        self._pools.pop(name, None)
+        self._pool(name, self._weights.last_known() or b"")  # so that one that cannot be stored is refused now
 
     def batch_exists(self, keys: list[str], extra_info: _Extra = None) -> int:
         return self._match(PoolName.KV, keys).blocks
@@ -119,20 +119,28 @@ class UCMStorage(HiCacheStorage):
         return self.batch_set([key], [value])
 
     def batch_get(self, keys: list[str], target_locations: Any = None, target_sizes: Any = None) -> list[Any]:
-        pool, pages = self._pools[PoolName.KV], target_locations
-        pages = pages or [self.mem_pool_host.get_dummy_flat_data_page() for _ in keys]
-        count = pool.load_flat(own_keys, pages) if pool and (own_keys := self._keys(pool, keys)) else 0
+        pages = target_locations or [self.mem_pool_host.get_dummy_flat_data_page() for _ in keys]
+        count = 0
+        if pool := self._usable_pool(PoolName.KV, len(keys)):
+            count = pool.load_flat(self._keys(pool, keys), pages)
         return [*pages[:count], *[None] * (len(keys) - count)]
 
     def batch_set(
         self, keys: list[str], values: Any = None, target_locations: Any = None, target_sizes: Any = None
     ) -> bool:
-        pool = self._pools[PoolName.KV]
-        count = pool.save_flat(own_keys, values, None) if pool and (own_keys := self._keys(pool, keys)) else 0
-        return count == len(keys)
+        pool = self._usable_pool(PoolName.KV, len(keys), is_for_saving=True)
+        return pool is not None and pool.save_flat(self._keys(pool, keys), values, None) == len(keys)
 
     def clear(self) -> None:
-        self._store.clear(self._identity.model)
+        if (digest := self._weights.last_known()) is None:  # then no page has been loaded or saved either
+            raise UCMError("nothing was cleared, since not all ranks have read their weights yet")
+        model = self._model_name(digest)
+        try:
+            self._store.clear(model)
+        except Exception:
+            # SGLang reports success all the same, so this server leaves the pages behind by taking new keys.
+            self._weights.failed_clears[model] = self._weights.failed_clears.get(model, 0) + 1
+            raise
 
     def get_stats(self) -> StorageMetrics:
         loads, saves = ([samples.popleft() for _ in range(len(samples))] for samples in self._samples.values())
@@ -149,6 +157,59 @@ class UCMStorage(HiCacheStorage):
         except UCMError as error:
             _log.warning("the last pages were not flushed: %s", error)
 
+    def _model_name(self, digest: bytes) -> str:
+        """The store clears by this name, so it is that of the weights, and has no path in it."""
+        return f"{self._weights.kind}@{digest_of(digest, self._label)[:_NAME_BYTES].hex()}"
+
+    def _usable_pool(self, name: str, pages: int, is_for_saving: bool = False) -> Pool | None:
+        """None if these pages must be neither loaded nor saved."""
+        if self._engine:
+            self._engine.ask_for_prefix_keys()  # not sooner, since SGLang sets this after it has made a backend
+        current = self._weights.current(is_for_saving)
+        counters = self._store.runtime.tiers.counters
+        if isinstance(current, bytes):
+            if ended := self._pause:
+                _log.warning("UCM loads and saves again; %s is %d", ended.value, counters.snapshot()[ended.value])
+            self._pause = None
+            return self._pool(name, current)
+        counters.add(current.value, pages)
+        if current is not self._pause:
+            _log.warning(_WARNINGS[current])
+        self._pause = current
+        return None
+
+    def _pool(self, name: str, digest: bytes) -> Pool | None:
+        """None for one that holds no bytes."""
+        model = self._model_name(digest)
+        with self._lock:
+            pool = self._pools.get(name)
+            if pool is None or pool.spec.model != model:
+                host_pool = self._host_pools[name]
+                if pool := self._describe(name, host_pool, self._spec(name, host_pool, model)):
+                    self._pools[name] = pool
+            return pool
+
+    def _spec(self, name: str, host_pool: Any, model: str) -> KVSpec:
+        config = self._config
+        shard = f"cp {config.attn_cp_rank}/{config.attn_cp_size} dcp {config.dcp_rank}/{config.dcp_size}"
+        shard += f" layers {os.environ.get('SGLANG_PP_LAYER_PARTITION', '')}" * (config.pp_size > 1)
+        spec = KVSpec(model, 1, 1, 1, "uint8", variant=f"sglang {VERSIONS[-1]} {name} {shard}")
+        spec = replace(spec, pp_rank=config.pp_rank, pp_size=config.pp_size)
+        if (
+            config.is_mla_model
+            and config.tp_size > 1
+            and name in _DRAFTS
+            and isinstance(host_pool, MHATokenToKVPoolHost)
+        ):
+            raise UnsupportedModelError(
+                "beside an MLA model, SGLang saves only the first rank's part of this draft model's KV, so nothing "
+                "would hit. Use --tp-size 1, the model's own MTP layers, or no draft"
+            )
+        # All ranks have the same MLA state, which the first of them saves.
+        if not config.is_mla_model or isinstance(host_pool, MambaPoolHost | MHATokenToKVPoolHost):
+            spec = replace(spec, tp_rank=config.tp_rank, tp_size=config.tp_size)
+        return spec
+
     def _describe(self, name: str, host_pool: Any, spec: KVSpec) -> Pool | None:
         is_trailing = any(word in name for word in _TRAILING_POOLS)
         if self._codec:
@@ -160,26 +221,39 @@ class UCMStorage(HiCacheStorage):
         return Pool(self._store, host_pool, spec, is_trailing) if holds_bytes(host_pool) else None
 
     def _keys(self, pool: Pool, hashes: list[str]) -> list[bytes]:
-        salt = self._identity.salt()
-        return [] if salt is None else pool.spec.adopt_keys(hashes, salt)
+        # Attention layers read what Mamba layers computed, so the type of their state shapes every pool's pages.
+        states = [each.temporal_dtype for each in self._host_pools.values() if isinstance(each, MambaPoolHost)]
+        salt = f"{self._settings.hex()} {states}"
+        if failed_clears := self._weights.failed_clears.get(pool.spec.model):
+            salt += f" {self._weights.run_id} {failed_clears}"
+        return pool.spec.adopt_keys(hashes, salt)
 
     def _match(self, name: str, hashes: list[str], window_pages: int = 0) -> Match:
-        if (pool := self._pools[name]) is None:
+        if not holds_bytes(self._host_pools[name]):
             return Match.of(np.ones(len(hashes), np.uint8), 0)
-        return Match.of(pool.view.locate(self._keys(pool, hashes), is_counted=True), window_pages)
+        tiers = np.zeros(len(hashes), np.uint8)
+        if pool := self._usable_pool(name, len(hashes)):
+            tiers = pool.view.locate(self._keys(pool, hashes), is_counted=True)
+        return Match.of(tiers, window_pages)
 
     def _load(self, name: str, hashes: list[str], indices: torch.Tensor) -> list[bool]:
-        count, started_at = len(hashes), time.perf_counter()
-        if pool := self._pools[name]:
-            count = pool.load(keys, indices) if (keys := self._keys(pool, hashes)) else 0
+        count, started_at = 0, time.perf_counter()
+        if not holds_bytes(self._host_pools[name]):
+            count = len(hashes)
+        elif hashes and (pool := self._usable_pool(name, len(hashes))):
+            count = pool.load(self._keys(pool, hashes), indices)
             self._sample("load", pool, count, started_at)
         return [place < count for place in range(len(hashes))]
 
     def _save(self, name: str, hashes: list[str], indices: torch.Tensor, extra_info: _Extra) -> list[bool]:
-        count, started_at = len(hashes), time.perf_counter()
-        if pool := self._pools[name]:
-            parents = self._keys(pool, (extra_info.prefix_keys or [])[-1:] if extra_info else [])
-            count = pool.save(keys, indices, next(iter(parents), None)) if (keys := self._keys(pool, hashes)) else 0
+        count, started_at = 0, time.perf_counter()
+        if not holds_bytes(self._host_pools[name]):
+            count = len(hashes)
+        elif hashes and (pool := self._usable_pool(name, len(hashes), is_for_saving=True)):
+            parent = None
+            if extra_info and extra_info.prefix_keys:
+                (parent,) = self._keys(pool, extra_info.prefix_keys[-1:])
+            count = pool.save(self._keys(pool, hashes), indices, parent)
             self._sample("save", pool, count, started_at)
         return [place < count for place in range(len(hashes))]
 

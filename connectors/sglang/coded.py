@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 
 from ucm.base.codec import ENCODABLE_DTYPES
 from ucm.base.spec import MAX_DIMENSION, KVSpec, LayerGroup
-from ucm.connectors.sglang.pools import Pool
+from ucm.connectors.sglang.pools import Pool, device_layouts
 from ucm.store.store import Store
 from ucm.store.view import KV
 
@@ -34,7 +34,7 @@ def why_not_encodable(pool: Any) -> str | None:
         return f"it does not know this pool in the layout {pool.layout!r}"
     if pool.dcp_size > 1:
         return "pages are split over ranks by token"
-    if any(not info.buffers.layout.value.endswith("nhd") for info in getattr(pool, "_buffer_infos", ())):
+    if any(not layout.endswith("nhd") for layout in device_layouts(pool)):
         return "the GPU keeps its pages in another order than token by token"
     return None
 

@@ -1,87 +1,94 @@
 """What SGLang's page hashes leave out: the weights, and the settings that change what they compute."""
 
-import functools
+import contextlib
 import json
-import logging
 import os
-import socket
-import threading
 from pathlib import Path
 from typing import Any
 
 from sglang.srt import runtime_context as context
 
-from ucm.connectors import checkpoint
+from ucm.base.keys import digest_of
+from ucm.connectors.fingerprint import fingerprint
 
-_log = logging.getLogger(__name__)
-
-_MODEL_FIELDS = (
-    *("dtype", "kv_cache_dtype", "quantization", "quantization_param_path"),
-    *("json_model_override_args", "model_impl"),
+_SETTINGS = (
+    *("device", "dtype", "quantization", "model_impl", "is_embedding", "forward_hooks"),
+    *("kv_cache_dtype", "prefill_kv_cache_dequant_dtype", "qsa_indexer_dtype", "enable_deepseek_v4_fp4_indexer"),
+    *("dsa_prefill_backend", "dsa_decode_backend", "dsv4_prefill_backend", "dsv4_attn_backend"),
+    *("mamba_ssm_dtype", "mamba_backend", "enable_int8_mamba_checkpoint"),
+    *("linear_attn_backend", "linear_attn_prefill_backend", "linear_attn_decode_backend"),
+    *("enable_deterministic_inference", "rl_on_policy_target", "enable_tf32_matmul", "enable_quant_communications"),
+    *("mm_process_config", "image_processor_backend", "enable_precise_embedding_interpolation"),
+    *("dllm_algorithm", "enable_mis"),
+    *("speculative_algorithm", "speculative_draft_attention_backend", "speculative_draft_kv_cache_dtype"),
+    *("speculative_draft_model_revision", "speculative_draft_model_quantization", "speculative_draft_window_size"),
 )
+_VARIABLES = ("SGLANG_USE_HND_KVCACHE", "SGLANG_MAMBA_SSM_DTYPE")
+# Scales from --quantization-param-path, and numbers whose defaults another release of transformers could change.
+_NUMBERS = ("k_scale", "v_scale", "k_scale_float", "v_scale_float", "variance_epsilon", "scaling", "base", "logit_cap")
+_PLACES_AND_RELEASES = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
 
 
-class Identity:
-    """SGLang does not tell a backend of new weights. It logs the change, though, and the flush that must follow
-    starts new storage threads. So a thread that has seen a change stops, and later ones get keys of this run's own."""
-
-    def __init__(self, served_name: str | None, weights: str | None) -> None:
-        self._threads = threading.local()
-        if not _is_in_server():
-            self.model = checkpoint.short_name(served_name or "sglang")
-            self._described = weights or checkpoint.digest_of_model(served_name or "")
-            return
-        model = context.get_model()
-        self.model = checkpoint.short_name(model.model_path)
-        described = [
-            weights or _weights(model),
-            [getattr(model, name) for name in _MODEL_FIELDS],
-            [context.get_device().device, context.get_exec().kernel.attention_backend],
-            [context.get_spec().speculative_draft_model_path, context.get_mm().mm_process_config],
-            # Adapters on the command line go by their name and path. Those loaded later get a random id.
-            sorted(checkpoint.digest_of_model(each.lora_path) + each.lora_id for each in _adapters()),
-        ]
-        self._described = json.dumps(described, sort_keys=True, default=str)
-
-    def salt(self) -> str | None:
-        """For the calling thread's keys. None if it must neither load nor save."""
-        updates = _count_updates()
-        if vars(self._threads).setdefault("updates", updates) != updates:
-            _warn_once(updates)
-            return None
-        return f"{self._described} {_this_run()} {updates}" if updates else self._described
+def digest_of_settings() -> bytes:
+    published = context.get_context()
+    if not published.is_config_namespace_published("model"):
+        return b""
+    described = [published.config_leaf(name) for name in _SETTINGS]
+    described += [context.attention_backends(), [os.environ.get(name) for name in _VARIABLES]]
+    scales = b""
+    if path := context.get_model().quantization_param_path:
+        with contextlib.suppress(OSError):  # the scales in use count as weights too
+            scales = Path(path).read_bytes()
+    return digest_of(_as_json(described), scales)
 
 
-@functools.lru_cache(maxsize=1)
-def _warn_once(updates: int) -> None:
-    _log.warning("the weights were updated; UCM neither loads nor saves until the next /flush_cache")
+def digest_of_config(runner: Any) -> bytes:
+    return digest_of(_as_json([type(runner.model).__name__, _changed_fields(runner.model_config.hf_config)]))
 
 
-def _is_in_server() -> bool:
+def digest_of_adapters(runner: Any) -> bytes:
+    """Those of the command line, whose ids are made of a name and a path. Any other gets a random id."""
+    parts = []
+    for adapter_id in sorted(each.lora_id for each in context.get_lora().lora_paths or []):
+        if adapter := runner.lora_manager.loras.get(adapter_id):
+            tensors = adapter.embedding_layers | adapter.added_tokens_embeddings
+            for layer in adapter.layers:
+                tensors |= layer.weights
+            parts += [_as_json([adapter_id, adapter.scaling]), fingerprint(sorted(tensors.items()))]
+    return digest_of(*parts)
+
+
+def digest_of_weights(model: Any) -> bytes:
+    held = [vars(module).get(name) for module in model.modules() for name in _NUMBERS]
+    numbers = [number for number in held if isinstance(number, int | float)]
+    tensors = [(name, value) for name, value in model.state_dict().items() if hasattr(value, "data_ptr")]
+    return digest_of(_as_json(numbers), fingerprint(tensors))
+
+
+def digest_of_sample(model: Any) -> bytes:
+    """Of one small weight, which is enough to notice that all have been lost."""
+    vectors = (weight for weight in model.parameters() if weight.ndim == 1 and weight.is_floating_point())
+    sample = next(vectors, None)
+    return b"" if sample is None else fingerprint([("", sample)])
+
+
+def _changed_fields(config: Any) -> dict[str, Any]:
+    """Without those at their defaults, so that a release of transformers may add some."""
     try:
-        context.get_model()
-    except ValueError:
-        return False
-    return True
+        defaults = vars(type(config)())
+    except (TypeError, ValueError, AttributeError):  # some have parts with no default
+        defaults = {}
+    changed = {}
+    for name, value in vars(config).items():
+        if name in _PLACES_AND_RELEASES:
+            continue
+        if hasattr(value, "to_diff_dict"):
+            if inner := _changed_fields(value):
+                changed[name] = inner
+        elif value != defaults.get(name):
+            changed[name] = value
+    return changed
 
 
-def _weights(model: Any) -> str:
-    if model.load_format == "dummy":
-        return f"dummy {context.get_device().random_seed}"
-    return checkpoint.digest_of_model(model.model_path, model.revision, model.download_dir)
-
-
-def _adapters() -> list[Any]:
-    return list(context.get_lora().lora_paths or [])
-
-
-def _count_updates() -> int:
-    changes = context.get_context().overrides_log()
-    return sum("model_path" in fields or "weight_version" in fields for _, fields in changes)
-
-
-def _this_run() -> str:
-    """The same in all ranks on one host, since some read what another has saved."""
-    parent = os.getppid()
-    started_at = Path(f"/proc/{parent}/stat").read_text().rpartition(")")[2].split()[19]
-    return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text()} {parent} {started_at}"
+def _as_json(described: object) -> bytes:
+    return json.dumps(described, sort_keys=True, default=str).encode()

@@ -38,7 +38,7 @@ class Pool:
             for size in dict.fromkeys(self._sizes)
         ]
         traits = [base.variant, type(pool).__name__, pool.layout, pool.dtype, pool.storage_format_tag, bool(runs)]
-        variant = " ".join(map(str, traits))
+        variant = " ".join(map(str, [*traits, *device_layouts(pool)]))
         self.spec = replace(base, layers=len(self._sizes), block_tokens=pool.page_size, groups=groups, variant=variant)
         self.view = store.attach(self.spec, _cut(runs)) if runs else self._attach(self._buffer(0))
         self._is_direct = bool(runs)
@@ -88,6 +88,11 @@ class Pool:
 def holds_bytes(pool: Any) -> bool:
     """Some models' main pool only hands out indices, and all their state is in side pools."""
     return bool(pool.size_per_token)
+
+
+def device_layouts(pool: Any) -> list[str]:
+    """A page keeps the order that its bytes have on the device, whatever the host pool's layout is called."""
+    return [info.buffers.layout.value for info in getattr(pool, "_buffer_infos", ())]
 
 
 def _runs_in(pool: Any) -> list[torch.Tensor]:

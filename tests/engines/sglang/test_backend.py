@@ -90,8 +90,9 @@ def mla(layout="page_first"):
     return host_pool(memory_pool.MLATokenToKVPool(**LATENT, **DEVICE), layout)
 
 
-def mamba(**extras):
-    state = MambaStateBufferInfo(temporal=torch.zeros(3, 4, 300, 701), conv=(torch.zeros(3, 4, 6, 3),), **extras)
+def mamba(dtype=torch.float32, **extras):
+    temporal = torch.zeros(3, 4, 300, 701, dtype=dtype)
+    state = MambaStateBufferInfo(temporal=temporal, conv=(torch.zeros(3, 4, 6, 3),), **extras)
     return MambaPoolHost(state, 2, 0, device_capacity=4, layout="page_first")
 
 
@@ -225,16 +226,64 @@ def test_an_embedded_store_is_warm_after_a_restart(attach, tmp_path):
         attach(pool, options=options, tp_size=2)
 
 
-def test_new_weights_behind_an_adapter_of_the_command_line_miss(attach, tmp_path):
-    from sglang.srt.lora.lora_registry import LoRARef
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"prefill_attention_backend": "triton"},
+        {"decode_attention_backend": "triton"},
+        {"mamba_ssm_dtype": "float16"},
+        {"speculative_draft_model_revision": "v2"},
+        {"speculative_draft_model_quantization": "fp8"},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_another_setting_misses(attach, setting):
+    context, pool = runtime_context.get_context(), mha()
+    before = {name: context.config_leaf(name) for name in setting}
+    save(attach(pool), pool)
+    context.override("test", **setting)
+    try:
+        assert attach(pool).batch_exists(KEYS) == 0
+    finally:
+        context.override("test", **before)
+    assert attach(pool).batch_exists(KEYS) == 4
 
+
+def test_another_type_of_mamba_state_misses_in_every_pool(attach):
+    pool = mha()
+    for dtype in (torch.float16, torch.bfloat16, torch.float32):
+        backend = attach(pool, {PoolName.MAMBA: (state := mamba(dtype))})
+        transfers = [PoolTransfer(PoolName.MAMBA, indices(state, SAVED), keys=KEYS)]
+        assert (backend.batch_exists(KEYS), backend.batch_get_v2(transfers)["mamba"]) == (0, [False] * 4)
+        save(backend, pool)
+        assert backend.batch_set_v2(transfers)["mamba"] == [True] * 4
+
+
+def test_another_order_of_bytes_on_the_device_misses(attach, monkeypatch):
+    save(attach(pool := mha()), pool)
+    with monkeypatch.context() as patch:
+        patch.setenv("SGLANG_USE_HND_KVCACHE", "1")
+        by_head = mha()
+    assert (attach(by_head).batch_exists(KEYS), attach(mha()).batch_exists(KEYS)) == (0, 4)
+
+
+def test_kv_scales_count_by_their_contents_and_not_their_path(attach, tmp_path):
     pool, hits = mha(), []
-    with runtime_context.get_lora().override(lora_paths=[LoRARef("same", "name", str(tmp_path))]):
-        for weights in (b"first", b"second", b"first"):
-            (tmp_path / "adapter_model.bin").write_bytes(weights)
+    for name, scales in (("a", "0.5"), ("a", "0.25"), ("b", "0.5")):
+        (tmp_path / name).write_text(scales)
+        with runtime_context.get_model().override(quantization_param_path=str(tmp_path / name)):
             hits.append((backend := attach(pool)).batch_exists(KEYS))
-            save(backend, pool)
+        save(backend, pool)
     assert hits == [0, 0, 4]
+
+
+def test_the_weights_option_keeps_pages_apart_even_in_a_clear(attach, daemon):
+    pool = mha()
+    first, second = (attach(pool, options={"address": daemon.address, "weights": text}) for text in "ab")
+    save(first, pool)
+    assert second.batch_exists(KEYS) == 0
+    second.clear()
+    assert first.batch_exists(KEYS) == 4
 
 
 def by_token(pool):
