@@ -67,6 +67,17 @@ def test_bad_settings_are_named_before_anything_is_written(settings, cause, tmp_
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("given", [0.25, "0.25", "250ms", " 250 MS ", "0.25s", ".25 s"])
+def test_a_time_may_have_a_unit(given):
+    assert read_settings({"load_timeout_s": given}).load_timeout_s == 0.25
+
+
+@pytest.mark.parametrize("given", ["ms", "s", "", "1m", "1ss", "-1ms", "nan", "86401", True, [1]])
+def test_a_bad_time_names_its_setting(given):
+    with pytest.raises(ucm.InvalidArgumentError, match="idle_exit_s must be seconds"):
+        read_settings({"idle_exit_s": given})
+
+
 def test_keywords_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     (config := tmp_path / "ucm.toml").write_text("gpu_size = 1\nhost_size = 1\ndisk_size = 1\n")
     monkeypatch.setenv("UCM_HOST_SIZE", "2")

@@ -1,5 +1,6 @@
 """The store's settings. Each has one name, as keyword, TOML key, UCM_ variable and flag."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -46,21 +47,21 @@ def _count(name: str, value: object, low: int, high: int) -> int:
     return checks.whole_number(name, value, low, high)
 
 
-def parse_seconds(name: str, value: Any, most: int = MAX_TIMEOUT_S) -> float:
-    try:
-        if not isinstance(value, bool) and 0 < float(value) <= most:
-            return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise InvalidArgumentError(f"{name} must be seconds, above 0 and up to {most}, not {value!r}")
+def parse_seconds(name: str, value: Any, most: int = MAX_TIMEOUT_S, may_be_zero: bool = False) -> float:
+    text = value.strip().lower() if isinstance(value, str) else ""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        seconds = float(text[:-2]) / 1000 if text.endswith("ms") else float(text.removesuffix("s") or value)
+        if not isinstance(value, bool) and 0 <= seconds <= most and (seconds or may_be_zero):
+            return seconds
+    bounds = f"{'from 0' if may_be_zero else 'above 0 and'} up to {most}"
+    raise InvalidArgumentError(f"{name} must be seconds, {bounds}, such as 0.5 or 500ms, not {value!r:.60}")
+
+
+parse_delay = partial(parse_seconds, may_be_zero=True)
 
 
 def _word(name: str, value: object, choices: tuple[str, ...]) -> str:
     return checks.one_of(name, value.strip().lower() if isinstance(value, str) else value, choices)
-
-
-def _seconds_or_zero(name: str, value: Any) -> float:
-    return 0.0 if str(value).strip() in ("0", "0.0") else parse_seconds(name, value)
 
 
 def _rate(name: str, value: Any) -> float:
@@ -119,7 +120,7 @@ class Settings:
     disk_policy: str = field(default="", metadata=_about(_policy_or_none, "The disk tier's own policy."))
     tenant_policy: tuple[str, ...] = field(default=(), metadata=_about(_policy_rules, "TENANT=POLICY, in all tiers."))
     model_policy: tuple[str, ...] = field(default=(), metadata=_about(_policy_rules, "MODEL=POLICY, in all tiers."))
-    ttft_target_s: float = field(default=0, metadata=_about(_seconds_or_zero, "The TTFT that t-lru aims at."))
+    ttft_target_s: float = field(default=0, metadata=_about(parse_delay, "The TTFT that t-lru aims at."))
     prefill_tokens_per_s: float = field(default=0, metadata=_about(_rate, "The engine's speed, for ttft_target_s."))
     disk_write_budget: int = field(default=0, metadata=_about(parse_size, "Bytes a day for all drives together."))
     trace_file: str = field(default="", metadata=_about(_text, "Records lookups here, for `ucm simulate`."))
@@ -155,16 +156,14 @@ class Settings:
         default=0, metadata=_about(partial(_count, low=0, high=65535), "The daemon's port for KV bytes over TCP.")
     )
     idle_exit_s: float = field(
-        default=0, metadata=_about(_seconds_or_zero, "The daemon ends this long after its last client.")
+        default=0, metadata=_about(parse_delay, "The daemon ends this long after its last client.")
     )
     metrics_listen: str = field(default="", metadata=_about(_text, "HOST:PORT for the daemon's Prometheus metrics."))
     log_format: str = field(
         default="text", metadata=_about(partial(_word, choices=("text", "json")), "The daemon's log: text or json.")
     )
     tenants_file: str = field(default="", metadata=_about(_text, "TOML file of the daemon's tenants and tokens."))
-    token: str = field(
-        default="", repr=False, metadata=_about(_text, "A client's token. Prefer UCM_TOKEN to the flag.")
-    )
+    token: str = field(default="", repr=False, metadata=_about(_text, "A client's token."))
     tls_cert_file: str = field(default="", metadata=_about(_text, "This side's certificate, in PEM."))
     tls_key_file: str = field(default="", metadata=_about(_text, "That certificate's private key, in PEM."))
     tls_ca_file: str = field(default="", metadata=_about(_text, "Who must have signed the other side's certificate."))

@@ -13,10 +13,6 @@ def parse_amount(name: str, value: object, low: float = 0) -> float:
     return _parse(name, value, {"": 1}, low, _MOST, "2.5")
 
 
-def parse_seconds(name: str, value: object, low: float = 0) -> float:
-    return _parse(name, value, {"": 1, "s": 1, "ms": 1000}, low, 86_400, "0.5 or 500ms")
-
-
 def parse_share(name: str, value: object, low: float = 0) -> float:
     return _parse(name, value, {"": 1, "%": 100}, low, 1, "0.3 or 30%")
 

@@ -10,10 +10,11 @@ from typing import Any
 
 from ucm.base import checks
 from ucm.base.errors import InvalidArgumentError
+from ucm.base.settings import parse_delay
 from ucm.base.sizes import GIB, MIB, parse_size
 from ucm.base.text_files import read_text, read_toml
 from ucm.planner.accelerators import find_accelerator
-from ucm.planner.amounts import parse_amount, parse_rate, parse_seconds, parse_share
+from ucm.planner.amounts import parse_amount, parse_rate, parse_share
 from ucm.planner.numbers import parse_count
 
 _Parser = Callable[[str, Any], object]
@@ -46,18 +47,18 @@ class Hardware:
     prefill_tokens_per_s: float | None = field(
         default=None, metadata=_timing(_positive, "Prefill speed; if given, it replaces the count of FLOPs.")
     )
-    overhead_s: float = field(default=0.02, metadata=_timing(parse_seconds, "Fixed time of every request."))
+    overhead_s: float = field(default=0.02, metadata=_timing(parse_delay, "Fixed time of every request."))
     host_read_bytes_per_s: int | None = field(
         default=None, metadata=_timing(parse_rate, "Loading from host memory, at most the GPUs' links.")
     )
-    host_latency_s: float = field(default=0.0005, metadata=_timing(parse_seconds, "Fixed time of a load from host."))
+    host_latency_s: float = field(default=0.0005, metadata=_timing(parse_delay, "Fixed time of a load from host."))
     disk_read_bytes_per_s: int = field(
         default=12 * 10**9, metadata=_timing(parse_rate, "Loading from all drives together.")
     )
     disk_write_bytes_per_s: int = field(
         default=6 * 10**9, metadata=_timing(parse_rate, "Saving to all drives together.")
     )
-    disk_latency_s: float = field(default=0.002, metadata=_timing(parse_seconds, "Fixed time of a load from disk."))
+    disk_latency_s: float = field(default=0.002, metadata=_timing(parse_delay, "Fixed time of a load from disk."))
     max_gpu_size: int | None = field(default=None, metadata=_buying(parse_size, "Most GPU memory for cached KV."))
     max_host_size: int = field(default=1024 * GIB, metadata=_buying(parse_size, "Most host memory for cached KV."))
     max_disk_size: int = field(default=28 * 1024 * GIB, metadata=_buying(parse_size, "Most NVMe space."))

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ucm.base import checks
-from ucm.base.settings import Settings
+from ucm.base.settings import Settings, parse_seconds
 from ucm.base.sizes import parse_size
 from ucm.base.text_files import read_toml
-from ucm.planner.amounts import parse_amount, parse_seconds
+from ucm.planner.amounts import parse_amount
 from ucm.planner.deployment import Deployment
 from ucm.planner.replay import policy_named
 from ucm.planner.tiers import TIERS, TierRules
@@ -57,7 +57,7 @@ _PARSERS: dict[str, Callable[[str, Any], object]] = {
     **{f"{tier}_policy": _policy for tier in TIERS},
     "policy": _policy,
     "disk_write_budget": parse_size,
-    "ttft_target_s": partial(parse_seconds, low=1e-6),
+    "ttft_target_s": parse_seconds,
     "prefill_tokens_per_s": partial(parse_amount, low=1e-3),
 }
 
