@@ -1,10 +1,10 @@
 """Quality against cost as an SVG file or one HTML page, with no script and nothing to fetch."""
 
 from collections.abc import Callable, Sequence
-from html import escape
 
 from ucm.base.sizes import GIB, KIB, MIB
 from ucm.evaluate.summary import Figures
+from ucm.report.page import render_page
 from ucm.report.plot import COLORS, GREY, Axis, Line, line_plot
 from ucm.report.table import Table
 from ucm.report.terminal import printable
@@ -14,20 +14,6 @@ _Side = tuple[Axis, Callable[[Figures], float | None]]
 _COLORS = (*COLORS, "#8c6d31", "#17b0c4", "#e377c2", "#9aa81c", "#393b79")
 _LEGEND_CHARACTERS = 58  # what fits across the plot
 _SVG_STYLE = "color:#1c2330;background:#fff;font-family:system-ui,sans-serif"
-_PAGE_STYLE = """
-:root { color-scheme: light dark; }
-body { max-width: 1000px; margin: 28px auto; padding: 0 16px; font: 15px/1.5 system-ui, sans-serif; }
-h1 { font-size: 24px; margin: 0 0 4px; }
-h2 { font-size: 16px; margin: 28px 0 6px; }
-p { margin: 0; opacity: .75; overflow-wrap: anywhere; }
-svg { display: block; width: 100%; max-width: 680px; margin-top: 16px; }
-section { overflow-x: auto; }
-table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th { font-size: 13px; opacity: .75; }
-th, td { padding: 5px 0 5px 14px; text-align: right; white-space: nowrap; }
-td { border-top: 1px solid #8884; }
-tr > :first-child { padding-left: 0; text-align: left; }
-"""
 
 
 def svg_file(task: str, figures: Sequence[Figures]) -> str:
@@ -42,15 +28,7 @@ def svg_file(task: str, figures: Sequence[Figures]) -> str:
 
 
 def html_page(task: str, figures: Sequence[Figures], setup: Sequence[str], tables: Sequence[Table]) -> str:
-    lines = "".join(f"<p>{_text(line)}</p>" for line in setup)
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
-        f"<title>Quality against cost</title><style>{_PAGE_STYLE}</style></head>\n"
-        f"<body><h1>Quality against cost</h1>{lines}\n{''.join(_plots(task, figures))}\n"
-        f"{''.join(map(_table, tables))}</body></html>\n"
-    )
+    return render_page("quality.html", "Quality against cost", setup=setup, plots=_plots(task, figures), tables=tables)
 
 
 def _plots(task: str, figures: Sequence[Figures]) -> list[str]:
@@ -96,13 +74,3 @@ def _legend(name: str) -> str:
     """Settings of one method differ at their ends, so the middle gives way."""
     name, half = printable(name), _LEGEND_CHARACTERS // 2
     return name if len(name) <= _LEGEND_CHARACTERS else f"{name[: half - 1]}…{name[-half:]}"
-
-
-def _table(table: Table) -> str:
-    head = "".join(f"<th>{_text(heading)}</th>" for heading in table.headings)
-    rows = "".join("<tr>" + "".join(f"<td>{_text(cell)}</td>" for cell in row) + "</tr>" for row in table.rows)
-    return f"<h2>{_text(table.title)}</h2><section><table><tr>{head}</tr>{rows}</table></section>\n"
-
-
-def _text(text: str) -> str:
-    return escape(printable(text))

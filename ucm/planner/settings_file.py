@@ -1,8 +1,9 @@
 """A plan as a settings file for `ucm serve`."""
 
-import json
 import textwrap
 from collections.abc import Sequence
+
+import tomli_w
 
 from ucm.base.sizes import GIB, MIB
 from ucm.planner.plan import Plan
@@ -32,10 +33,8 @@ def settings_text(plan: Plan, settings: TierSettings, disk_paths: Sequence[str],
         values["disk_write_budget"] = settings.disk_write_budget and _size(settings.disk_write_budget)
     if settings.ttft_target_s:
         values |= {"ttft_target_s": settings.ttft_target_s, "prefill_tokens_per_s": round_speed(prefill_tokens_per_s)}
-    lines = [f"# {line}" for comment in comments for line in textwrap.wrap(comment, 86)]
-    # JSON's strings, numbers and lists are TOML's too, apart from a raw DEL.
-    lines += [f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in values.items() if value]
-    return "\n".join(lines).replace("\x7f", "\\u007f") + "\n"
+    heading = "".join(f"# {line}\n" for comment in comments for line in textwrap.wrap(comment, 86))
+    return heading + tomli_w.dumps({name: value for name, value in values.items() if value})
 
 
 def _size(size_bytes: int) -> str:
