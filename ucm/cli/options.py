@@ -12,9 +12,11 @@ import click
 
 from ucm.base.settings import LISTS, Settings, cache_home, read_settings
 from ucm.base.sizes import GIB
+from ucm.cli import command_line
 from ucm.daemon.client.connect import connect_with
 from ucm.storage_backends.nvme.folder import explained
 from ucm.storage_backends.nvme.survey import region_bytes
+from ucm.storage_backends.remote import without_secrets
 from ucm.store.store import Store
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,6 +38,7 @@ def setting_flags(command: Command) -> Command:
     @functools.wraps(command)
     def with_settings(config: str | None, folders: tuple[str, ...] = (), **arguments: Any) -> None:
         given = {setting.name: arguments.pop(setting.name) for setting in fields(Settings)}
+        command_line.hide([given["token"], *(url for url in given["remote"] if without_secrets(url) != url)])
         given["disk_path"] = [*folders, *given["disk_path"]] or None
         given |= {name: given[name] or None for name in LISTS}
         command(settings=read_settings(given, config), **arguments)
