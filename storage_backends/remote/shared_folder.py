@@ -25,7 +25,7 @@ class SharedFolder:
             raise InvalidArgumentError("it must be file:// and an absolute path")
         self._ttl_s = ttl_s
         self._swept_at = 0.0
-        self._mount_points: set[Path] = set()  # all that have held the root, or should
+        self._mount_points = frozenset[Path]()  # all that have held the root, or should
         self.remembers_misses: bool | None = None  # until the first ping
 
     def ping(self) -> None:

@@ -25,7 +25,8 @@ class ValkeyRemote:
         scheme, _, rest = url.partition("://")
         self._is_cluster = scheme.endswith("+cluster")
         self._url = f"{scheme.removesuffix('+cluster')}://{rest}"
-        self._options = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s} | _options_of(self._url)
+        self._options: dict[str, Any] = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
+        self._options |= _options_of(self._url)
         self._ttl_ms = max(1, int(ttl_s * 1000))
         self._lock = threading.Lock()
         self._made: Any = None
@@ -79,7 +80,7 @@ class ValkeyRemote:
         nodes = [ClusterNode(host, port) for host, port in (first, *self._known_nodes)]  # type: ignore[no-untyped-call]
         # The cluster's client drops the options that it does not know, ssl_check_hostname among them.
         make_pool = functools.partial(valkey.ConnectionPool, **self._options)
-        return valkey.ValkeyCluster(  # type: ignore[abstract]
+        return valkey.ValkeyCluster(
             url=self._url, startup_nodes=nodes, cluster_error_retry_attempts=1, connection_pool_class=make_pool
         )
 

@@ -13,7 +13,7 @@ from tests.support.engine import Engine
 from tests.support.rpc import Plain, blocks, content, make_certificate
 from tests.support.servers import program
 from ucm.daemon.protocol import loopback
-from ucm.daemon.protocol.address import parse_address, socket_name
+from ucm.daemon.protocol.address import MAX_SOCKET_PATH_BYTES, parse_address, socket_name
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.protocol.wire import Wire
 
@@ -81,8 +81,11 @@ def test_another_user_gets_in_as_a_tenant(start_daemon, tmp_path):
     assert "quota" in grpcurl(daemon, "ucm.v1.Store/Stats", OTHER_USER, flags).stdout
 
 
-def test_a_client_with_no_token_uses_no_other_users_port(start_daemon, monkeypatch):
-    daemon = start_daemon(listen="127.0.0.1:0", host_size="8MiB")
+@pytest.mark.parametrize("way", ["port", "abstract socket"])
+def test_a_client_with_no_token_talks_to_no_other_user(start_daemon, monkeypatch, tmp_path_factory, way):
+    with_no_room_beside = f"{tmp_path_factory.mktemp('s')}/".ljust(MAX_SOCKET_PATH_BYTES - 2, "s")
+    daemon = start_daemon(listen="127.0.0.1:0" if way == "port" else with_no_room_beside, host_size="8MiB")
+    ucm.connect(daemon.address).close()
     monkeypatch.setattr(os, "geteuid", lambda: OTHER_USER)  # so the daemon admits a client that takes it for another's
     with pytest.raises(ucm.DaemonError, match="another user listens there"):
         ucm.connect(daemon.address)
