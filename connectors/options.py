@@ -19,7 +19,7 @@ _SHARED_OPTIONS = ("address", "config", "weights", "codec")
 @dataclass(frozen=True)
 class Options:
     address: str | None  # of a daemon that someone else runs
-    weights: str | None  # names the checkpoint, in place of a hash of its files
+    weights: str | None  # a name for weights that the connector cannot read; it joins the keys
     codec: str | None
     settings: Settings
     _keywords: dict[str, Any]

@@ -27,6 +27,7 @@ from ucm.connectors.vllm.messages import Handshake, Plan, Report
 from ucm.connectors.vllm.metrics import Metrics, Stats
 from ucm.connectors.vllm.scheduler import Scheduler
 from ucm.connectors.vllm.shards import Shards
+from ucm.connectors.vllm.weights import Weights, calling_worker
 from ucm.connectors.vllm.worker import Worker
 from ucm.store.books.index import DISK, HOST
 
@@ -38,6 +39,7 @@ _SOURCES = {HOST: CacheHitSource.HOST, DISK: CacheHitSource.DISK}
 class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     _scheduler: Scheduler  # once the workers have described their caches
     _worker: Worker
+    _weights: Weights
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -51,6 +53,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
             raise InvalidArgumentError("the option `draft` needs UCMProposer in --speculative-config")
         if proposer.is_wanted(vllm_config) and role == KVConnectorRole.WORKER:
             self._drafts = proposer.Drafts(vllm_config, draft_options)
+        if role == KVConnectorRole.WORKER:
+            self._weights = Weights(vllm_config, calling_worker(), self._options.weights is not None)
         self._store = self._options.connect()
         if role == KVConnectorRole.WORKER:
             self._worker = Worker(vllm_config, kv_cache_config, self._store, self._options.codec)
@@ -142,7 +146,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         if self._options.codec:
             coded.check_alone(self)
-        self._worker.register(kv_caches)
+        self._worker.register(kv_caches, self._weights.draft_layers())
 
     def unregister_kv_caches(self) -> None:
         self._worker.cancel_saves(None)
@@ -152,6 +156,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_connector_metadata(self, connector_metadata: Plan) -> None:
         super().bind_connector_metadata(connector_metadata)
+        self._worker.begin_step(connector_metadata, self._weights)
         if self._drafts and connector_metadata.roster:
             self._drafts.begin_step(connector_metadata.roster)
 

@@ -10,7 +10,7 @@ from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_co
 from vllm.v1.request import Request
 
 from ucm.base.workers import Workers
-from ucm.connectors.vllm.messages import Blocks
+from ucm.connectors.vllm.messages import Blocks, SaveJob
 from ucm.connectors.vllm.shards import Shards
 
 MAX_ANNOUNCED_BLOCKS = 1 << 19  # beyond it, the oldest are announced as removed
@@ -33,6 +33,7 @@ class Events:
         self._hash_tokens = hash_tokens
         self._medium = MEDIUM_STORAGE if has_disk else MEDIUM_CPU
         self._threads = threads
+        self._weights: tuple[bytes, ...] = ()
         self._ready: list[Any] = []
         self._announced: deque[_Run] = deque()
         self._announced_blocks = 0
@@ -62,14 +63,20 @@ class Events:
             events.append(event)
         return events
 
-    def announce(self, events: list[BlockStored], groups: dict[int, Blocks]) -> None:
+    def announce(self, events: list[BlockStored], job: SaveJob) -> None:
+        if job.origin and job.origin.base != self._weights:
+            return
         self._ready += events
         for event in events:
-            self._remember(_Run(event.group_idx, groups[event.group_idx].keys, event.block_hashes))
+            self._remember(_Run(event.group_idx, job.groups[event.group_idx].keys, event.block_hashes))
         while self._announced_blocks > MAX_ANNOUNCED_BLOCKS:
             self._withdraw(run := self._oldest(), range(len(run.keys)))
 
-    def withdraw_all(self) -> None:
+    def keep_to(self, weights: tuple[bytes, ...]) -> None:
+        """The blocks of earlier weights are still stored, but this engine no longer hits them."""
+        if weights == self._weights:
+            return
+        self._weights = weights
         runs, self._check = self._check[0] if self._check else [], None
         for run in [*runs, *(self._oldest() for _ in range(len(self._announced)))]:
             self._withdraw(run, range(len(run.keys)))

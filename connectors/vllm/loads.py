@@ -51,6 +51,8 @@ class Loads:
     def offer(self, request: Request, local_tokens: int) -> tuple[int | None, bool]:
         """Tokens to load beyond vLLM's own hit, or None for "ask again"; and whether the load is asynchronous."""
         tracked, size = self.requests[request.request_id], self.shards.hit_tokens
+        if self.requests.awaits_weights(tracked):
+            return None, False
         if self._builds_on_unverified(request, local_tokens) or (match := self._look_up(tracked)) is None:
             return None, False
         may_load = self.mode and tracked.failed_loads < _MAX_FAILED_LOADS and not request.skip_reading_prefix_cache
@@ -68,11 +70,14 @@ class Loads:
             return  # vLLM calls again after an asynchronous load
         hit, self.offered, tracked = self.offered, None, self.requests[request.request_id]
         tracked.saved_tokens, tracked.lookup, tracked.awaits_save_until = hit.stored_tokens, None, None
+        if self.requests.lookahead_tokens:  # vLLM's own hashes do not say which tokens its draft layers read ahead
+            tracked.saved_tokens = max(tracked.saved_tokens, hit.start_token)
         self.counts["declined_tokens"] += hit.declined_tokens
         if tokens:
+            assert tracked.chain is not None
             hit.tiers = hit.tiers[: tokens // self.shards.hit_tokens]
             groups = tracked.blocks(owned, self.shards.block_tokens, range(hit.start_token, hit.start_token + tokens))
-            self._unsent.append(LoadJob(request.request_id, groups, tokens, hit.is_async))
+            self._unsent.append(LoadJob(request.request_id, groups, tokens, hit.is_async, tracked.chain.origin))
             self.running[request.request_id] = hit
 
     def write_into(self, plan: Plan) -> None:

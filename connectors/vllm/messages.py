@@ -1,6 +1,6 @@
 """What the scheduler and the workers tell each other, through vLLM's own channels."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -8,14 +8,45 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
+from vllm.lora.request import LoRARequest
 
+from ucm.base.keys import digest_of
 from ucm.base.spec import KVSpec
+
+BASE_MODEL = 0  # in place of an adapter's id, which vLLM counts from 1
 
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
     specs: dict[int, KVSpec]  # for each of vLLM's KV cache groups that has layers on this worker
     host: str
+
+
+class Question(NamedTuple):
+    """Which weights would compute a request with this adapter?"""
+
+    number: int
+    lora: LoRARequest | None
+    loads_adapter: bool
+    rereads: bool  # there was a reset since the last one
+
+
+class Answer(NamedTuple):
+    number: int
+    base: bytes | None  # None if the worker cannot tell
+    adapter: bytes
+
+
+class Origin(NamedTuple):
+    """The weights that some KV comes from, as each worker named them."""
+
+    lora_id: int
+    base: tuple[bytes, ...]
+    adapter: tuple[bytes, ...]
+
+    @property
+    def digest(self) -> bytes:
+        return digest_of(*self.base, *self.adapter)
 
 
 class Blocks(NamedTuple):
@@ -31,12 +62,14 @@ class LoadJob(NamedTuple):
     groups: dict[int, Blocks]
     tokens: int
     is_async: bool
+    origin: Origin | None = None  # what the keys name
 
 
 class SaveJob(NamedTuple):
     number: int
     request_id: str
     groups: dict[int, Blocks]
+    origin: Origin | None = None
 
 
 class Member(NamedTuple):
@@ -62,6 +95,8 @@ class Plan(KVConnectorMetadata):
     loads: list[LoadJob] = field(default_factory=list)
     saves: list[SaveJob] = field(default_factory=list)
     cancelled_saves: list[int] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
+    starts_requests: bool = False
     timed_step: int | None = None
     roster: Roster | None = None
 
@@ -79,6 +114,9 @@ class Report(KVConnectorWorkerMetadata):
     loads: list[LoadReport] = field(default_factory=list)
     saves: list[tuple[int, bool]] = field(default_factory=list)  # the number, and whether all was stored
     timed_steps: list[int] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    changed: list[int] = field(default_factory=list)  # adapters, or the base model, whose weights are new
+    refused_saves: list[int] = field(default_factory=list)  # their keys name weights that the worker no longer has
 
     def aggregate(self, other: "Report") -> "Report":
-        return Report(self.loads + other.loads, self.saves + other.saves, self.timed_steps + other.timed_steps)
+        return Report(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))

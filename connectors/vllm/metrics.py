@@ -8,6 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 from ucm.store.books.index import DISK, HOST, REMOTE, TIER_NAMES
 
 _TIERS = [TIER_NAMES[tier] for tier in (HOST, DISK, REMOTE)]
+_BYPASS_REASONS = ("uncacheable", "embeddings", "media", "weights")
 _COUNTERS = {
     "declined_tokens": "Stored tokens that were computed, because that was faster.",
     "failed_loads": "Loads that fell short, and were made up for by computing.",
@@ -47,6 +48,13 @@ class Metrics(KVConnectorPromMetrics):
         )
         for tier in _TIERS:
             self._add(f"loaded_tokens_{tier}", loaded, tier)
+        bypassed = self._counter_cls(
+            name="vllm:ucm_bypassed_requests",
+            documentation="Requests that were kept out of the store, wholly or from some token on.",
+            labelnames=[*self._labelnames, "reason"],
+        )
+        for reason in _BYPASS_REASONS:
+            self._add(f"bypassed_requests_{reason}", bypassed, reason)
 
     def observe(self, transfer_stats_data: dict[str, int], engine_idx: int = 0) -> None:
         for name, amount in transfer_stats_data.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.v1.core.block_pool import BlockPool
 
-from ucm.connectors.vllm.messages import Blocks, Plan, SaveJob
+from ucm.connectors.vllm.messages import Blocks, Origin, Plan, SaveJob
 
 _PATIENCE_S = 0.25  # that requests which need memory have with a save that holds it
 
@@ -23,7 +23,7 @@ class PendingSave:
     held_since: float | None = None
     is_cancelled: bool = False
     is_whole: bool = True
-    is_stale: bool = False  # the cache was reset after it began
+    refusals: int = 0  # from workers whose weights had changed
 
     @property
     def page_ids(self) -> list[int]:
@@ -32,7 +32,7 @@ class PendingSave:
 
 class Saves:
     """A save's blocks must not be written to before it ends. As a rule its request has them. Otherwise the save
-    holds them in vLLM's pool, or it is cancelled in the step that reuses them.
+    holds them in vLLM's pool until every worker has reported, or it is cancelled in the step that reuses them.
 
     vLLM cannot reset its cache while any block is held. So nothing is held sooner than it must be, nor while the
     engine has no request that could take it.
@@ -52,8 +52,8 @@ class Saves:
     def __len__(self) -> int:
         return len(self._pending)
 
-    def add(self, request_id: str, groups: dict[int, Blocks], tokens: int, events: list[Any]) -> None:
-        job = SaveJob(next(self._numbers), request_id, groups)
+    def add(self, request_id: str, groups: dict[int, Blocks], origin: Origin, tokens: int, events: list[Any]) -> None:
+        job = SaveJob(next(self._numbers), request_id, groups, origin)
         self._pending[job.number] = save = PendingSave(job, tokens, self._workers, events, self._holds_from_start)
         self._unsent.append(job)
         self._settle_hold(save)
@@ -68,7 +68,7 @@ class Saves:
     def outlive(self, request_id: str) -> None:
         """The request is about to free its blocks."""
         for save in self._pending.values():
-            if save.job.request_id == request_id:
+            if save.job.request_id == request_id and not save.is_cancelled:
                 save.needs_hold = True
                 self._settle_hold(save)
 
@@ -92,17 +92,16 @@ class Saves:
                 self._cancel(save)
         return bool(keeping)
 
-    def disown_all(self) -> None:
-        for save in self._pending.values():
-            save.is_stale = True
-            self._cancel(save)
-
-    def stale(self) -> list[PendingSave]:
-        return [save for save in self._pending.values() if save.is_stale]
+    def cancel_unsent(self) -> None:
+        for job in self._unsent:
+            self._cancel(self._pending[job.number])
 
     def write_into(self, plan: Plan) -> None:
         plan.saves, plan.cancelled_saves = self._unsent, self._unsent_cancels
         self._unsent, self._unsent_cancels = [], []
+
+    def take_refusal(self, number: int) -> None:
+        self._pending[number].refusals += 1
 
     def take_report(self, number: int, is_whole: bool) -> PendingSave | None:
         """Returns the save once all workers are done with it."""
@@ -116,17 +115,16 @@ class Saves:
         return self._pending.pop(number)
 
     def _cancel(self, save: PendingSave) -> None:
-        """The blocks are free at once: workers learn of it no later than in the step that writes to them."""
+        """What it holds stays held: a step may write to its new blocks before the workers hear of this."""
         if not save.is_cancelled:
             save.is_cancelled = True
             self._unsent_cancels.append(save.job.number)
-            self._settle_hold(save)
 
     def _keeps_memory(self, save: PendingSave) -> bool:
         return save.held_since is not None and any(self._pool.blocks[n].ref_cnt == 1 for n in save.page_ids)
 
     def _settle_hold(self, save: PendingSave) -> None:
-        is_due = save.needs_hold and not save.is_cancelled and not self._is_idle
+        is_due = save.needs_hold and not self._is_idle
         if is_due != (save.held_since is not None):
             blocks = [self._pool.blocks[page_id] for page_id in save.page_ids]
             if is_due:

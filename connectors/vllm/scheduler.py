@@ -13,15 +13,15 @@ from vllm.v1.request import Request
 from ucm.base.errors import UCMError
 from ucm.base.spec import KVSpec
 from ucm.connectors.vllm import proposer
-from ucm.connectors.vllm.adapters import Adapters
 from ucm.connectors.vllm.events import Events
 from ucm.connectors.vllm.hints import Hints
 from ucm.connectors.vllm.loads import Loads
 from ucm.connectors.vllm.messages import Plan, Report
+from ucm.connectors.vllm.origins import Origins
 from ucm.connectors.vllm.roster import list_requests
 from ucm.connectors.vllm.saves import PendingSave, Saves
 from ucm.connectors.vllm.shards import Shards
-from ucm.connectors.vllm.support import read_load_mode
+from ucm.connectors.vllm.support import may_write_before_cancelling, read_load_mode
 from ucm.connectors.vllm.timing import StepTimer
 from ucm.connectors.vllm.tracked import Requests, Tracked
 from ucm.store.cost import CostModel
@@ -40,20 +40,22 @@ class Scheduler:
         cost = CostModel(shards.hit_tokens, store.runtime.settings.load_when)
         load_mode = read_load_mode(config, cache) if transfer.is_kv_consumer else None
         self._manager = manager
-        self._store = store
         self._shards = shards
         self._has_proposer = proposer.is_wanted(config)
         self._saves_blocks = transfer.is_kv_producer
-        self._requests = Requests(chain_spec, Adapters(config.cache_config.enable_prefix_caching))
+        self.counts = Counter[str]()
+        self._origins = Origins(config, manager.block_pool, shards.workers)
+        self._requests = Requests(config, chain_spec, self._origins, self.counts)
         self._timer = StepTimer(cost)
         self._decode_saved_at = -math.inf
-        self.counts = Counter[str]()
-        self.saves = Saves(manager.block_pool, shards.workers, shards.has_windows or cache.needs_kv_cache_zeroing)
+        hash_tokens = manager.block_pool.hash_block_size
+        holds_from_start = shards.has_windows or may_write_before_cancelling(cache, hash_tokens)
+        self.saves = Saves(manager.block_pool, shards.workers, holds_from_start)
         self.loads = Loads(manager, self._requests, shards, self.saves, cost, self.counts, load_mode)
         self._hints = Hints(shards, self.saves, self.loads.lookups.threads)
         self.events: Events | None = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
-            hash_tokens, has_disk = manager.block_pool.hash_block_size, "disk" in store.stats().tiers
+            has_disk = "disk" in store.stats().tiers
             self.events = Events(shards, hash_tokens, has_disk, self.loads.lookups.threads)
 
     def add(self, request: Request) -> None:
@@ -64,6 +66,7 @@ class Scheduler:
         self.saves.cancel_unheld(output.preempted_req_ids or ())
         if self.loads.offered:  # a request found no room
             self.saves.yield_memory()
+        self._requests.note_encodings(output.scheduled_encoder_inputs)
         plan, spans = Plan(roster=list_requests(output, self._requests) if self._has_proposer else None), []
         for request_id, count in output.num_scheduled_tokens.items():
             tracked = self._requests[request_id]
@@ -73,12 +76,19 @@ class Scheduler:
                 self._save_up_to(tracked, start + count, may_wait=count < self._shards.hit_tokens)
         self.loads.write_into(plan)
         self.saves.write_into(plan)
-        if all(job.is_async for job in plan.loads):
+        self._origins.write_into(plan, (self._requests[each].request for each in output.num_scheduled_tokens))
+        plan.starts_requests = bool(output.scheduled_new_reqs or output.scheduled_cached_reqs.resumed_req_ids)
+        if not plan.questions and all(job.is_async for job in plan.loads):
             plan.timed_step = self._timer.start(spans)
         return plan
 
     def take_report(self, report: Report) -> None:
         self._timer.on_output(report.timed_steps)
+        self._origins.take_report(report)
+        if self.events and self._origins.latest:
+            self.events.keep_to(self._origins.latest.base)
+        for number in report.refused_saves:
+            self.saves.take_refusal(number)
         for load in report.loads:
             self.loads.take_report(load)
         for number, is_whole in report.saves:
@@ -100,49 +110,43 @@ class Scheduler:
         self._hints.add(tracked)
 
     def reset(self) -> None:
-        """vLLM resets after a change of weights, and says nothing of the new ones."""
-        self._requests.take_private_keys()
-        self.saves.disown_all()
-        if self.events:
-            self.events.withdraw_all()
-        try:
-            self._store.clear(self._shards.specs[0].model)
-        except UCMError as error:
-            _log.warning("this engine no longer uses its old blocks, but they were not deleted: %s", error)
+        """vLLM may now discard its KV memory, as when it sleeps, or take new weights. What is stored stays valid."""
+        self.saves.cancel_unsent()
+        self._origins.forget()
 
     def close(self) -> None:
-        for save in self.saves.stale():
-            self._end_save(save)
         self.loads.lookups.threads.stop(0)
 
     def _save_up_to(self, tracked: Tracked, computed_tokens: int, may_wait: bool) -> None:
         """Only tokens that the request really has get keys, so a draft is saved only once it is accepted."""
         request, size = tracked.request, self._shards.hit_tokens
-        if not tracked.chain or not self._saves_blocks or computed_tokens < tracked.saved_tokens + size:
+        final_tokens = computed_tokens - max(0, self._requests.lookahead_tokens - 1)  # later MTP modules redo the rest
+        if not self._saves_blocks or final_tokens < tracked.saved_tokens + size:
             return
-        tokens = range(tracked.saved_tokens, min(computed_tokens, tracked.chain.named_tokens) // size * size)
-        if not tokens:
+        if not (chain := self._requests.sound_chain(tracked)):
+            return
+        end = min(final_tokens, self._requests.savable_tokens(tracked, chain))
+        if not (tokens := range(tracked.saved_tokens, end // size * size)):
             return
         if may_wait and tokens.stop > request.num_prompt_tokens and not self._shards.has_windows:
             if time.monotonic() < self._decode_saved_at + _DECODE_SAVE_EVERY_S:
                 return
             self._decode_saved_at = time.monotonic()
-        if self._requests.sound_chain(tracked):
-            groups = tracked.blocks(self._manager.get_blocks(request.request_id), self._shards.block_tokens, tokens)
-            groups = {group: blocks for group, blocks in groups.items() if blocks.keys}
-            events = self.events.prepare(request, groups, tokens.stop) if self.events else []
-            self.saves.add(request.request_id, groups, len(tokens), events)
-            tracked.saved_tokens = tokens.stop
+        groups = tracked.blocks(self._manager.get_blocks(request.request_id), self._shards.block_tokens, tokens)
+        groups = {group: blocks for group, blocks in groups.items() if blocks.keys}
+        events = self.events.prepare(request, groups, tokens.stop) if self.events else []
+        self.saves.add(request.request_id, groups, chain.origin, len(tokens), events)
+        tracked.saved_tokens = tokens.stop
 
     def _end_save(self, save: PendingSave) -> None:
-        if save.is_stale:  # it may have ended between the reset and the step that cancelled it
+        if save.is_whole:
+            self.counts["saved_tokens"] += save.tokens
+            if self.events:
+                self.events.announce(save.events, save.job)
+            return
+        self.counts["dropped_saves"] += 1
+        if 0 < save.refusals < self._shards.workers:  # the other ranks saved what they made of the new weights' output
             try:
                 self._shards.delete(save.job.groups)
             except UCMError as error:
-                _log.warning("blocks from before the reset were not deleted: %s", error)
-        elif save.is_whole:
-            self.counts["saved_tokens"] += save.tokens
-            if self.events:
-                self.events.announce(save.events, save.job.groups)
-        else:
-            self.counts["dropped_saves"] += 1
+                _log.warning("blocks from the step in which the weights changed were not deleted: %s", error)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1 import kv_cache_interface as specs
@@ -37,6 +38,19 @@ def check_engine(config: VllmConfig, cache: specs.KVCacheConfig) -> None:
                     f"({type(spec).__name__}). Run this model without UCM"
                 )
     read_load_mode(config, cache)
+
+
+def may_reuse_prefixes(config: VllmConfig) -> bool:
+    """False where vLLM turns its own prefix cache off because a hit would change the result."""
+    if envs.VLLM_BATCH_INVARIANT and not config.cache_config.enable_prefix_caching:  # as it does for some backends
+        return False
+    return bool(config.model_config.is_prefix_caching_supported)  # mean pooling, say, needs every hidden state
+
+
+def may_write_before_cancelling(cache: specs.KVCacheConfig, hash_tokens: int) -> bool:
+    """The V2 runner zeroes new blocks, and copies partly shared ones into them, before it calls a connector."""
+    shares_parts = any(group.kv_cache_spec.block_size != hash_tokens for group in cache.kv_cache_groups)
+    return bool(cache.needs_kv_cache_zeroing or shares_parts)
 
 
 def read_load_mode(config: VllmConfig, cache: specs.KVCacheConfig) -> str:

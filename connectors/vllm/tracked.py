@@ -1,22 +1,28 @@
 """What the scheduler's side knows of each live request."""
 
-import secrets
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass, field
 
+from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.request import Request
 
 from ucm.base.spec import KVSpec
-from ucm.connectors.vllm.adapters import Adapters
 from ucm.connectors.vllm.keys import Chain
 from ucm.connectors.vllm.lookups import Lookup
+from ucm.connectors.vllm.media import MediaIds
 from ucm.connectors.vllm.messages import Blocks
+from ucm.connectors.vllm.origins import Inquiry, Origins
+from ucm.connectors.vllm.support import may_reuse_prefixes
 
 
 @dataclass
 class Tracked:
     request: Request
-    chain: Chain | None  # None once the request must stay out of the store
+    inquiry: Inquiry | None = None
+    chain: Chain | None = None  # once the workers have named the weights
+    media: list[bytes | None] = field(default_factory=list)
+    was_bypassed: bool = False
     lookup: Lookup | None = None
     saved_tokens: int = 0  # these are stored, or on their way
     failed_loads: int = 0
@@ -38,25 +44,69 @@ class Tracked:
 
 
 class Requests(dict[str, Tracked]):
-    def __init__(self, chain_spec: KVSpec, adapters: Adapters) -> None:
+    """It gives keys only to a request whose KV is sure to be what they name, and counts the others."""
+
+    def __init__(self, config: VllmConfig, chain_spec: KVSpec, origins: Origins, counts: Counter[str]) -> None:
+        self.lookahead_tokens = int(config.num_prefill_lookahead_tokens)
+        self._may_reuse = may_reuse_prefixes(config)
         self._chain_spec = chain_spec
-        self._adapters = adapters
+        self._origins = origins
+        self._media_ids = MediaIds(config)
+        self._counts = counts
 
     def add(self, request: Request) -> None:
-        self[request.request_id] = Tracked(request, self._new_chain(request))
+        self[request.request_id] = tracked = Tracked(request)
+        if self._may_reuse:
+            self._name_media(tracked)
+        else:
+            self._bypass(tracked, "uncacheable")
+
+    def awaits_weights(self, tracked: Tracked) -> bool:
+        """For a request that has no KV yet, and so may take whichever weights there are now."""
+        if not self._may_reuse:
+            return False
+        self._origins.notice_reset()
+        if tracked.inquiry is None or tracked.inquiry.is_outdated:
+            tracked.inquiry = self._origins.ask(tracked.request.lora_request)
+            tracked.chain, tracked.lookup, tracked.saved_tokens = None, None, 0
+        return tracked.inquiry.is_open
 
     def sound_chain(self, tracked: Tracked) -> Chain | None:
-        if tracked.chain and not self._adapters.is_unchanged(tracked.request.lora_request, tracked.chain.adapter):
+        request, inquiry = tracked.request, tracked.inquiry
+        if inquiry is None or inquiry.is_open:
+            return None
+        self._name_media(tracked)
+        origin = self._origins.origin_of(inquiry)
+        if origin is None or request.prompt_embeds is not None:
+            self._bypass(tracked, "weights" if origin is None else "embeddings")
             tracked.chain = None
+        elif tracked.chain is None:
+            tracked.chain = Chain(self._chain_spec, request, origin, tracked.media, self.lookahead_tokens)
         return tracked.chain
 
-    def take_private_keys(self) -> None:
-        """From here on, no restart and no other engine has the same keys."""
-        self._chain_spec = replace(self._chain_spec, weights=secrets.token_hex(32))
-        for tracked in self.values():
-            tracked.chain = None if tracked.request.num_computed_tokens else self._new_chain(tracked.request)
-            tracked.lookup = None
+    def savable_tokens(self, tracked: Tracked, chain: Chain) -> int:
+        end = chain.named_tokens
+        for item in tracked.request.mm_features:
+            if not self._media_ids.is_sound(item, chain.origin):
+                self._bypass(tracked, "media")
+                end = min(end, item.mm_position.offset - self.lookahead_tokens)
+        return end
 
-    def _new_chain(self, request: Request) -> Chain | None:
-        adapter = self._adapters.identify(request.lora_request)
-        return None if adapter is None else Chain(self._chain_spec, request, adapter)
+    def note_encodings(self, places_by_request: dict[str, list[int]]) -> None:
+        for request_id, places in places_by_request.items():
+            if (tracked := self[request_id]).inquiry:
+                self._name_media(tracked)
+                for place in places:
+                    self._media_ids.note_encoding(tracked.request.mm_features[place], tracked.inquiry)
+
+    def _name_media(self, tracked: Tracked) -> None:
+        """A stream of inputs brings more of them later."""
+        for item in tracked.request.mm_features[len(tracked.media) :]:
+            tracked.media.append(digest := self._media_ids.name(item))
+            if digest is None:
+                self._bypass(tracked, "media")
+
+    def _bypass(self, tracked: Tracked, reason: str) -> None:
+        if not tracked.was_bypassed:
+            tracked.was_bypassed = True
+            self._counts[f"bypassed_requests_{reason}"] += 1

@@ -1,6 +1,7 @@
 """The worker's side: it copies what the scheduler has decided, and reports how that went."""
 
 import socket
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from vllm.config import CUDAGraphMode, VllmConfig
@@ -10,8 +11,9 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ucm.connectors.vllm import pages
-from ucm.connectors.vllm.messages import Handshake, LoadJob, LoadReport, Plan, Report
+from ucm.connectors.vllm.messages import Handshake, LoadJob, LoadReport, Origin, Plan, Report
 from ucm.connectors.vllm.support import can_keep_part_of_load
+from ucm.connectors.vllm.weights import Weights
 from ucm.store.load import Load
 from ucm.store.save import Save
 from ucm.store.store import Store
@@ -21,6 +23,7 @@ from ucm.store.view import KV
 class _Loading(NamedTuple):
     job: LoadJob
     loads: dict[int, Load]  # by group
+    is_outdated: bool  # its keys name weights that are gone
 
 
 class Worker:
@@ -32,6 +35,8 @@ class Worker:
         self._keeps_intact_part = can_keep_part_of_load(cache)
         self._groups: dict[int, KV] = {}
         self._layers: dict[str, int] = {}
+        self._draft_layers: set[str] = set()
+        self._outdated: set[Origin] = set()  # of this step's jobs
         self._calls_layer_hooks = False
         self._unawaited_layers: set[str] = set()
         self._layerwise: list[_Loading] = []  # of this step
@@ -41,7 +46,8 @@ class Worker:
         self._invalid_pages: set[int] = set()
         self._report = Report()
 
-    def register(self, tensors: dict[str, Any]) -> None:
+    def register(self, tensors: dict[str, Any], draft_layers: Collection[str] = ()) -> None:
+        self._draft_layers = set(draft_layers)
         described = pages.describe(self._config, self._cache, tensors, self._codec)
         self._groups = {number: self._store.attach(each.spec, each.pages) for number, each in described.items()}
         self._layers = {name: layer for each in described.values() for layer, name in enumerate(each.names)}
@@ -58,11 +64,18 @@ class Worker:
             for save, _ in self._saving.get(number, []):
                 save.cancel()
 
+    def begin_step(self, plan: Plan, weights: Weights) -> None:
+        weights.review(plan, self._report)
+        origins = [job.origin for job in plan.loads] + [job.origin for job in plan.saves]
+        self._outdated = {origin for origin in origins if origin and not weights.holds(origin)}
+
     def start_loads(self, plan: Plan, context: ForwardContext) -> None:
         self._void_requests = set()
         for job in plan.loads:
             loads = {n: kv.load(job.groups[n].keys, job.groups[n].page_ids) for n, kv in self._groups.items()}
-            (self._async if job.is_async else self._layerwise).append(_Loading(job, loads))
+            (self._async if job.is_async else self._layerwise).append(
+                _Loading(job, loads, job.origin in self._outdated)
+            )
         if plan.timed_step is not None:
             self._report.timed_steps.append(plan.timed_step)
         if self._layerwise:
@@ -82,6 +95,10 @@ class Worker:
         for job in plan.saves:
             if job.request_id in self._void_requests or job.number in plan.cancelled_saves:
                 self._report.saves.append((job.number, False))
+                continue
+            if job.origin in self._outdated:
+                self._report.saves.append((job.number, False))
+                self._report.refused_saves.append(job.number)
                 continue
             own = [(self._groups[n], blocks) for n, blocks in job.groups.items() if n in self._groups]
             self._saving[job.number] = [
@@ -122,16 +139,20 @@ class Worker:
     def _end_layerwise_loads(self) -> None:
         """After the forward pass. vLLM may ask for results before the saves or after them."""
         loadings, self._layerwise = self._layerwise, []
-        if self._unawaited_layers:  # they may have read too early; from now on the whole load comes first
+        # A drafter may not have run yet, but then it runs after the wait for the whole load below.
+        may_have_read_early = bool(self._unawaited_layers - self._draft_layers)
+        if may_have_read_early:  # from now on the whole load comes first
             self._calls_layer_hooks = False
         for loading in loadings:
-            if not self._conclude(loading, is_void=bool(self._unawaited_layers)):
+            if not self._conclude(loading, is_void=may_have_read_early):
                 self._void_requests.add(loading.job.request_id)
         self._unawaited_layers = set()
 
     def _conclude(self, loading: _Loading, is_void: bool = False) -> bool:
         """Reports a load, and says whether it is whole."""
-        job, counts = loading.job, {n: load.wait() * (not is_void) for n, load in loading.loads.items()}
+        job, counts = loading.job, {n: load.wait() for n, load in loading.loads.items()}
+        if is_void or loading.is_outdated:
+            counts = dict.fromkeys(counts, 0)
         is_whole = all(count == len(job.groups[n].keys) for n, count in counts.items())
         intact_tokens = job.tokens if is_whole else 0
         if self._keeps_intact_part and not is_whole:

@@ -12,6 +12,7 @@ from tests.support.models import tiny_model
 
 _MODULES = {
     "LlamaForCausalLM": "llama",
+    "EagleLlamaForCausalLM": "llama_eagle",
     "MistralForCausalLM": "mistral",
     "Gemma2ForCausalLM": "gemma2",
     "DeepseekV3ForCausalLM": "deepseek_v2",

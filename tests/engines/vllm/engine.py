@@ -6,6 +6,8 @@ import json
 import threading
 from unittest import mock
 
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 from vllm import LLM, SamplingParams
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.platforms.cpu import CpuPlatform
@@ -47,6 +49,13 @@ def serve_command(model, options, **arguments):
         else:
             command += [f"--{flag}", json.dumps(value) if isinstance(value, dict) else value]
     return command
+
+
+def word_tokenizer(**special_tokens):
+    """Its words are the numbers of its tokens."""
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(200)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, **special_tokens)
 
 
 def greedy(count):
@@ -132,6 +141,9 @@ class Engine:
         self.drain()
         return self.answer(name)
 
+    def reset(self):
+        assert self.llm.reset_prefix_cache()
+
     def scramble(self):
         self.llm.collective_rpc("scramble")
 
@@ -146,6 +158,6 @@ class Engine:
     def _counters(self):
         counters = {}
         for metric in filter(lambda metric: hasattr(metric, "value"), self.llm.get_metrics()):
-            labels = [metric.labels[name] for name in ("tier", "source") if name in metric.labels]
+            labels = [metric.labels[name] for name in ("tier", "source", "reason") if name in metric.labels]
             counters[" ".join([metric.name.removeprefix("vllm:"), *labels])] = metric.value
         return counters

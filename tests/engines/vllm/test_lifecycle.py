@@ -1,6 +1,9 @@
 """Preemption, aborts, resets and loads that fail. `drain` checks each time that no block has leaked."""
 
+import contextlib
+import math
 import random
+from unittest import mock
 
 import pytest
 
@@ -66,6 +69,33 @@ def test_a_stalled_save_gives_its_blocks_up_to_a_request_that_needs_them(start, 
     assert engine.ask(PROMPT) == (plain_greedy(model, PROMPT, 4), 0)
 
 
+def test_a_cancelled_save_keeps_its_blocks_from_a_runner_that_zeroes_them_first(start, model, store, monkeypatch):
+    """vLLM's V2 runner, which needs a GPU, zeroes a step's new blocks before it calls the connector."""
+    engine, stall = start(num_gpu_blocks_override=8, max_model_len=224), contextlib.ExitStack()
+    execute = engine.core.model_executor.execute_model
+
+    def zero_and_execute(output, *arguments, **keywords):
+        for request in output.scheduled_new_reqs:
+            for tensor in engine.tensors:
+                tensor[request.block_ids[0]] = 0
+        if output.kv_connector_metadata.cancelled_saves:
+            stall.close()
+            eventually(lambda: store.stats().blocks == 4)
+        return execute(output, *arguments, **keywords)
+
+    monkeypatch.setattr(engine.core.model_executor, "execute_model", zero_and_execute)
+    with stall:
+        stall.enter_context(stalled(engine.runtime.savers))
+        engine.llm.generate([{"prompt_token_ids": PROMPT}], greedy(1), use_tqdm=False)
+        engine.add(tokens(6 * BLOCK, seed=1), 1)
+        with mock.patch("ucm.connectors.vllm.saves._PATIENCE_S", 0):
+            engine.scheduler.connector.has_pending_block_frees()  # as for a running request with no room
+        engine.step()
+    monkeypatch.undo()
+    engine.drain()
+    assert engine.ask(PROMPT) == (plain_greedy(model, PROMPT, 4), 4 * BLOCK)
+
+
 def test_other_requests_run_during_a_load(start, model):
     engine = start()
     engine.ask(PROMPT)
@@ -122,6 +152,7 @@ def test_vllms_own_cache_does_not_spread_a_failed_load(start, model, lose_blocks
     engine = start(options={"load_mode": "layerwise"}, enable_prefix_caching=True)
     engine.ask(PROMPT)
     assert engine.llm.reset_prefix_cache()
+    engine.ask([1], 1)  # so that the weights are read, and the next step loads
     engine.scramble()
     lose_blocks(1)
     longer = PROMPT + tokens(2 * BLOCK, seed=1)
@@ -151,20 +182,20 @@ def test_an_abort_in_any_state_frees_the_blocks(start, model, overlap):
     assert engine.ask(PROMPT) == (plain_greedy(model, PROMPT, 4), 4 * BLOCK)
 
 
-@pytest.mark.parametrize("is_running", [False, True])
-def test_a_reset_with_saves_in_flight_leaves_no_old_block(start, store, is_running):
-    engine, other = start(enable_prefix_caching=True), tokens(3 * BLOCK + 1, seed=1)
-    engine.ask(other)
-    with stalled(engine.runtime.savers):
-        engine.add(PROMPT, 1 + is_running)
-        engine.step()
-        assert engine.llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
-    engine.runtime.savers.submit(int).result()
+def test_a_pause_deletes_nothing_and_saves_nothing_from_discarded_memory(start, model, store):
+    engine, prompt = start(), tokens(2 * BLOCK - 1, seed=1)
+    engine.ask(PROMPT)
+    with mock.patch("ucm.connectors.vllm.scheduler._DECODE_SAVE_EVERY_S", math.inf):
+        engine.ask(prompt, 3, cache_salt="the first save of a generated block does not wait")
+        name = engine.add(prompt, 3)
+        eventually(lambda: engine.step() or (name in engine.outputs and engine.outputs[name].finished))
+    engine.llm.sleep(level=1)  # before the workers have heard of the last block
+    engine.scramble()
+    engine.llm.wake_up()
     engine.drain()
-    assert engine.ask(other)[1] == 0
-    assert engine.llm.reset_prefix_cache() and engine.ask(other)[1] == 3 * BLOCK
-    restarted = start()  # with the first weights, whatever the last engine had by the end
-    assert [restarted.ask(prompt)[1] for prompt in (PROMPT, other)] == [0, 0]
+    turn = [*prompt, *engine.answer(name)[0]]
+    assert engine.ask(turn) == (plain_greedy(model, turn, 4), BLOCK)
+    assert engine.ask(PROMPT) == (plain_greedy(model, PROMPT, 4), 4 * BLOCK)
 
 
 @pytest.mark.parametrize("arguments", [{"enable_prefix_caching": True}, {"async_scheduling": True}], ids=str)

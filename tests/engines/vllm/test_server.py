@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -69,11 +70,21 @@ def test_each_rank_of_each_stage_loads_its_own_and_one_missing_shortens_all(star
     assert store.stats().blocks == 4 * 4
     assert engine.ask(prompt) == (expected, 4 * BLOCK)
 
-    name, own = engine.add(prompt), engine.scheduler.connector._scheduler
-    (tracked,) = own._requests.values()
-    store.attach(own._shards.specs[-1]).delete(tracked.chain.keys(4 * BLOCK, BLOCK)[2:])
-    engine.drain()
-    assert engine.answer(name) == (expected, 2 * BLOCK)
+    own = engine.scheduler.connector._scheduler
+    with mock.patch.object(own._shards, "look_up", wraps=own._shards.look_up) as look_up:
+        engine.ask(prompt, 1)
+    store.attach(own._shards.specs[-1]).delete(look_up.call_args.args[0][0][2:])
+    assert engine.ask(prompt) == (expected, 2 * BLOCK)
+
+    engine.llm.collective_rpc("negate_values", args=[1])  # one rank of the first stage
+    engine.reset()
+    assert engine.ask(prompt, 1)[1] == 0
+    other = tokens(2 * BLOCK + 1, seed=1)
+    blocks = store.stats().blocks
+    engine.llm.collective_rpc("negate_values", args=[1])  # with no reset, only that rank knows
+    engine.ask(other, 1)
+    assert store.stats().blocks == blocks
+    assert engine.ask(prompt) == (expected, 4 * BLOCK)
 
 
 def test_mla_is_stored_once_for_all_ranks(start, checkpoint, store):
