@@ -28,9 +28,9 @@ def fingerprint(tensors: Iterable[tuple[str, torch.Tensor]]) -> bytes:
     described, host_sums = [], []
     device_sums = collections.defaultdict(list)
     for name, tensor in tensors:
-        for part_name, part in _plain_parts(name, tensor):
+        for part_name, part in plain_parts(name, tensor):
             described.append((part_name, str(part.dtype), tuple(part.shape), part.is_cpu))
-            for piece in _pieces(part):
+            for piece in pieces(part):
                 if piece.is_cpu:
                     host_sums.append(_native.crc32c(piece.numpy()))
                 else:
@@ -58,13 +58,13 @@ def _factors(device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(drawn, "<i8") | 1).to(device)
 
 
-def _plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """The dense tensors that hold the contents of this one."""
     if hasattr(tensor, "__tensor_flatten__"):  # quantized and distributed tensors wrap others
         inner_names, _ = tensor.__tensor_flatten__()
         for inner_name in inner_names:
             if isinstance(inner := getattr(tensor, inner_name), torch.Tensor):
-                yield from _plain_parts(f"{name} {tuple(tensor.shape)} {inner_name}", inner)
+                yield from plain_parts(f"{name} {tuple(tensor.shape)} {inner_name}", inner)
     elif tensor.is_quantized:
         yield name, tensor.dequantize()
     elif tensor.is_mkldnn:
@@ -81,11 +81,11 @@ def _plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
         yield name, torch.Tensor.as_subclass(tensor, torch.Tensor).detach()
 
 
-def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Vectors of bytes, in the order of the elements. Only the shape decides where one ends."""
     if tensor.nbytes > _PIECE_BYTES:
         rows = _PIECE_BYTES // tensor[0].nbytes
         for part in torch.split(tensor, rows) if rows else tensor.unbind():
-            yield from _pieces(part)
+            yield from pieces(part)
     elif tensor.nbytes:
         yield tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -11,6 +11,8 @@ from ucm.connectors.hf.generation import Result
 from ucm.connectors.hf.sequence import Context, StoredSequence
 from ucm.connectors.hf.stopwatch import PrefillStopwatch
 
+_TENSOR_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", "cache_position", "logits_to_keep", "labels")
+
 
 class PrefixCache(BufferCache):
     """Rows are padded on the left to end together. The model starts at the first column that some row lacks."""
@@ -75,7 +77,11 @@ class UCMCache(PrefixCache):
         limit = context.model.reusable_tokens
         width = max(map(len, prompts))
         buffers = context.allocator.allocate(context.layout, len(prompts), width + SPARE_TOKENS)
-        super().__init__(context, buffers, [StoredSequence(context, row, width <= limit) for row in prompts])
+        is_padded = any(len(row) < width for row in prompts)
+        is_shared = context.model.can_pad(context.layout, width) if is_padded else width <= limit
+        super().__init__(context, buffers, [StoredSequence(context, row, is_shared) for row in prompts])
+        self._model, self._watch = context.model, context.watch
+        self._watch.has_paused = True
         self._limit = limit
         self._device = context.layout.device
         self._announced_end = -1
@@ -83,10 +89,11 @@ class UCMCache(PrefixCache):
         self._prompt_ids = torch.tensor([[0] * pad + sequence.prompt for sequence, pad in self._rows()])
         cache = weakref.ref(self)
 
-        def before_forward(_: Any, positional: tuple[Any, ...], named: Any = None) -> None:
+        def before_forward(_: Any, positional: tuple[Any, ...], named: Any = None) -> Any:
             # Other threads get no `named` while this hook is being added or removed.
             if named and (live := cache()) is not None and any(value is live for value in named.values()):
-                live.announce(positional[0] if positional else named.get("input_ids"), named)
+                return live.announce(positional, named)
+            return None
 
         hook = context.model.module.register_forward_pre_hook(before_forward, with_kwargs=True)
         self._remove_hook = weakref.finalize(self, hook.remove)
@@ -95,6 +102,11 @@ class UCMCache(PrefixCache):
     def reused_tokens(self) -> int:
         """Tokens that were loaded and not computed, over all rows."""
         return sum(sequence.reused_tokens for sequence in self._sequences)
+
+    def get_seq_length(self, layer_idx: int | None = 0) -> int:
+        if not self._generated:  # `generate` asks this just before it works out the first positions
+            self._model.forget_earlier_calls()
+        return self.buffer_layers[layer_idx or 0].length
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -123,7 +135,7 @@ class UCMCache(PrefixCache):
                 tokens = (sequence.prompt + generated[row])[: max(0, length - padding)]
                 sequence.save_all(self.row_buffers(row, padding), tokens)
         for sequence in self._sequences:
-            sequence.await_saves()
+            sequence.settle()
 
     def __enter__(self) -> "UCMCache":
         return self
@@ -142,7 +154,37 @@ class UCMCache(PrefixCache):
         for layer in self.buffer_layers:
             layer.crop(-layer.length)
 
-    def announce(self, input_ids: torch.Tensor | None, named: dict[str, Any]) -> None:
+    def announce(self, positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Checks the arguments of a pass, and returns those that it is to run with."""
+        is_first, start = not self._generated, self.get_seq_length()
+        input_ids = positional[0] if positional else named.get("input_ids")
+        self._check_inputs(input_ids, named)
+        if named.get("position_ids") is None:
+            self._model.forget_earlier_calls()
+        self._model.passes += 1
+        if len(positional) > 1 or any(_is_unusual(name, value) for name, value in named.items()):
+            self._watch.give_up("argument")
+        is_named = self._watch.confirm() if start < self._width else self._watch.holds()
+        if is_first and not is_named and self.get_seq_length():
+            whole = self._with_loaded_tokens(input_ids, named)
+            self._forgo_hit()
+            return ((whole.pop("input_ids"), *positional[1:]) if positional else ()), whole
+        return positional, named
+
+    def _with_loaded_tokens(self, input_ids: Any, named: dict[str, Any]) -> dict[str, Any]:
+        """The caller has left out the tokens of a hit that is not this pass's."""
+        start, end = self.get_seq_length(), self._announced_end
+        whole = named | {"input_ids": torch.cat([self._prompt_ids[:, :start].to(input_ids), input_ids], 1)}
+        if (given := named.get("position_ids")) is not None:
+            positions = (torch.arange(end) - torch.tensor(self._paddings)[:, None]).clamp(min=0)
+            whole["position_ids"] = positions.to(given).expand(*given.shape[:-2], -1, -1)
+        if (given := named.get("cache_position")) is not None:
+            whole["cache_position"] = torch.arange(end).to(given)
+        if self._model.takes("logits_to_keep") and not isinstance(named.get("logits_to_keep"), torch.Tensor):
+            whole["logits_to_keep"] = named.get("logits_to_keep") or end - start
+        return whole
+
+    def _check_inputs(self, input_ids: torch.Tensor | None, named: dict[str, Any]) -> None:
         if input_ids is None or named.get("inputs_embeds") is not None or _has_media(named):
             raise InvalidArgumentError("a UCMCache needs token ids alone: its keys cover no embeddings or media")
         if len(input_ids) != len(self._sequences):
@@ -175,6 +217,11 @@ class UCMCache(PrefixCache):
         self._announced_end = end
 
 
+def _is_unusual(name: str, value: Any) -> bool:
+    """Such as `is_causal=False`, which reaches the attention."""
+    is_known = name in (*_TENSOR_ARGUMENTS, "use_cache", "return_dict") or name.startswith("output_")
+    return not (is_known or value is None or isinstance(value, UCMCache) or value == {})
+
+
 def _has_media(named: dict[str, Any]) -> bool:
-    expected = ("input_ids", "attention_mask", "position_ids", "cache_position", "logits_to_keep", "labels")
-    return any(isinstance(value, torch.Tensor) and name not in expected for name, value in named.items())
+    return any(isinstance(value, torch.Tensor) and name not in _TENSOR_ARGUMENTS for name, value in named.items())

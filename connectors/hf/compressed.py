@@ -32,6 +32,7 @@ class CompressedCache(TappedCache):
         self._exact: StoredSequence | None = None
         self._stitched: StitchedSequence | None = None
         self._read_tokens = 0  # by `feed`, and in replays
+        self._awaits_caller = False
         self._unsaved: tuple[StoredContexts, Tensors] | None = None
         super().__init__(len(compressor.traits), kv.attend, lambda: kv.seen_tokens)
 
@@ -52,7 +53,16 @@ class CompressedCache(TappedCache):
             self._exact = self.kv.before_loss = None
             exact.await_saves()
 
+    def hand_over(self) -> None:
+        """The next pass is the caller's own, and has to be of the model that read the context."""
+        self._awaits_caller = self._context.watch.holds()
+
     def update(self, key_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._awaits_caller:
+            self._context.model.passes += 1
+            if not (watch := self._context.watch).confirm():
+                raise InvalidArgumentError(f"the context was read by another model than this: {watch.explanation}")
+            self._awaits_caller = False
         if self.kv.seen_tokens + key_states.shape[2] > self._most_tokens:
             self._context.model.check_fixed_rotation("compression", self.kv.seen_tokens + key_states.shape[2])
         return super().update(key_states, *args, **kwargs)
@@ -100,7 +110,8 @@ class CompressedCache(TappedCache):
             self._read_tokens += len(replay)
         if replays:
             kv.end_replays()
-        if not is_stitched:  # or it would depend on this question, and serve requests that reuse no chunks
+        # A stitched one depends on this question, and would serve requests that reuse no chunks.
+        if not is_stitched and stored.is_named():
             self._unsaved = stored, kv.tensors() | ({"logits": logits} if needs_logits and logits is not None else {})
         return logits
 

@@ -36,12 +36,21 @@ class StoredContexts:
         self._records = context.store.records(context.layout.spec)
         runtime = context.store.runtime  # a record that cannot fit would only push everything else out
         self._most_bytes = math.inf if runtime.lower else max(runtime.settings.host_size, runtime.settings.disk_size)
+        self._context, self._has_logits = context, has_logits
         self._keys: list[bytes] = []  # for each run of leading parts
         for part in parts:
             self._keys.append(key := digest_of(key, pack_tokens(part)))
 
+    def is_named(self) -> bool:
+        """Whether the keys name what the model computes now."""
+        if self._has_logits and self._context.model.has_output_hook:
+            self._context.watch.give_up("hook")
+        return self._context.watch.confirm()
+
     def load(self, may_be_shorter: bool) -> tuple[int, Tensors]:
         """The longest stored run of parts, and its tensors."""
+        if not self.is_named():
+            return 0, {}
         with contextlib.suppress(UCMError):
             for count, key in list(enumerate(self._keys, 1))[::-1][: _TURNS_TRIED if may_be_shorter else 1]:
                 if (record := self._records.get(key)) is not None:

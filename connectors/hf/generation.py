@@ -5,6 +5,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ucm.connectors.hf.watch import Watch
 from ucm.reuse import ReuseStats
 from ucm.sparse import SparseStats
 from ucm.speculation import DraftStats
@@ -45,7 +46,7 @@ class Decoder(Protocol):
 
 
 def generate(
-    decoder: Decoder, results: list[Result], max_new_tokens: int, end_tokens: set[int], started_at: float
+    decoder: Decoder, watch: Watch, results: list[Result], max_new_tokens: int, end_tokens: set[int], started_at: float
 ) -> Generator[tuple[int, int], None, None]:
     """Fills `results`, one for each prompt, and yields (row, token) as soon as each token is known."""
 
@@ -65,6 +66,7 @@ def generate(
             result.ttft_s = time.perf_counter() - started_at
             yield from accept(row, [first])
         while any(map(is_running, results)):
+            watch.holds()  # what changes the model for a few steps may be gone by the end
             for row, tokens in enumerate(decoder.step([result.tokens[-1] for result in results])):
                 yield from accept(row, tokens)
     except BaseException as error:

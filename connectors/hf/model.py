@@ -14,10 +14,14 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.base.spec import KVSpec, LayerGroup
 from ucm.connectors.hf import weights
+from ucm.connectors.hf.state import KEPT_POSITIONS, State, autocast_of
 
 _log = logging.getLogger(__name__)
 
-_MAX_NAME_CHARACTERS = 128
+_REMEMBERED_LAYOUTS = 32  # so that going back to an adapter needs no probes and no hashes
+_MOST_OVERRUN = 4  # times the model's positions, that a prompt may have
+# PEFT runs these from its wrapper, so the model within computes something else.
+_STEERED_ADAPTERS = ("XLORA", "POLY", "SHADOW")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,22 @@ class KVLayout:
     spec: KVSpec
     layers: list[LayerShape]
     device: torch.device
+    ignores_padding: bool
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """The model as a request found it."""
+
+    state: State
+    fingerprint: bytes
+    autocast: str | None
+    obstacle: str | None  # why no key names what it computes
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        devices = {tensor.device for tensor in self.state.tensors.values()}
+        return self.fingerprint, self.state.settings_digest, frozenset(devices), self.autocast
 
 
 def cache_argument(module: Any) -> str:
@@ -51,17 +71,17 @@ class Model:
         inner = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
         if inner is None or not inner.can_generate() or inner.config.is_encoder_decoder:
             raise UnsupportedModelError(f"{type(model).__name__} is not a decoder-only causal language model")
-        if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-            raise UnsupportedModelError("prompt-learning adapters add tokens that the keys cannot cover")
+        self.passes = 0
+        self._wrapper = model
         self.module: Any = inner
         self._arguments = set(inspect.signature(inner.forward).parameters)
         self.cache_argument = cache_argument(inner)
         self._config: Any = inner.config.get_text_config(decoder=True)
         self._block_tokens = block_tokens
         self._lock = threading.Lock()
-        self._known: dict[tuple[Any, ...], KVLayout] = {}
-        self._ignores_padding = False
-        self.layout()
+        self._known: dict[tuple[object, ...], KVLayout] = {}
+        self._state = State(inner)
+        self._check_plain_attention()
 
     @property
     def end_tokens(self) -> set[int]:
@@ -78,7 +98,15 @@ class Model:
                 limits.append(self._config.max_position_embeddings - 1)
             elif settings.get("rope_type") == "longrope":
                 limits.append(settings["original_max_position_embeddings"])
-        return min(limits)
+        return min(*limits, getattr(self._config, "keep_window_size", sys.maxsize))
+
+    @property
+    def most_prompt_tokens(self) -> int:
+        """A model that rotates its keys can run somewhat past its positions. Far past them, it only uses up memory."""
+        limit = getattr(self._config, "max_position_embeddings", None) or sys.maxsize
+        rope = getattr(self._config, "rope_parameters", None) or {}
+        stretched = rope.get("original_max_position_embeddings", limit) * (rope.get("factor") or 1)
+        return _MOST_OVERRUN * max(limit, int(stretched))
 
     @property
     def restarts_past_limit(self) -> bool:
@@ -86,21 +114,42 @@ class Model:
         is_longrope = "longrope" in str(getattr(self._config, "rope_parameters", None))
         return is_longrope and "prepare_inputs_for_generation" in vars(type(self.module))
 
-    def can_pad(self, tokens: int) -> bool:
+    def can_pad(self, layout: KVLayout, tokens: int) -> bool:
         """Whether rows of up to this length are computed in a padded batch as they are alone."""
-        return self._ignores_padding and tokens <= self.reusable_tokens
+        limit = self.reusable_tokens
+        if getattr(self._config, "attn_temperature_tuning", False):  # Llama 4 scales queries by their column
+            limit = min(limit, self._config.floor_scale - 1)
+        return layout.ignores_padding and tokens <= limit
 
-    def layout(self) -> KVLayout:
-        """For the model as it is now. After a change of weights or adapter, it has other keys."""
+    def takes(self, argument: str) -> bool:
+        return argument in self._arguments
+
+    def state(self) -> State:
+        if not (state := self._state).is_current():
+            state = self._state = State(self.module)
+        return state
+
+    def look(self) -> tuple[KVLayout, Sighting]:
+        """Reads all the weights. After a change of them, of a setting or of the adapter, the layout has other keys."""
         with self._lock:
-            self._check_deterministic()
-            if (layout := self._known.get(weights.signature(self.module))) is None:
-                layers = self._probe()  # it may reset buffers, so it comes before the hashes
-                self._check_causal()
-                self._ignores_padding = self._probe_padding()
-                layout = KVLayout(self._spec_for(layers), layers, self.module.device)
-                self._known = {weights.signature(self.module): layout}
-            return layout
+            self._check_adapters()
+            seen = self._sight()
+            if (layout := self._recall(seen)) is None:
+                layers = self._probe()
+                seen = self._sight()  # a short pass resets buffers that a long one has left scaled
+                layout = self._recall(seen) or self._learn(seen, layers)
+            return layout, seen
+
+    def forget_earlier_calls(self) -> None:
+        """A model forgets an image's positions by itself only when its cache is empty, and a hit's is not."""
+        for module in (self.module, self.module.base_model):
+            if getattr(module, KEPT_POSITIONS, None) is not None:
+                setattr(module, KEPT_POSITIONS, None)
+
+    @property
+    def has_output_hook(self) -> bool:
+        """One that may change the logits, but no KV."""
+        return bool(vars(self.module)["_forward_hooks"])
 
     def check_tokens(self, tokens: list[int], new_tokens: int) -> None:
         vocabulary = self.module.get_input_embeddings().weight.shape[0]
@@ -145,17 +194,53 @@ class Model:
             position_ids = torch.arange(start, start + len(token_ids[0]), device=self.module.device)[None]
         optional = {"attention_mask": attention_mask, "position_ids": position_ids, "logits_to_keep": count}
         arguments = {name: value for name, value in optional.items() if name in self._arguments}
+        self.passes += 1
         with torch.inference_mode():
             inputs = torch.tensor(token_ids, device=self.module.device)
             output = self.module(input_ids=inputs, use_cache=True, **{self.cache_argument: cache}, **arguments)
         logits: torch.Tensor = output.logits[:, -count:]
         return logits
 
-    def _check_deterministic(self) -> None:
-        if self.module.training:
-            rates = [module.p for module in self.module.modules() if isinstance(module, torch.nn.Dropout)]
-            if any(rates) or getattr(self._config, "attention_dropout", None):
-                raise UnsupportedModelError("the model is in training mode, with dropout; call model.eval()")
+    def _sight(self) -> Sighting:
+        if (state := self.state()).has_dropout or (self.module.training and self._has_attention_dropout):
+            raise UnsupportedModelError("the model is in training mode, with dropout; call model.eval()")
+        return Sighting(state, weights.read(state), autocast_of(self.module), state.obstacle())
+
+    @property
+    def _has_attention_dropout(self) -> bool:
+        return bool(getattr(self._config, "attention_dropout", None))
+
+    def _recall(self, seen: Sighting) -> KVLayout | None:
+        """What was found out under a hook says nothing of the model without it."""
+        return self._known.get((*seen.key, None)) or self._known.get((*seen.key, seen.obstacle))
+
+    def _learn(self, seen: Sighting, layers: list[LayerShape]) -> KVLayout:
+        weights.check_on_one_device(self.module)
+        self._check_causal()
+        layout = KVLayout(self._spec_for(layers, seen.state), layers, self.module.device, self._probe_padding())
+        if len(self._known) == _REMEMBERED_LAYOUTS:
+            del self._known[next(iter(self._known))]
+        self._known[*seen.key, seen.obstacle] = layout
+        return layout
+
+    def _check_adapters(self) -> None:
+        if not hasattr(self._wrapper, "active_peft_config"):
+            return
+        for name in self._wrapper.active_adapters:
+            config = self._wrapper.peft_config[name]
+            if config.is_prompt_learning:
+                raise UnsupportedModelError("prompt-learning adapters add tokens that the keys cannot cover")
+            if getattr(config, "alora_invocation_tokens", None) or config.peft_type in _STEERED_ADAPTERS:
+                raise UnsupportedModelError(
+                    f"the adapter {name!r} acts differently from call to call, so no key can name its KV"
+                )
+
+    def _check_plain_attention(self) -> None:
+        """Past its window, Doge keeps the best of all keys and breaks ties by the shape of the pass."""
+        window = getattr(self._config, "keep_window_size", None)
+        if window and window < self._config.max_position_embeddings:
+            name = type(self.module).__name__
+            raise UnsupportedModelError(f"past {window} tokens, the KV of {name} depends on padding and on passes")
 
     def _probe(self) -> list[LayerShape]:
         """Runs one token. Configurations spell shapes in many ways; the cache shows them as they are."""
@@ -198,7 +283,7 @@ class Model:
         values: torch.Tensor = cache.layers[-1].values[0]  # type: ignore[union-attr,index]
         return values
 
-    def _spec_for(self, layers: list[LayerShape]) -> KVSpec:
+    def _spec_for(self, layers: list[LayerShape], state: State) -> KVSpec:
         groups = [
             LayerGroup(
                 [number for number, layer in enumerate(layers) if layer == shape],
@@ -209,10 +294,10 @@ class Model:
             )
             for shape in dict.fromkeys(layers)
         ]
-        name = str(self.module.config.name_or_path or self.module.config.model_type)[-_MAX_NAME_CHARACTERS:]
+        name, digest = weights.identify(self.module, state)
         first = layers[0]
         sizes = len(layers), first.kv_heads, first.key_dim
-        return KVSpec(name, *sizes, first.dtype, self._block_tokens, groups=groups, weights=weights.digest(self.module))
+        return KVSpec(name, *sizes, first.dtype, self._block_tokens, groups=groups, weights=digest)
 
 
 def are_close(one: torch.Tensor, other: torch.Tensor) -> bool:

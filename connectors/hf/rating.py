@@ -27,7 +27,7 @@ def rate_exactly(context: Context, parts: Prompt, rated: list[int]) -> Result:
         result.log_probs += _rate(lambda tokens: model.logits([tokens], cache, len(tokens))[0], rated[1:])
     finally:
         sequence.stop()
-        sequence.await_saves()
+        sequence.settle()
     sequence.report(result)
     sequence.learn()
     return result

@@ -5,6 +5,7 @@ import logging
 
 import torch
 
+from ucm.base.errors import UnsupportedModelError
 from ucm.connectors.hf.buffers import Allocator, BufferCache
 from ucm.connectors.hf.cache import PromptSequence
 from ucm.connectors.hf.generation import Prompt, Result
@@ -32,12 +33,15 @@ def store_chunks(context: Context, parts: Prompt, is_optional: bool = False) -> 
     chunks, size, computed_tokens = Chunks(context.store, context.layout.spec, context.salt), context.block_tokens, 0
     allocator = Allocator()  # the runner's has lent its memory to the request
     for part in parts:
-        if not chunks.has(tokens := part[: len(part) // size * size]):
+        if context.watch.holds() and not chunks.has(tokens := part[: len(part) // size * size]):
             buffers = allocator.allocate(context.layout, 1, len(tokens))
             context.model.forward([tokens], BufferCache(context.layout, buffers, 0))
             computed_tokens += len(tokens)
-            if not chunks.save(tokens, [buffer[0] for buffer in buffers]) and is_optional:
+            is_saved = context.watch.confirm() and chunks.save(tokens, [buffer[0] for buffer in buffers])
+            if not is_saved and is_optional:
                 break  # a stalled store would cost its timeout for each
+    if context.watch.reason and not is_optional:
+        raise UnsupportedModelError(f"chunks cannot be stored: {context.watch.explanation}")
     return computed_tokens
 
 
@@ -50,7 +54,7 @@ class StitchedSequence(PromptSequence):
         super().__init__(context, list(itertools.chain(*parts)), shares_prefix=True)
         self._setting, self._traits = context.reuse
         self._chunks = Chunks(context.store, self._spec, context.salt)
-        found, self._named = self._chunks.find(self._parts)
+        found, self._named = self._chunks.find(self._parts) if self._watch.holds() else ([], [])
         self._found = self._chunks.behind(found, self._stored_blocks * context.block_tokens)
         if self._setting.recomputed_share == 1:
             self._found = []

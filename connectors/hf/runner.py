@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import itertools
+import operator
 import time
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
@@ -27,7 +28,7 @@ from ucm.connectors.hf.decoders.drafting import DraftingDecoder
 from ucm.connectors.hf.decoders.exact import ExactDecoder
 from ucm.connectors.hf.decoders.sparse import SparseDecoder
 from ucm.connectors.hf.generation import Decoder, Prompt, Result
-from ucm.connectors.hf.model import KVLayout, Model
+from ucm.connectors.hf.model import KVLayout, Model, Sighting
 from ucm.connectors.hf.narrowing import check_can_reuse
 from ucm.connectors.hf.options import check_options
 from ucm.connectors.hf.rating import rate_compressed, rate_exactly, rate_sparsely
@@ -35,6 +36,7 @@ from ucm.connectors.hf.reuse import store_chunks
 from ucm.connectors.hf.sampling import Sampler
 from ucm.connectors.hf.sequence import Context
 from ucm.connectors.hf.traits import read_traits
+from ucm.connectors.hf.watch import Watch
 from ucm.reuse import ChunkReuse
 from ucm.sparse import Sparse
 from ucm.sparse.plan import stays_dense
@@ -43,6 +45,7 @@ from ucm.store.cost import CostModel
 from ucm.store.store import Store
 
 _MAX_NEW_TOKENS = 1 << 24
+_SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "seed")
 
 
 class Runner:
@@ -69,7 +72,7 @@ class Runner:
         self.wrapped = Model(model, block_tokens)
         self._store = store
         self._allocator = Allocator()
-        layout = self.wrapped.layout()
+        layout, _ = self.wrapped.look()
         self._cost = CostModel(layout.spec.block_tokens, store.runtime.settings.load_when)
         empty = [
             torch.empty(0, *layout.spec.page_shape(n), dtype=layer.dtype, device=layout.device)
@@ -77,7 +80,7 @@ class Runner:
         ]
         store.attach(layout.spec, empty)  # refuses now a store that could not hold this model's blocks
         self._traits: list[tuple[KVLayout, list[LayerTraits]]] = []  # at most one; copies of the runner share it
-        self._set_options(compress, guard, sparse, reuse, draft)
+        self._set_options(layout, compress, guard, sparse, reuse, draft)
 
     def with_options(
         self,
@@ -90,18 +93,18 @@ class Runner:
     ) -> "Runner":
         """Another runner of the same model and store, without hashing the weights again."""
         other = copy.copy(self)
-        other._set_options(compress, guard, sparse, reuse, draft)  # noqa: SLF001
+        other._set_options(self.wrapped.look()[0], compress, guard, sparse, reuse, draft)  # noqa: SLF001
         return other
 
     @property
     def spec(self) -> KVSpec:
-        return self.wrapped.layout().spec
+        return self.wrapped.look()[0].spec
 
     def generate(
         self, prompt: Any, max_new_tokens: int = 64, *, on_token: Callable[[int], object] | None = None, **options: Any
     ) -> Result:
         """`options` are `temperature`, `top_k`, `top_p`, `seed`, and the `salt` that keeps tenants apart."""
-        results, tokens = self.start_generation([prompt], max_new_tokens, **options)
+        results, tokens = self._start([prompt], max_new_tokens, options, pauses=on_token is not None)
         with contextlib.closing(tokens):
             for _, token in tokens:
                 try:
@@ -114,16 +117,11 @@ class Runner:
     def generate_batch(self, prompts: Sequence[Any], max_new_tokens: int = 64, **options: Any) -> list[Result]:
         if not isinstance(prompts, Sequence) and not hasattr(prompts, "shape"):
             raise InvalidArgumentError(f"prompts must be a list, not {type(prompts).__name__}")
-        longest = max((sum(map(len, _parts(prompt))) for prompt in prompts), default=0)
-        max_new_tokens = checks.whole_number("max_new_tokens", max_new_tokens, 0, _MAX_NEW_TOKENS)
-        together = (
-            len(prompts) and not (self._compress or self.sparse) and self.wrapped.can_pad(longest + max_new_tokens)
-        )
-        results = []
-        for batch in [prompts] if together else [[prompt] for prompt in prompts]:
-            some, tokens = self.start_generation(batch, max_new_tokens, **options)
-            collections.deque(tokens, maxlen=0)
-            results += some
+        if not len(prompts):
+            checks.whole_number("max_new_tokens", max_new_tokens, 0, _MAX_NEW_TOKENS)
+            return []
+        results, tokens = self._start(prompts, max_new_tokens, options, pauses=False)
+        collections.deque(tokens, maxlen=0)
         return results
 
     def stream(self, prompt: Any, max_new_tokens: int = 64, **options: Any) -> Generator[int, None, None]:
@@ -138,10 +136,10 @@ class Runner:
 
     def log_probs(self, prompt: Any, *, salt: str | bytes | None = None) -> Result:
         """Rates the last part behind the others: `log_probs` has one for each of its tokens but the first."""
-        *parts, scored = _parts(prompt)
+        *parts, scored = self._parts(prompt)
         self.wrapped.check_tokens(tokens := [*itertools.chain(*parts), *scored], 0)
-        context = self._context(salt, len(tokens))
-        if compressor := self._compressor(len(tokens)):
+        context = self._context(*self.wrapped.look(), salt, len(tokens))
+        if compressor := self._compressor(context.layout, len(tokens)):
             return rate_compressed(context, compressor, parts, scored)
         head = [*parts, scored[:1]]
         if decoder := self._sparse_decoder(context, head, Sampler(), max(0, len(scored) - 1)):
@@ -152,10 +150,10 @@ class Runner:
         """Readies lists of token ids for chunk reuse. Returns the count of tokens that had to be computed."""
         if not self.reuse:
             raise InvalidArgumentError("only a runner that was given `reuse` stores chunks")
-        parts = [part for part in _parts(chunks) if part]
+        parts = [part for part in self._rows(chunks) if part]
         for part in parts:
             self.wrapped.check_tokens(part, 0)
-        return store_chunks(self._context(salt, max(map(len, parts), default=0)), parts)
+        return store_chunks(self._context(*self.wrapped.look(), salt, max(map(len, parts), default=0)), parts)
 
     def cache(
         self, input_ids: Any, attention_mask: Any = None, *, salt: str | bytes | None = None, question_tokens: int = 1
@@ -167,19 +165,19 @@ class Runner:
         if self.sparse or self.reuse or self._draft:
             feature = "sparse attention" if self.sparse else "chunk reuse" if self.reuse else "drafting"
             raise InvalidArgumentError(f"{feature} needs the runner's own loop: use generate() or stream()")
-        rows = _parts(input_ids)
+        rows = self._rows(input_ids)
         masks = [[1] * len(row) for row in rows] if attention_mask is None else _mask_rows(attention_mask)
         if {len(row) for row in rows + masks} != {len(rows[0])} or len(masks) != len(rows):
             raise InvalidArgumentError("input_ids and attention_mask must be one rectangle, of the same shape")
         if any(mask != sorted(mask) for mask in masks) or not any(mask[0] for mask in masks if mask):
             raise InvalidArgumentError("pad on the left, and only to the longest row (padding_side='left')")
         prompts = [row[mask.count(0) :] for row, mask in zip(rows, masks, strict=True)]
-        if len(set(map(len, prompts))) > 1 and not self.wrapped.can_pad(0):
-            raise UnsupportedModelError("padding changes this model's KV; give it rows of equal length")
         for prompt in prompts:
             self.wrapped.check_tokens(prompt, 1)
-        context = self._context(salt, len(rows[0]))
-        if not (compressor := self._compressor(len(prompts[0]))):
+        context = self._context(*self.wrapped.look(), salt, len(rows[0]))
+        if len(set(map(len, prompts))) > 1 and not (context.layout.ignores_padding or context.watch.reason):
+            raise UnsupportedModelError("padding changes this model's KV; give it rows of equal length")
+        if not (compressor := self._compressor(context.layout, len(prompts[0]))):
             return UCMCache(context, prompts)
         if len(prompts) > 1:
             raise InvalidArgumentError("a compressed cache takes one row")
@@ -187,37 +185,52 @@ class Runner:
         with CompressedCache(context, compressor) as cache:
             if context_tokens := prompts[0][:-question_tokens]:
                 cache.read_context([context_tokens], needs_logits=False)
+        cache.hand_over()
         return cache
 
     def start_generation(
-        self,
-        prompts: Sequence[Any],
-        max_new_tokens: int,
-        *,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        salt: str | bytes | None = None,
-        **unknown: Any,
+        self, prompts: Sequence[Any], max_new_tokens: int, **options: Any
     ) -> tuple[list[Result], Generator[tuple[int, int], None, None]]:
-        for name in unknown:
-            checks.one_of("option", name, ("temperature", "top_k", "top_p", "seed", "salt"))
+        """The results, which fill as the generator yields (row, token)."""
+        return self._start(prompts, max_new_tokens, options, pauses=True)
+
+    def _start(
+        self, prompts: Sequence[Any], max_new_tokens: int, options: dict[str, Any], pauses: bool
+    ) -> tuple[list[Result], Generator[tuple[int, int], None, None]]:
+        """`pauses` says that the caller's code runs between tokens."""
+        for name in options:
+            checks.one_of("option", name, (*_SAMPLING_OPTIONS, "salt"))
         started_at = time.perf_counter()
-        max_new_tokens = checks.whole_number("max_new_tokens", max_new_tokens, 0, _MAX_NEW_TOKENS)
-        sampler = Sampler(temperature, top_k, top_p, seed)
-        parts = [_parts(prompt) for prompt in prompts]
+        new_tokens = checks.whole_number("max_new_tokens", max_new_tokens, 0, _MAX_NEW_TOKENS)
+        sampling = [options.get(name) for name in _SAMPLING_OPTIONS]
+        sampler, salt = Sampler(*sampling), label_bytes("salt", options.get("salt"))
+        parts = [self._parts(prompt) for prompt in prompts]
         for prompt in parts:
-            self.wrapped.check_tokens([token for part in prompt for token in part], max_new_tokens)
-        context = self._context(salt, max(sum(map(len, prompt)) for prompt in parts) + max_new_tokens)
-        decoder = self._decoder(context, parts, sampler, max_new_tokens)
+            self.wrapped.check_tokens([token for part in prompt for token in part], new_tokens)
         results = [Result() for _ in parts]
-        return results, generation.generate(decoder, results, max_new_tokens, self.wrapped.end_tokens, started_at)
+
+        def run() -> Generator[tuple[int, int], None, None]:
+            # The model is looked at only now, since it may have changed since a stream was made.
+            longest = max(sum(map(len, prompt)) for prompt in parts) + new_tokens
+            layout, seen = self.wrapped.look()
+            is_plain = not (self._compress or self.sparse or seen.obstacle)
+            if len(parts) == 1 or (is_plain and self.wrapped.can_pad(layout, longest)):
+                context = self._context(layout, seen, salt, longest)
+                context.watch.has_paused = pauses
+                decoder, ends = self._decoder(context, parts, sampler, new_tokens), self.wrapped.end_tokens
+                yield from generation.generate(decoder, context.watch, results, new_tokens, ends, started_at)
+                return
+            for row, prompt in enumerate(parts):
+                (results[row],), tokens = self._start([prompt], new_tokens, options, pauses)
+                with contextlib.closing(tokens):
+                    yield from ((row, token) for _, token in tokens)
+
+        return results, run()
 
     def _decoder(self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int) -> Decoder:
         if decoder := self._sparse_decoder(context, prompts[0], sampler, max_new_tokens):
             return decoder
-        if not (compressor := self._compressor(sum(map(len, prompts[0])) + max_new_tokens)):
+        if not (compressor := self._compressor(context.layout, sum(map(len, prompts[0])) + max_new_tokens)):
             return self._dense_decoder(context, prompts, sampler, max_new_tokens)
         if not (self._guard and self._guard.takes_sample()):
             return CompressingDecoder(context, compressor, prompts[0], sampler)
@@ -229,7 +242,7 @@ class Runner:
             self._draft
             and max(sum(map(len, prompt)) for prompt in prompts) + new_tokens <= self.wrapped.reusable_tokens
         ):
-            traits = self._read_traits() if self._drafts_trees else None
+            traits = self._read_traits(context.layout) if self._drafts_trees else None
             if traits or len(prompts) == 1:
                 return DraftingDecoder(context, prompts, sampler, new_tokens, self._draft, traits)
         return ExactDecoder(context, prompts, sampler, new_tokens)
@@ -238,13 +251,14 @@ class Runner:
         self, context: Context, prompt: Prompt, sampler: Sampler, new_tokens: int
     ) -> SparseDecoder | None:
         tokens = sum(map(len, prompt)) + new_tokens
-        if not self.sparse or stays_dense(self.sparse, traits := self._read_traits(), tokens):
+        if not self.sparse or stays_dense(self.sparse, traits := self._read_traits(context.layout), tokens):
             return None
         self.wrapped.check_fixed_rotation("sparse attention", tokens)
         return SparseDecoder(context, self.sparse, traits, prompt, sampler, new_tokens, self._sparse_requests)
 
     def _set_options(
         self,
+        layout: KVLayout,
         compress: Compress | None,
         guard: Guard | None,
         sparse: Sparse | None,
@@ -254,50 +268,75 @@ class Runner:
         """Refuses now what cannot work on this model."""
         check_options(compress, guard, sparse, reuse, draft)
         if sparse:
-            sparse.dense_among(len(self._read_traits()))
+            sparse.dense_among(len(self._read_traits(layout)))
         if reuse:
-            check_can_reuse(self.wrapped, self._read_traits())
+            check_can_reuse(self.wrapped, self._read_traits(layout))
         self._compress, self._guard, self.sparse, self.reuse, self._draft = compress, None, sparse, reuse, draft
         self._sparse_requests: set[object] = set()
-        self._compressor(0)
+        self._compressor(layout, 0)
         if guard and compress:
             guard.watch(compress)
         self._guard, self._drafts_trees = guard, False
         with contextlib.suppress(UnsupportedModelError):  # chains need no more than the model's own attention
-            self._drafts_trees = bool(draft and self._read_traits())
+            self._drafts_trees = bool(draft and self._read_traits(layout))
 
-    def _compressor(self, tokens: int) -> Compressor | None:
+    def _compressor(self, layout: KVLayout, tokens: int) -> Compressor | None:
         """For a sequence of this length. None if it is to be exact."""
         setting = self._guard.current_setting if self._guard else self._compress
         if not setting or setting.changes_nothing:
             return None
         self.wrapped.check_fixed_rotation("compression", tokens)
-        return Compressor.of(setting, self.wrapped, self._read_traits())
+        return Compressor.of(setting, self.wrapped, self._read_traits(layout))
 
-    def _read_traits(self) -> list[LayerTraits]:
-        layout = self.wrapped.layout()
+    def _read_traits(self, layout: KVLayout) -> list[LayerTraits]:
         if not (known := [traits for its_layout, traits in self._traits if its_layout is layout]):
             self._traits[:] = [(layout, traits := read_traits(self.wrapped, layout))]
             return traits
         return known[0]
 
-    def _context(self, salt: str | bytes | None, tokens: int) -> Context:
+    def _context(self, layout: KVLayout, seen: Sighting, salt: str | bytes | None, tokens: int) -> Context:
         """For sequences of up to this length."""
         if self.reuse:
             self.wrapped.check_fixed_rotation("chunk reuse", tokens)
-        reuse = (self.reuse, self._read_traits()) if self.reuse else None
-        shared = self.wrapped, self.wrapped.layout(), self._store, self._allocator, self._cost
+        watch = Watch(self.wrapped, seen, self._store.runtime.tiers.counters)
+        reuse = (self.reuse, self._read_traits(layout)) if self.reuse else None
+        shared = self.wrapped, layout, watch, self._store, self._allocator, self._cost
         return Context(*shared, label_bytes("salt", salt), reuse)
 
+    def _parts(self, prompt: Any) -> Prompt:
+        """Its length is checked before any copy of it is made."""
+        parts = _split(prompt)
+        self._check_length(sum(map(operator.length_hint, parts)))
+        return _unpacked(parts)
 
-def _parts(prompt: Any) -> Prompt:
-    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    is_nested = isinstance(prompt, list | tuple) and len(prompt) > 0 and np.ndim(prompt[0]) > 0
-    return [np.frombuffer(pack_tokens(part), np.uint32).tolist() for part in (prompt if is_nested else [prompt])]
+    def _rows(self, rows: Any) -> Prompt:
+        """Each stands alone."""
+        parts = _split(rows)
+        self._check_length(max(map(operator.length_hint, parts)))
+        return _unpacked(parts)
+
+    def _check_length(self, tokens: int) -> None:
+        is_bounded = self._compress and self._compress.is_capped  # a cap is for streams of any length
+        if tokens > (limit := self.wrapped.most_prompt_tokens) and not is_bounded:
+            raise InvalidArgumentError(
+                f"the prompt has {tokens:,} tokens, far past the model's positions; it may have {limit:,}"
+            )
+
+
+def _split(prompt: Any) -> list[Any]:
+    if hasattr(prompt, "ndim"):
+        return list(prompt) if prompt.ndim > 1 and len(prompt) else [prompt]
+    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+    is_nested = isinstance(first, list | tuple | range) or np.ndim(first) > 0
+    return list(prompt) if is_nested else [prompt]
+
+
+def _unpacked(parts: list[Any]) -> Prompt:
+    return [np.frombuffer(pack_tokens(part), np.uint32).tolist() for part in parts]
 
 
 def _mask_rows(attention_mask: Any) -> list[list[int]]:
     try:
-        return _parts(torch.as_tensor(attention_mask).bool().long())
+        return _unpacked(_split(torch.as_tensor(attention_mask).bool().long()))
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"attention_mask must be a rectangle of zeros and ones: {error}") from error

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from ucm.attention.plain import LayerTraits
-from ucm.base.errors import StoreClosedError
+from ucm.base.errors import StoreClosedError, UCMError
 from ucm.connectors.hf.buffers import Allocator, BufferCache
 from ucm.connectors.hf.model import KVLayout, Model
+from ucm.connectors.hf.watch import Watch
 from ucm.reuse import ChunkReuse
 from ucm.store.cost import CostModel
 from ucm.store.load import Load
@@ -19,6 +20,7 @@ from ucm.transfer.pages import row_pages
 
 # Long enough for a healthy store, so that the next turn hits. After that the save goes on by itself.
 _SAVE_WAIT_S = 2.0
+_RECOMPUTED_AT_ONCE = 512  # tokens
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Context:
 
     model: Model
     layout: KVLayout
+    watch: Watch
     store: Store
     allocator: Allocator
     cost: CostModel
@@ -44,8 +47,10 @@ class StoredSequence:
         self.reused_tokens = 0
         self._context = context
         self._spec = context.layout.spec
-        self._shares_prefix = shares_prefix
-        self._keys = self._spec.keys(prompt, context.salt) if shares_prefix else []
+        self._watch = context.watch
+        if not shares_prefix:
+            self._watch.give_up("length")
+        self._keys = self._spec.keys(prompt, context.salt) if self._watch.holds() else []
         self._match = context.store.attach(self._spec).match(self._keys)
         self._stored_blocks = self._match.blocks
         self._wanted_blocks = context.cost.blocks_to_load(self._match)
@@ -54,6 +59,7 @@ class StoredSequence:
         self._load: Load | None = None
         self._save: Save | None = None
         self._committed: Save | None = None
+        self._has_new_blocks = False  # of the prompt
 
     @property
     def stored_tokens(self) -> int:
@@ -89,22 +95,43 @@ class StoredSequence:
             self._end_load(load, blocks)
 
     def begin_prompt_save(self, buffers: list[torch.Tensor]) -> None:
-        if len(self._keys) > self._stored_blocks:
+        if len(self._keys) > self._stored_blocks and self._watch.holds():
             self._save = self._attach(buffers).begin_save(self._keys, range(len(self._keys)), after=self._load)
 
     def save_layer(self, layer: int) -> None:
-        if self._save:
-            self._save.save_layer(layer)
-            if layer == self._spec.layers - 1:
-                self._committed, self._save = self._save.commit(), None
+        if not self._save:
+            return
+        self._save.save_layer(layer)
+        if layer == self._spec.layers - 1:
+            if self._watch.holds():
+                self._committed, self._has_new_blocks = self._save.commit(), True
+            else:
+                self._save.cancel()
+            self._save = None
 
     def save_all(self, buffers: list[torch.Tensor], tokens: list[int]) -> None:
         """Saves what is still missing of `tokens`: generated blocks, and any that were recomputed."""
         self.await_saves()
-        if self._shares_prefix and self._loading is None:
-            keys = self._spec.keys(tokens[: self._context.model.reusable_tokens], self._context.salt)
-            with contextlib.suppress(StoreClosedError):  # the answer is there, and worth more than the save
-                self._committed = self._attach(buffers).save(keys, range(len(keys)))
+        if self._loading is not None or not self._watch.holds():
+            return
+        keys = self._spec.keys(tokens[: self._context.model.reusable_tokens], self._context.salt)
+        # The answer is there, and worth more than the save.
+        with contextlib.suppress(StoreClosedError, torch.OutOfMemoryError):
+            kv = self._attach(buffers)
+            stored_blocks = kv.match(keys, is_counted=False).blocks
+            if stored_blocks < len(keys) and self._watch.has_paused:
+                self._recompute(buffers, tokens[: len(keys) * self._spec.block_tokens])
+            if stored_blocks < len(keys):
+                self._watch.confirm()
+            if self._watch.holds():
+                self._committed = kv.save(keys, range(len(keys)))
+
+    def settle(self) -> None:
+        """The prompt's blocks did not wait for a reading of the weights, so they go again if it finds others."""
+        self.await_saves()
+        if self._has_new_blocks and not self._watch.confirm() and self._watch.found_unseen_write:
+            with contextlib.suppress(UCMError):
+                self._context.store.attach(self._spec).delete(self._keys[self._stored_blocks :])
 
     def await_saves(self) -> None:
         if self._committed:
@@ -117,6 +144,15 @@ class StoredSequence:
             if transfer:
                 transfer.cancel()
         self._save = None
+
+    def _recompute(self, buffers: list[torch.Tensor], tokens: list[int]) -> None:
+        """Between steps, the caller may have written to the weights and undone it.
+
+        Reading them at every step would double its cost. One pass over the generated tokens costs far less.
+        """
+        cache = BufferCache(self._context.layout, buffers, len(self.prompt))
+        for start in range(len(self.prompt), len(tokens), _RECOMPUTED_AT_ONCE):
+            self._context.model.forward([tokens[start : start + _RECOMPUTED_AT_ONCE]], cache)
 
     def _end_load(self, load: Load, blocks: int) -> None:
         self._loading = None

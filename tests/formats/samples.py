@@ -17,6 +17,7 @@ from tests.support.drafts import answer
 from tests.support.models import tiny_model
 from ucm.compression import Compress
 from ucm.connectors.hf import Runner
+from ucm.connectors.hf.weights import Identity
 from ucm.reuse import ChunkReuse
 from ucm.sparse import Sparse
 from ucm.speculation import PMRTree
@@ -42,6 +43,10 @@ RUNNERS = {  # under one salt for each first word
 }
 
 
+# What a runner called the model when it wrote format 1's sample. It has named models otherwise since.
+FIRST_IDENTITY = Identity("llama", "746152f74c0402429856f5d9804b91fd3825f7df3f673f228dafca9078b5ef9a")
+
+
 def keys_of(spec):
     return spec.keys(range(BLOCKS * spec.block_tokens), "salt", adapter="adapter")
 
@@ -57,7 +62,6 @@ def pages_of(spec):
 
 
 def ask(store, name, prompt=PROMPT):
-    """The model's keys cover transformers' own defaults, so a new version of that can change them too."""
     model = tiny_model(num_hidden_layers=2, num_key_value_heads=1)
     for label, parameter in model.named_parameters():
         parameter.data = _noise(label, parameter.shape) / 2 + ("norm" in label)

@@ -41,7 +41,8 @@ def test_blocks_and_records(home, has_index):
 
 
 @pytest.mark.parametrize("name", samples.RUNNERS)
-def test_what_a_runner_stored(home, open_store, name):
+def test_what_a_runner_stored_loads_by_its_keys(home, open_store, monkeypatch, name):
+    monkeypatch.setattr("ucm.connectors.hf.weights.identify", lambda *_: samples.FIRST_IDENTITY)
     samples.ask(fresh := open_store(host_size="8MiB"), name)
     first, second, question = samples.PROMPT
     prompt = [second, first, question] if name == "chunks" else samples.PROMPT  # or the prefix would be found first
@@ -50,6 +51,11 @@ def test_what_a_runner_stored(home, open_store, name):
     assert found.reused_tokens == expected.reused_tokens == 128 and found.tokens == expected.tokens
     if "sparse" in samples.RUNNERS[name]:
         assert found.sparse.summarized_blocks == 0
+
+
+def test_a_runner_misses_what_was_stored_before_its_passes_were_checked(home):
+    with ucm.open(disk_path=home / "store", disk_size=samples.DISK_SIZE) as store:
+        assert [samples.ask(store, name).reused_tokens for name in ("exact", "evicted", "chunks")] == [0, 0, 0]
 
 
 def test_a_tenants_blocks(home):

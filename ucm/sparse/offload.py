@@ -72,6 +72,11 @@ class Offload:
         self._add(self._pin.count)
         return self.blocks
 
+    def keep_rest_private(self) -> None:
+        """The blocks that are still to come are not what the prompt's keys name."""
+        self.exact_blocks = min(self.exact_blocks, self.blocks)
+        del self._keys[self.blocks :]
+
     def append(self, rows: Sequence[torch.Tensor]) -> None:
         """Stores the next whole blocks, [kv_heads, tokens, width] for each layer."""
         size = self._spec.block_tokens

@@ -96,7 +96,7 @@ class SampledDecoder(CompressingDecoder):
     def _answer_exactly(self) -> list[int]:
         context, count, result = self._context, self._max_new_tokens, Result()
         decoder = ExactDecoder(context, [self._prompt], self._control_sampler, count)
-        collections.deque(generate(decoder, [result], count, context.model.end_tokens, 0), maxlen=0)
+        collections.deque(generate(decoder, context.watch, [result], count, context.model.end_tokens, 0), maxlen=0)
         return result.tokens
 
     def _remember(self, layer: int, entries: Entries, queries: torch.Tensor, output: torch.Tensor) -> None:

@@ -73,7 +73,7 @@ class ExactDecoder:
             buffers = self._batch.row_buffers(row, self._paddings[row])
             sequence.save_all(buffers, sequence.prompt + fed[:exact_steps])
         for sequence in self._sequences:
-            sequence.await_saves()
+            sequence.settle()
 
     def learn(self) -> None:
         for sequence in self._sequences:

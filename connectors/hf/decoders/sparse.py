@@ -90,7 +90,8 @@ class SparseDecoder:
         self._close()
         context, plan, prompt = self._context, self._plan, self._prompt
         spec = context.layout.spec
-        self._offload = Offload(context.store, spec, spec.keys(prompt, context.salt), plan.device)
+        keys = spec.keys(prompt, context.salt) if context.watch.confirm() else []
+        self._offload = Offload(context.store, spec, keys, plan.device)
         self._kv = kv = SparseKV(plan, self._offload, self._stats)
         self._cache = TappedCache(len(plan.traits), kv.attend, lambda: kv.seen_tokens)
         kv.start(len(prompt) - 1)  # the last token is computed for its logits
@@ -98,6 +99,8 @@ class SparseDecoder:
         for start in range(kv.seen_tokens, len(prompt), plan.pass_tokens):
             with kv.reading():
                 logits = context.model.forward([prompt[start : start + plan.pass_tokens]], self._cache)
+                if self._offload.blocks < self._offload.exact_blocks and not context.watch.confirm():
+                    self._offload.keep_rest_private()
         kv.end_prompt(len(self._running))
         for token in self._fed:
             logits = self._step(token)

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -111,14 +112,20 @@ def test_a_repair_equals_a_whole_pass_that_keeps_the_other_tokens_stored_kv(mode
     assert 100 < is_kept[-1].sum() < STORED_TOKENS and (is_kept[1:-1] <= is_kept[2:]).all()
 
 
+@contextlib.contextmanager
+def counted_tokens():
+    """That went through each layer's MLP. A hook would keep the runner from the store."""
+    counts = []
+    with torch.profiler.profile(record_shapes=True) as profile:
+        yield counts
+    counts += [event.input_shapes[0][1] for event in profile.events() if event.name == "aten::silu"]
+
+
 @pytest.mark.parametrize("method", ["adaptive", "progressive", "cacheblend", "epic", "rotation"])
 def test_the_report_counts_what_the_layers_really_computed(model, warm, method):
-    runner, counts = warm(ChunkReuse(method)), []
-    layers = [layer.mlp for layer in model.model.layers]
-    hooks = [mlp.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].shape[1])) for mlp in layers]
-    stats = runner.generate(PARTS, 1).reuse
-    for hook in hooks:
-        hook.remove()
+    runner = warm(ChunkReuse(method))
+    with counted_tokens() as counts:
+        stats = runner.generate(PARTS, 1).reuse
     assert stats.computed_token_layers == sum(counts) < stats.full_token_layers == 5 * len(flat(PARTS))
     assert method not in ("adaptive", "progressive") or counts[-1] < counts[-2] < counts[-3]
 
@@ -269,16 +276,11 @@ def test_every_method_runs_on_the_device(warm, device):
 
 @pytest.mark.parametrize("salt", [None, "cold"])
 def test_the_report_counts_what_compression_reads_too(model, warm, salt):
-    runner, rows = warm(ChunkReuse(learn=False), compress=Compress("snapkv", ratio=0.5)), []
+    runner = warm(ChunkReuse(learn=False), compress=Compress("snapkv", ratio=0.5))
     runner.generate([QUESTION, QUESTION], 1, salt="probes")
-    hooks = [
-        each.mlp.register_forward_hook(lambda _, __, out: rows.append(out.shape[1])) for each in model.model.layers
-    ]
-    try:
-        assert runner.generate(PARTS, 1, salt=salt).reuse.computed_token_layers == sum(rows)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with counted_tokens() as counts:
+        stats = runner.generate(PARTS, 1, salt=salt).reuse
+    assert stats.computed_token_layers == sum(counts)
 
 
 def test_nothing_is_learned_after_an_error_in_the_callback(warm):

@@ -11,6 +11,8 @@ import ucm
 from tests.support.faults import failing_with, flip_bit, regions
 from tests.support.models import ARCHITECTURES, SMOL, plain_greedy, tiny_model, tokens
 from ucm.connectors.hf import Runner
+from ucm.connectors.hf.cache import PrefixCache
+from ucm.reuse import ChunkReuse
 
 
 @pytest.fixture
@@ -122,12 +124,11 @@ def test_a_dead_drive_costs_only_time(open_store, drive, model, fault):
     assert reused_by(runner, model, tokens(70)) == 0
 
 
-def test_a_pass_that_fails_half_way_publishes_nothing(open_store, model):
-    runner = Runner(model, store := open_store(host_size="32MiB"))
-    hook = model.model.layers[2].register_forward_pre_hook(lambda *_: 1 / 0)
+def test_a_pass_that_fails_half_way_publishes_nothing(open_store, model, monkeypatch):
+    runner, update = Runner(model, store := open_store(host_size="32MiB")), PrefixCache.update
+    monkeypatch.setattr(PrefixCache, "update", lambda *given, **_: 1 / 0 if given[3] == 2 else update(*given))
     with pytest.raises(ZeroDivisionError):
         runner.generate(tokens(70), 4)
-    hook.remove()
     assert store.stats().blocks == store.stats().pinned_blocks == 0
 
 
@@ -201,6 +202,16 @@ def test_threads_may_share_a_runner(runner, model):
 def test_a_bad_request_is_named(runner, prompt, options, cause):
     with pytest.raises(ucm.InvalidArgumentError, match=cause):
         runner.generate(prompt, **options)
+
+
+def test_a_prompt_far_past_the_models_positions_is_refused_unread(runner):
+    endless = torch.ones(1, dtype=torch.long).expand(1 << 40)  # no copy of it could be made
+    calls = [runner.generate, runner.stream, runner.log_probs, runner.cache]
+    calls += [lambda prompt: runner.generate_batch([prompt]), runner.with_options(reuse=ChunkReuse()).store_chunks]
+    for call in calls:
+        for prompt in (endless, endless[None], [range(1 << 40), [1]], [1] * 10_000):
+            with pytest.raises(ucm.InvalidArgumentError, match="far past the model's positions"):
+                call(prompt)
 
 
 @pytest.mark.parametrize(
