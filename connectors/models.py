@@ -1,13 +1,15 @@
 """Loads a model and its tokenizer for a command."""
 
 import contextlib
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ucm.base.errors import InvalidArgumentError
 
 _CUT = "\0"
+_PIECE_CHARACTERS = 1 << 15  # a tokenizer takes some 200 bytes of memory for each
 
 
 class ModelUnavailableError(InvalidArgumentError):
@@ -39,8 +41,27 @@ def load_tokenizer(name: str) -> Any:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
+def load_config(name: str) -> Any:
+    with _loading(name) as transformers:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
 def most_tokens(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    """Of a model, or of its configuration."""
+    config = getattr(model, "config", model)
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+
+def tokens_in_pieces(tokenizer: Any, text: str) -> Iterator[list[int]]:
+    """In little memory. Where two pieces meet, the tokens may differ from those of the whole text."""
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        yield tokenizer.encode(text[start : start + _PIECE_CHARACTERS], add_special_tokens=False, verbose=False)
+
+
+def is_far_past(tokenizer: Any, texts: Iterable[str], limit_tokens: int) -> bool:
+    """Whether they have over twice as many tokens. It reads no more of them than it takes to tell."""
+    counts = (len(tokens) for text in texts for tokens in tokens_in_pieces(tokenizer, text))
+    return any(total > 2 * limit_tokens for total in itertools.accumulate(counts))
 
 
 def chunk_tokens(tokenizer: Any, text: str) -> list[int]:

@@ -1,9 +1,14 @@
+import re
+
 import huggingface_hub
 import pytest
+from click.testing import CliRunner
 
 from tests.support.cli import run_ucm, ucm_json
 from tests.support.faults import ROOT, run_python
 from tests.support.models import SMOL, tiny_model
+from ucm.cli.generate import generate
+from ucm.cli.warm import warm
 from ucm.connectors.models import load_tokenizer
 
 
@@ -75,6 +80,22 @@ def test_warmed_documents_are_reused_in_any_order_however_they_were_saved(tmp_pa
 )
 def test_generate_names_what_is_wrong(arguments, cause):
     assert cause in run_ucm("generate", "Hello", *arguments, status=2).stderr
+
+
+def test_a_text_far_past_the_models_positions_is_never_tokenized_whole(tmp_path, monkeypatch, caplog):
+    tiny_model(vocab_size=49152).save_pretrained(model := tmp_path / "model")
+    tokenizer, characters = load_tokenizer(SMOL), []
+    encode = tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **named: characters.append(len(text)) or encode(text, **named)
+    )
+    monkeypatch.setattr("ucm.connectors.models.load_tokenizer", lambda _: tokenizer)
+    (text := tmp_path / "long.txt").write_text("Nothing else matters much. " * 400_000)
+    tier = ["--disk-size", "8MiB", "--disk-path", str(tmp_path / "store")]
+    for command, arguments in [(generate, ["Why?", "--context", text]), (warm, [text])]:
+        result = CliRunner().invoke(command, [*map(str, arguments), "--model", str(model), *tier])
+        assert result.exit_code == 2 and re.search("over 4,?096 tokens", result.output + caplog.text)
+    assert sum(characters) < 100_000
 
 
 def test_the_demo_hits_and_cleans_up(tmp_path):

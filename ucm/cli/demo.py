@@ -50,6 +50,8 @@ class Quiz:
             models.prompt_tokens(tokenizer, f"{tokenizer.decode(kept)}\n\nQuestion: {question}", as_chat=True)
             for question in _QUESTIONS
         ]
+        if (tokens := max(map(len, prompts))) > (limit := models.most_tokens(models.load_config(self.model))):
+            raise click.UsageError(f"the prompts have {tokens:,} tokens, and the model takes {limit:,}")
         return models.load_model(self.model, self.device, self.dtype), tokenizer, prompts
 
 

@@ -41,12 +41,7 @@ def draft() -> None:
 def add(paths: tuple[Path, ...], max_bytes: str, model: str, path: str | None, salt: str | None, as_json: bool) -> None:
     """Index text files, and folders of them. A file that has changed takes the place of its old text."""
     tree, tokenizer = _open(model, path, max_bytes)
-    documents = {
-        str(document.path): np.array(
-            tokenizer.encode(document.text, add_special_tokens=False, verbose=False), np.uint32
-        )
-        for document in read_documents(paths)
-    }
+    documents = {str(document.path): _tokens(tokenizer, document.text) for document in read_documents(paths)}
     if not documents:
         raise click.UsageError("none of the files holds text")
     tree.add(documents, salt=salt)
@@ -91,6 +86,11 @@ def list_documents(model: str, path: str | None, salt: str | None, as_json: bool
     if documents:
         print_table(["Document", "Tokens"], [(name, f"{tokens:,}") for name, tokens in documents.items()])
     click.echo(f"{_counted(documents)}; with the responses, the index takes {format_size(tree.size_bytes)}")
+
+
+def _tokens(tokenizer: Any, text: str) -> Any:
+    """An odd token where two pieces meet only ends a draft."""
+    return np.concatenate([np.array(piece, np.uint32) for piece in models.tokens_in_pieces(tokenizer, text)])
 
 
 def _open(model: str, path: str | None, max_bytes: int | str = LARGEST_MAX_BYTES) -> tuple[PMRTree, Any]:

@@ -18,6 +18,7 @@ from ucm.connectors import models
 from ucm.report.terminal import print_json, printable
 
 _MAX_TEXT_BYTES = 16 * MIB
+_MAX_CONTEXT_CHARACTERS = 64 * MIB  # of all files: more than any model takes
 
 
 @click.command()
@@ -96,17 +97,17 @@ def generate(
         raise click.UsageError("PROMPT is empty")
     if any("\ud800" <= char <= "\udfff" for char in prompt):  # how Python shows bytes that it cannot decode
         raise click.UsageError("PROMPT is not UTF-8 text")
-    contexts = [read_text(path, _MAX_TEXT_BYTES).strip() for path in context_files]
-    if not all(contexts):
-        raise click.UsageError(f"{context_files[contexts.index('')]} is empty")
+    contexts = _read_contexts(context_files)
     settings_of_runner = _runner_options(model, compress, sparse, reuse, draft)
     setting = settings_of_runner["compress"]
     with open_store(settings, address) as store:
-        tokenizer = models.load_tokenizer(model)
+        tokenizer, limit = models.load_tokenizer(model), models.most_tokens(models.load_config(model))
+        if models.is_far_past(tokenizer, [*contexts, prompt], limit):
+            raise click.UsageError(f"the prompt has over {2 * limit:,} tokens, and the model takes {limit:,}")
         parts = _parts(tokenizer, contexts, prompt, not raw, settings_of_runner)
-        loaded = models.load_model(model, device, dtype)
-        if (tokens := sum(map(len, parts))) > (limit := models.most_tokens(loaded)):
+        if (tokens := sum(map(len, parts))) > limit:
             raise click.UsageError(f"the prompt has {tokens:,} tokens, and the model takes {limit:,}")
+        loaded = models.load_model(model, device, dtype)
 
         from ucm.connectors.hf import Runner
 
@@ -124,6 +125,17 @@ def generate(
         reused += f"; {result.reuse.computed_share:.0%} of the prefill was computed" if result.reuse else ""
         reused += f"; {result.draft.tokens_per_pass:.1f} tokens a pass" if result.draft else ""
         click.echo(f"[{reused}; first token after {result.ttft_s:.2f} s]", err=True)
+
+
+def _read_contexts(paths: tuple[Path, ...]) -> list[str]:
+    contexts, characters = [], 0
+    for path in paths:
+        if not (text := read_text(path, _MAX_TEXT_BYTES).strip()):
+            raise click.UsageError(f"{path} is empty")
+        if (characters := characters + len(text)) > _MAX_CONTEXT_CHARACTERS:
+            raise click.UsageError(f"the contexts have over {_MAX_CONTEXT_CHARACTERS:,} characters")
+        contexts.append(text)
+    return contexts
 
 
 def _runner_options(

@@ -46,10 +46,15 @@ def warm(
         from ucm.reuse.chunks import Chunks
 
         runner = Runner(loaded, store, reuse=ChunkReuse())
-        least, most = runner.spec.block_tokens, min(models.most_tokens(loaded), runner.wrapped.reusable_tokens)
+        spec = runner.spec
+        least, most = spec.block_tokens, min(models.most_tokens(loaded), runner.wrapped.reusable_tokens)
         chunks, computed_tokens = [], 0
         for path, text in documents:
-            if least <= len(tokens := models.chunk_tokens(tokenizer, text)) <= most:
+            if models.is_far_past(tokenizer, [text], most):
+                _log.warning(
+                    "skipped: %s has over %d tokens, not %d to %d", printable(str(path)), 2 * most, least, most
+                )
+            elif least <= len(tokens := models.chunk_tokens(tokenizer, text)) <= most:
                 chunks.append(tokens)
                 computed_tokens += runner.store_chunks([tokens], salt=salt)
             else:
@@ -57,7 +62,7 @@ def warm(
         if not chunks:
             raise click.UsageError("no document could be stored")
         store.flush()
-        kept = sum(map(Chunks(store, runner.spec, salt).outlasts_process, chunks))
+        kept = sum(map(Chunks(store, spec, salt).outlasts_process, chunks))
     if as_json:
         print_json({"documents": len(chunks), "stored_documents": kept, "computed_tokens": computed_tokens})
     else:
