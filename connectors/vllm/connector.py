@@ -14,20 +14,23 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.forward_context import ForwardContext
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
+from vllm.v1.worker.worker_base import WorkerBase
 
 from ucm.base.errors import InvalidArgumentError, UCMError
 from ucm.connectors.options import Options, check_version
 from ucm.connectors.vllm import VERSIONS, coded, keys, proposer, support
+from ucm.connectors.vllm.callers import caller_of_type
 from ucm.connectors.vllm.messages import Handshake, Plan, Report
 from ucm.connectors.vllm.metrics import Metrics, Stats
 from ucm.connectors.vllm.scheduler import Scheduler
 from ucm.connectors.vllm.shards import Shards
-from ucm.connectors.vllm.weights import Weights, calling_worker
+from ucm.connectors.vllm.weights import Weights
 from ucm.connectors.vllm.worker import Worker
 from ucm.store.books.index import DISK, HOST
 
@@ -45,8 +48,10 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = Options.read(self._kv_transfer_config.kv_connector_extra_config, ["load_mode", "draft"])
         support.check_engine(vllm_config, kv_cache_config)
-        # vLLM reads this right after it has made the connector. Its default would answer a failed load with HTTP 500.
-        self._kv_transfer_config.kv_load_failure_policy = "recompute"
+        if role == KVConnectorRole.SCHEDULER:
+            # vLLM reads this right after it has made the connector. Its default answers a failed load with HTTP 500.
+            # Inside a MultiConnector, `vllm_config` is only a copy.
+            caller_of_type(SchedulerInterface).vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
         self._drafts: proposer.Drafts | None = None
         draft_options = self._kv_transfer_config.get_from_extra_config("draft", {})
         if not proposer.is_wanted(vllm_config) and draft_options:
@@ -54,7 +59,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         if proposer.is_wanted(vllm_config) and role == KVConnectorRole.WORKER:
             self._drafts = proposer.Drafts(vllm_config, draft_options)
         if role == KVConnectorRole.WORKER:
-            self._weights = Weights(vllm_config, calling_worker(), self._options.weights is not None)
+            self._weights = Weights(vllm_config, caller_of_type(WorkerBase), self._options.weights is not None)
         self._store = self._options.connect()
         if role == KVConnectorRole.WORKER:
             self._worker = Worker(vllm_config, kv_cache_config, self._store, self._options.codec)

@@ -10,13 +10,14 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.request import Request
 
-from ucm.base.keys import Media, chain, pack_tokens
+from ucm.base.keys import Media, chain, digest_of, pack_tokens
 from ucm.base.spec import KVSpec
 from ucm.connectors.vllm.messages import Origin
 
 _MODEL_FIELDS = ("dtype", "quantization", "quantization_config", "disable_sliding_window", "model_impl", "convert_type")
 _MEDIA_FIELDS = ("video_pruning_rate", "video_pruning_method")
 _PROVENANCE = ("_name_or_path", "name_or_path", "_commit_hash", "transformers_version")
+_NAME_DIGITS = 8
 _ROPE_BY_LENGTH = re.compile(r'"(rope_)?type": "(longrope|su|dynamic)"')
 
 
@@ -37,6 +38,12 @@ def chain_spec(config: VllmConfig, version: str, weights: str | None, shards: It
         described["draft"] = [speculation.method, config.num_prefill_lookahead_tokens, draft]
     variant = json.dumps(described, sort_keys=True, default=str)
     return KVSpec("vllm", 1, 1, 1, "uint8", tokens, weights=weights or "", variant=variant)
+
+
+def model_name(model: ModelConfig) -> str:
+    """For listing and clearing. It is part of the keys, so no path is in it."""
+    described = json.dumps(_chosen_fields(model.hf_config), sort_keys=True)
+    return f"{model.hf_config.model_type}-{digest_of(described.encode()).hex()[:_NAME_DIGITS]}"
 
 
 def _computation(model: ModelConfig) -> list[Any]:

@@ -14,6 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, iter_layer_specs
 from ucm.base.errors import UnsupportedModelError
 from ucm.base.spec import KVSpec, LayerGroup
 from ucm.connectors.vllm import coded
+from ucm.connectors.vllm.keys import model_name
 from ucm.connectors.vllm.support import window_tokens
 
 
@@ -99,7 +100,7 @@ def _spec(config: VllmConfig, cache: KVCacheConfig, number: int, names: list[str
     traits = [[current_platform.device_name, cache.kv_cache_layout], sorted(backends), sorted(formats), names]
     replicas, stages = cache.kv_tp_replicas, get_pp_group()
     return KVSpec(
-        config.model_config.hf_config.model_type or config.model_config.architecture,  # a path would be in the keys
+        model_name(config.model_config),
         *(len(names), 1, 1, "uint8", group_spec.block_size),
         groups=groups,
         variant=" ".join(map(str, itertools.chain(*traits))),

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import random
 import secrets
 import sys
 import weakref
@@ -12,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_dp_group
-from vllm.v1.worker.worker_base import WorkerBase
 
 from ucm.base.errors import UnsupportedModelError
 from ucm.base.keys import digest_of
@@ -21,18 +21,10 @@ from ucm.connectors.vllm.messages import BASE_MODEL, Answer, Origin, Plan, Quest
 
 _log = logging.getLogger(__name__)
 
-_SAMPLED_ELEMENTS = 256  # of each parameter
+_SAMPLED_PARAMETERS = 64  # each costs a step some calls of torch
+_SAMPLED_ELEMENTS = 256  # of each
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 _RELEASED_CODE = ("vllm", "torch", "transformers")
-
-
-def calling_worker() -> Any:
-    """vLLM hands a connector no model, but it is the worker that makes the connector."""
-    frame = inspect.currentframe()
-    while frame:
-        if isinstance(caller := frame.f_locals.get("self"), WorkerBase):
-            return caller
-        frame = frame.f_back
-    raise UnsupportedModelError("UCM cannot find the model's weights: use a --worker-cls that derives from vLLM's")
 
 
 class _Adapter(NamedTuple):
@@ -42,7 +34,7 @@ class _Adapter(NamedTuple):
 
 class Weights:
     """All of them are read for the first request, and for the first after a reset. An update that comes with no
-    reset, or before it, shows in a sample of each parameter."""
+    reset, or before it, shows in a sample of them."""
 
     def __init__(self, config: VllmConfig, worker: Any, is_named_by_user: bool) -> None:
         parallel = config.parallel_config
@@ -104,7 +96,8 @@ class Weights:
 
     def _begin(self, base: bytes) -> None:
         self._base = base
-        self._sampled = [] if self._is_offloaded else list(self._parameters_to_sample())
+        parameters = [] if self._is_offloaded else list(self._fixed_parameters())
+        self._sampled = random.Random(0).sample(parameters, min(len(parameters), _SAMPLED_PARAMETERS))
         self._sample = self._take_sample()
 
     def _read_alone(self) -> bytes:
@@ -139,7 +132,7 @@ class Weights:
                     sources.append(name.encode())
         return sorted(sources)
 
-    def _parameters_to_sample(self) -> Iterator[tuple[torch.nn.Module, str]]:
+    def _fixed_parameters(self) -> Iterator[tuple[torch.nn.Module, str]]:
         moves_experts = self._config.parallel_config.enable_eplb
         for model in self._models():
             for path, module in model.named_modules():
@@ -153,7 +146,7 @@ class Weights:
             for module, name in self._sampled:
                 if (row := _spaced_elements(getattr(module, name, None))) is not None:
                     rows[row.device, row.dtype].append(row)
-            return b"".join(torch.cat(alike).view(torch.uint8).cpu().numpy().tobytes() for alike in rows.values())
+            return b"".join(torch.cat(alike).cpu().numpy().tobytes() for alike in rows.values())
 
     def _name_adapter(self, lora_id: int, loaded: Any, report: Report) -> bytes:
         """vLLM makes a new object whenever it reads an adapter's files."""
@@ -183,13 +176,16 @@ def _hides_weights(module: torch.nn.Module) -> bool:
 
 
 def _spaced_elements(tensor: Any) -> torch.Tensor | None:
+    """As integers, since few operations take the types of quantized weights."""
     if not isinstance(tensor, torch.Tensor) or tensor.is_meta or hasattr(tensor, "__tensor_flatten__"):
+        return None
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.itemsize not in _INTEGERS:
         return None
     is_dense = tensor.is_contiguous() or (tensor.ndim > 1 and tensor.mT.is_contiguous())
     if not is_dense or not (elements := tensor.numel()):
         return None
     stride = max(1, elements // _SAMPLED_ELEMENTS - 1)  # so that they are not all of one column
-    return tensor.as_strided([min(_SAMPLED_ELEMENTS, elements)], [stride])
+    return tensor.as_strided([min(_SAMPLED_ELEMENTS, elements)], [stride]).view(_INTEGERS[tensor.itemsize])
 
 
 def _adapter_tensors(adapter: Any) -> Iterator[tuple[str, torch.Tensor]]:

@@ -95,6 +95,8 @@ def test_mla_is_restored(start, checkpoint):
     engine, prompt = start(folder), tokens(65)
     assert engine.ask(prompt) == (plain_greedy(model, prompt, 4), 0)
     assert engine.ask(prompt) == (plain_greedy(model, prompt, 4), 64)
+    longer = prompt + tokens(9, seed=1)
+    assert engine.ask(longer)[0] == plain_greedy(model, longer, 4)
 
 
 def test_a_producer_only_saves_and_a_consumer_only_loads(start, lasting_daemon):

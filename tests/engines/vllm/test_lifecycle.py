@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from tests.engines.vllm.engine import BLOCK, MODES, WINDOWED, greedy, stalled
+from tests.engines.vllm.engine import BLOCK, MODES, WINDOWED, greedy, stalled, transfer_config
 from tests.support.faults import eventually
 from tests.support.models import plain_greedy, tokens
 from ucm.store.load import Load
@@ -135,6 +135,14 @@ def test_a_failed_load_is_recomputed_and_saved_again_right(start, model, lose_bl
     assert engine.ask(longer)[0] == plain_greedy(model, longer, 4)
     assert (engine.counted("ucm_failed_loads"), engine.counted("ucm_loaded_tokens host")) == (1, intact * BLOCK)
     assert engine.ask(longer) == (plain_greedy(model, longer, 4), 6 * BLOCK)
+
+
+def test_a_failed_load_is_recomputed_inside_a_multiconnector(start, model, lose_blocks, lasting_daemon):
+    members = {"connectors": [transfer_config(address=lasting_daemon.address)]}
+    engine = start(kv_transfer_config=transfer_config(**members) | {"kv_connector": "MultiConnector"})
+    engine.ask(PROMPT)
+    lose_blocks(1)
+    assert engine.ask(PROMPT)[0] == plain_greedy(model, PROMPT, 4)
 
 
 @pytest.mark.parametrize(("architecture", "changes", "_"), WINDOWED)
