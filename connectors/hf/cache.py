@@ -7,6 +7,7 @@ import torch
 
 from ucm.base.errors import InvalidArgumentError
 from ucm.connectors.hf.buffers import SPARE_TOKENS, BufferCache, clear_padding
+from ucm.connectors.hf.caller import check_skipped_tokens
 from ucm.connectors.hf.generation import Result
 from ucm.connectors.hf.sequence import Context, StoredSequence
 from ucm.connectors.hf.stopwatch import PrefillStopwatch
@@ -156,15 +157,15 @@ class UCMCache(PrefixCache):
 
     def announce(self, positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Checks the arguments of a pass, and returns those that it is to run with."""
+        self._model.passes += 1
         is_first, start = not self._generated, self.get_seq_length()
         input_ids = positional[0] if positional else named.get("input_ids")
         self._check_inputs(input_ids, named)
         if named.get("position_ids") is None:
             self._model.forget_earlier_calls()
-        self._model.passes += 1
         if len(positional) > 1 or any(_is_unusual(name, value) for name, value in named.items()):
             self._watch.give_up("argument")
-        is_named = self._watch.confirm() if start < self._width else self._watch.holds()
+        is_named = self._watch.confirm_now() if start < self._width else self._watch.holds()
         if is_first and not is_named and self.get_seq_length():
             whole = self._with_loaded_tokens(input_ids, named)
             self._forgo_hit()
@@ -213,6 +214,8 @@ class UCMCache(PrefixCache):
             raise InvalidArgumentError("input_ids differ from those that the cache was made with")
         if end > self._limit and start < self._width and self._width <= self._limit:
             raise InvalidArgumentError(f"input_ids go on past the prompt, and past {self._limit} tokens")
+        if start and not self._generated:
+            check_skipped_tokens(self._prompt_ids[:, :start], self._paddings)
         self._generated.append(input_ids[:, in_prompt:].clone())
         self._announced_end = end
 

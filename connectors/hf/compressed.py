@@ -12,6 +12,7 @@ from ucm.attention.scorers.kvzip import KVzip
 from ucm.base.errors import InvalidArgumentError
 from ucm.compression.kv import ENTROPY_QUERIES, CompressedKV
 from ucm.connectors.hf.buffers import Allocator
+from ucm.connectors.hf.caller import check_skipped_tokens
 from ucm.connectors.hf.compressor import Compressor
 from ucm.connectors.hf.contexts import StoredContexts, Tensors
 from ucm.connectors.hf.generation import Prompt, Result
@@ -32,7 +33,8 @@ class CompressedCache(TappedCache):
         self._exact: StoredSequence | None = None
         self._stitched: StitchedSequence | None = None
         self._read_tokens = 0  # by `feed`, and in replays
-        self._awaits_caller = False
+        self._unchecked_ids: torch.Tensor | None = None  # of the context, until the caller's first pass
+        self._was_named = False
         self._unsaved: tuple[StoredContexts, Tensors] | None = None
         super().__init__(len(compressor.traits), kv.attend, lambda: kv.seen_tokens)
 
@@ -53,16 +55,17 @@ class CompressedCache(TappedCache):
             self._exact = self.kv.before_loss = None
             exact.await_saves()
 
-    def hand_over(self) -> None:
-        """The next pass is the caller's own, and has to be of the model that read the context."""
-        self._awaits_caller = self._context.watch.holds()
+    def hand_over(self, context_tokens: list[int]) -> None:
+        """The next pass is the caller's own. It has to go on from these tokens, with the model that read them."""
+        self._unchecked_ids = torch.tensor([context_tokens], dtype=torch.long)
+        self._was_named = self._context.watch.holds()
 
     def update(self, key_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        if self._awaits_caller:
-            self._context.model.passes += 1
-            if not (watch := self._context.watch).confirm():
+        if self._unchecked_ids is not None and len(key_states) == 1:
+            check_skipped_tokens(self._unchecked_ids, [0])
+            if self._was_named and not (watch := self._context.watch).confirm_now():
                 raise InvalidArgumentError(f"the context was read by another model than this: {watch.explanation}")
-            self._awaits_caller = False
+            self._unchecked_ids = None
         if self.kv.seen_tokens + key_states.shape[2] > self._most_tokens:
             self._context.model.check_fixed_rotation("compression", self.kv.seen_tokens + key_states.shape[2])
         return super().update(key_states, *args, **kwargs)

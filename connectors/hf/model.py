@@ -82,6 +82,7 @@ class Model:
         self._known: dict[tuple[object, ...], KVLayout] = {}
         self._state = State(inner)
         self._check_plain_attention()
+        self.latest_layout = self.layout()  # for checks of size, which are not worth a reading of the weights
 
     @property
     def end_tokens(self) -> set[int]:
@@ -129,6 +130,9 @@ class Model:
             state = self._state = State(self.module)
         return state
 
+    def layout(self) -> KVLayout:
+        return self.look()[0]
+
     def look(self) -> tuple[KVLayout, Sighting]:
         """Reads all the weights. After a change of them, of a setting or of the adapter, the layout has other keys."""
         with self._lock:
@@ -138,6 +142,7 @@ class Model:
                 layers = self._probe()
                 seen = self._sight()  # a short pass resets buffers that a long one has left scaled
                 layout = self._recall(seen) or self._learn(seen, layers)
+            self.latest_layout = layout
             return layout, seen
 
     def forget_earlier_calls(self) -> None:

@@ -39,6 +39,7 @@ from ucm.connectors.hf.traits import read_traits
 from ucm.connectors.hf.watch import Watch
 from ucm.reuse import ChunkReuse
 from ucm.sparse import Sparse
+from ucm.sparse.offload import check_room
 from ucm.sparse.plan import stays_dense
 from ucm.speculation import PMRTree
 from ucm.store.cost import CostModel
@@ -72,7 +73,7 @@ class Runner:
         self.wrapped = Model(model, block_tokens)
         self._store = store
         self._allocator = Allocator()
-        layout, _ = self.wrapped.look()
+        layout = self.wrapped.latest_layout
         self._cost = CostModel(layout.spec.block_tokens, store.runtime.settings.load_when)
         empty = [
             torch.empty(0, *layout.spec.page_shape(n), dtype=layer.dtype, device=layout.device)
@@ -93,12 +94,12 @@ class Runner:
     ) -> "Runner":
         """Another runner of the same model and store, without hashing the weights again."""
         other = copy.copy(self)
-        other._set_options(self.wrapped.look()[0], compress, guard, sparse, reuse, draft)  # noqa: SLF001
+        other._set_options(self.wrapped.layout(), compress, guard, sparse, reuse, draft)  # noqa: SLF001
         return other
 
     @property
     def spec(self) -> KVSpec:
-        return self.wrapped.look()[0].spec
+        return self.wrapped.layout().spec
 
     def generate(
         self, prompt: Any, max_new_tokens: int = 64, *, on_token: Callable[[int], object] | None = None, **options: Any
@@ -138,7 +139,7 @@ class Runner:
         """Rates the last part behind the others: `log_probs` has one for each of its tokens but the first."""
         *parts, scored = self._parts(prompt)
         self.wrapped.check_tokens(tokens := [*itertools.chain(*parts), *scored], 0)
-        context = self._context(*self.wrapped.look(), salt, len(tokens))
+        context = self._context(salt, len(tokens))
         if compressor := self._compressor(context.layout, len(tokens)):
             return rate_compressed(context, compressor, parts, scored)
         head = [*parts, scored[:1]]
@@ -153,7 +154,7 @@ class Runner:
         parts = [part for part in self._rows(chunks) if part]
         for part in parts:
             self.wrapped.check_tokens(part, 0)
-        return store_chunks(self._context(*self.wrapped.look(), salt, max(map(len, parts), default=0)), parts)
+        return store_chunks(self._context(salt, max(map(len, parts), default=0)), parts)
 
     def cache(
         self, input_ids: Any, attention_mask: Any = None, *, salt: str | bytes | None = None, question_tokens: int = 1
@@ -174,7 +175,7 @@ class Runner:
         prompts = [row[mask.count(0) :] for row, mask in zip(rows, masks, strict=True)]
         for prompt in prompts:
             self.wrapped.check_tokens(prompt, 1)
-        context = self._context(*self.wrapped.look(), salt, len(rows[0]))
+        context = self._context(salt, len(rows[0]))
         if len(set(map(len, prompts))) > 1 and not (context.layout.ignores_padding or context.watch.reason):
             raise UnsupportedModelError("padding changes this model's KV; give it rows of equal length")
         if not (compressor := self._compressor(context.layout, len(prompts[0]))):
@@ -185,7 +186,7 @@ class Runner:
         with CompressedCache(context, compressor) as cache:
             if context_tokens := prompts[0][:-question_tokens]:
                 cache.read_context([context_tokens], needs_logits=False)
-        cache.hand_over()
+        cache.hand_over(context_tokens)
         return cache
 
     def start_generation(
@@ -207,15 +208,16 @@ class Runner:
         parts = [self._parts(prompt) for prompt in prompts]
         for prompt in parts:
             self.wrapped.check_tokens([token for part in prompt for token in part], new_tokens)
+        longest = max(sum(map(len, prompt)) for prompt in parts) + new_tokens
+        self._check_fits(longest)
         results = [Result() for _ in parts]
 
         def run() -> Generator[tuple[int, int], None, None]:
             # The model is looked at only now, since it may have changed since a stream was made.
-            longest = max(sum(map(len, prompt)) for prompt in parts) + new_tokens
             layout, seen = self.wrapped.look()
             is_plain = not (self._compress or self.sparse or seen.obstacle)
             if len(parts) == 1 or (is_plain and self.wrapped.can_pad(layout, longest)):
-                context = self._context(layout, seen, salt, longest)
+                context = self._context(salt, longest, (layout, seen))
                 context.watch.has_paused = pauses
                 decoder, ends = self._decoder(context, parts, sampler, new_tokens), self.wrapped.end_tokens
                 yield from generation.generate(decoder, context.watch, results, new_tokens, ends, started_at)
@@ -226,6 +228,16 @@ class Runner:
                     yield from ((row, token) for _, token in tokens)
 
         return results, run()
+
+    def _check_fits(self, tokens: int) -> None:
+        """A stream is refused when it is made, not at its first token."""
+        layout = self.wrapped.latest_layout
+        self._compressor(layout, tokens)
+        if self.reuse:
+            self.wrapped.check_fixed_rotation("chunk reuse", tokens)
+        if self.sparse and not stays_dense(self.sparse, self._read_traits(), tokens):
+            self.wrapped.check_fixed_rotation("sparse attention", tokens)
+            check_room(self._store, layout.spec, tokens)
 
     def _decoder(self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int) -> Decoder:
         if decoder := self._sparse_decoder(context, prompts[0], sampler, max_new_tokens):
@@ -288,16 +300,18 @@ class Runner:
         self.wrapped.check_fixed_rotation("compression", tokens)
         return Compressor.of(setting, self.wrapped, self._read_traits(layout))
 
-    def _read_traits(self, layout: KVLayout) -> list[LayerTraits]:
+    def _read_traits(self, layout: KVLayout | None = None) -> list[LayerTraits]:
+        layout = layout or self.wrapped.latest_layout
         if not (known := [traits for its_layout, traits in self._traits if its_layout is layout]):
             self._traits[:] = [(layout, traits := read_traits(self.wrapped, layout))]
             return traits
         return known[0]
 
-    def _context(self, layout: KVLayout, seen: Sighting, salt: str | bytes | None, tokens: int) -> Context:
+    def _context(self, salt: str | bytes | None, tokens: int, look: tuple[KVLayout, Sighting] | None = None) -> Context:
         """For sequences of up to this length."""
         if self.reuse:
             self.wrapped.check_fixed_rotation("chunk reuse", tokens)
+        layout, seen = look or self.wrapped.look()
         watch = Watch(self.wrapped, seen, self._store.runtime.tiers.counters)
         reuse = (self.reuse, self._read_traits(layout)) if self.reuse else None
         shared = self.wrapped, layout, watch, self._store, self._allocator, self._cost
@@ -326,7 +340,7 @@ class Runner:
 def _split(prompt: Any) -> list[Any]:
     if hasattr(prompt, "ndim"):
         return list(prompt) if prompt.ndim > 1 and len(prompt) else [prompt]
-    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+    first: Any = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
     is_nested = isinstance(first, list | tuple | range) or np.ndim(first) > 0
     return list(prompt) if is_nested else [prompt]
 

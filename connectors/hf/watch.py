@@ -31,7 +31,7 @@ class Watch:
         self._start = start
         self._state = start.state
         self._counters = counters
-        self._passes_at_reading = model.passes
+        self._passes_at_reading: int | None = model.passes
         if start.obstacle:
             self.give_up(start.obstacle)
 
@@ -42,7 +42,7 @@ class Watch:
     def give_up(self, reason: str) -> None:
         if self.reason is None:
             self.reason = reason
-            self._counters.add(f"uncached_requests_{reason}")
+            self._counters.add(f"bypassed_requests_{reason}")
             _say_once(reason)
 
     def holds(self) -> bool:
@@ -71,6 +71,11 @@ class Watch:
                 self.found_unseen_write = True
                 self.give_up("change")
         return self.reason is None
+
+    def confirm_now(self) -> bool:
+        """Before a pass of the caller's own, who may have done anything since the last reading."""
+        self._passes_at_reading = None
+        return self.confirm()
 
 
 @functools.cache

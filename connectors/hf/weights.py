@@ -110,11 +110,11 @@ def _own_source(model: Any) -> str | None:
     try:
         return inspect.getsource(sys.modules[home])
     except (KeyError, OSError, TypeError):  # typed in, as in a notebook
-        return _unrepeatable_name(type(model))
+        return _unrepeatable_name(type(model).forward)
 
 
 @functools.cache
-def _unrepeatable_name(kind: type) -> str:
+def _unrepeatable_name(forward: object) -> str:
     """Code that cannot be read shares its blocks with no other process."""
     return os.urandom(16).hex()
 
@@ -124,5 +124,5 @@ def _hash_tensor(tensor: torch.Tensor) -> str:
     for name, part in plain_parts("", tensor):
         hashed.update(f"{name} {part.dtype} {tuple(part.shape)}".encode())
         for piece in pieces(part):
-            hashed.update(piece.cpu().numpy())
+            hashed.update(piece.cpu().numpy().data)
     return hashed.hexdigest()

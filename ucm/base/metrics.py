@@ -10,7 +10,7 @@ COUNTERS = (
     "lookup_hit_blocks",
     *(f"loaded_{unit}_{tier}" for unit in ("blocks", "tokens", "bytes") for tier in ("gpu", "host", "disk", "remote")),
     "declined_blocks",
-    *(f"uncached_requests_{why}" for why in ("hook", "patch", "training", "change", "argument", "length")),
+    *(f"bypassed_requests_{why}" for why in ("hook", "patch", "training", "change", "argument", "length")),
     "skipped_blocks_unknown_weights",
     "skipped_blocks_old_kv",
     "promoted_blocks",

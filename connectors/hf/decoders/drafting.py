@@ -83,7 +83,8 @@ class DraftingDecoder(ExactDecoder):
 
     def _start_drafters(self, first_tokens: list[int]) -> None:
         vocabulary = self._context.model.module.get_input_embeddings().weight.shape[0]
-        model = f"{self._context.layout.spec.model} with {vocabulary} tokens"
+        config = self._context.model.module.config  # its path is all that stands for its tokenizer
+        model = f"{config.name_or_path or config.model_type} with {vocabulary} tokens"
         for prompt, first in zip(self._prompts, first_tokens, strict=True):
             self._drafters.append(self._tree.new_drafter(prompt, vocabulary, self._context.salt, model))
             self._drafters[-1].commit([first])

@@ -5,6 +5,7 @@ import torch
 
 import ucm
 from tests.support.models import plain_greedy, tiny_model, tokens
+from ucm.compression import Compress
 from ucm.connectors.hf import Runner
 from ucm.connectors.hf.model import cache_argument
 
@@ -51,6 +52,14 @@ def test_other_inputs_are_refused_and_never_stored(runner, model):
     ):
         generate(model, cache, torch.tensor([tokens(40, seed=1)]))
     assert runner.generate(tokens(40), 1).reused_tokens == 0
+
+
+@pytest.mark.parametrize("compress", [None, Compress("keydiff", 0.5)], ids=["exact", "compressed"])
+def test_other_inputs_are_refused_also_where_the_model_never_sees_them(open_store, compress):
+    runner = Runner(model := tiny_model(), open_store(host_size="32MiB"), compress=compress)
+    runner.generate(tokens(40), 1)
+    with runner.cache([tokens(40)]) as cache, pytest.raises(ucm.InvalidArgumentError, match="input_ids differ"):
+        generate(model, cache, torch.tensor([tokens(8, seed=1) + tokens(40)[8:]]))
 
 
 def test_beam_search_and_a_closed_cache_are_refused(runner, model):

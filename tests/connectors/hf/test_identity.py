@@ -45,9 +45,11 @@ def lora(**options):
     return peft.LoraConfig(task_type="CAUSAL_LM", r=4, init_lora_weights=False, **options)
 
 
-def uncached(store):
+def bypassed(store):
     counted = store.stats().counters.items()
-    return {name.rpartition("_")[2]: count for name, count in counted if name.startswith("uncached_") and count}
+    return {
+        name.rpartition("_")[2]: count for name, count in counted if name.startswith("bypassed_requests_") and count
+    }
 
 
 def reused_by(runner, model, prompt=PROMPT):
@@ -160,7 +162,7 @@ def test_foreign_code_neither_loads_nor_saves(store, model, reason, alter):
     reused_by(runner, model)
     with alter(model):
         assert reused_by(runner, model) == reused_by(Runner(model, store), model, other) == 0
-    assert uncached(store) == {reason: 2}
+    assert bypassed(store) == {reason: 2}
     assert [reused_by(runner, model, prompt) for prompt in (PROMPT, other)] == [32, 0]
 
 
@@ -172,7 +174,7 @@ def test_a_changed_model_has_keys_of_its_own(store, model, change):
     with change(model):
         assert list(stream) == plain_greedy(model, PROMPT, 4)
         assert store.stats().blocks == 4 and reused_by(runner, model) == 32
-    assert reused_by(runner, model) == 32 and not uncached(store)
+    assert reused_by(runner, model) == 32 and not bypassed(store)
 
 
 def test_what_leaves_the_kv_alone_still_hits(store, model):
@@ -197,7 +199,7 @@ def test_a_change_while_a_stream_is_open(store, model, change, is_undone, draft)
             stream.close()
     answer += stream
     assert_only_true_kv(store, model, PROMPT + answer)
-    assert is_undone or sum(uncached(store).values()) == 1
+    assert is_undone or sum(bypassed(store).values()) == 1
 
 
 def assert_only_true_kv(store, model, sequence):
@@ -219,7 +221,7 @@ def test_a_write_during_the_prompts_pass_takes_its_blocks_back(store, model, mon
             runner.wrapped, "forward", lambda *given: edits.enter_context(edited(model)) or forward(*given)
         )
         runner.generate(PROMPT, 1)
-    assert store.stats().blocks == 0 and uncached(store) == {"change": 1}
+    assert store.stats().blocks == 0 and bypassed(store) == {"change": 1}
 
 
 @pytest.mark.parametrize(
@@ -239,7 +241,7 @@ def test_nothing_else_is_stored_or_loaded_under_a_hook(store, model, options):
     assert [runner.generate(prompt, 3).reused_tokens for _ in range(2)] == [0, 128]
     with mlp(model).register_forward_hook(steer):
         result = runner.generate(prompt, 3)
-    assert (result.tokens, result.reused_tokens, uncached(store)) == (steered, 0, {"hook": 2})
+    assert (result.tokens, result.reused_tokens, bypassed(store)) == (steered, 0, {"hook": 2})
 
 
 def test_chunks_are_not_learned_from_a_model_that_changed(store, model):
@@ -280,7 +282,7 @@ def test_an_adapter_switched_for_part_of_a_stream(store, adapted):
     answer += [next(stream) for _ in range(10)]
     adapted.set_adapter("first")
     answer += stream
-    assert reused_by(runner, adapted, PROMPT + answer) == 32 and uncached(store) == {"change": 1}
+    assert reused_by(runner, adapted, PROMPT + answer) == 32 and bypassed(store) == {"change": 1}
 
 
 @pytest.mark.parametrize("is_warm", [False, True])
@@ -291,7 +293,7 @@ def test_adapters_chosen_for_one_call(store, adapted, is_warm):
     blocks, names = store.stats().blocks, {"adapter_names": ["second", "__base__"]}
     with runner.cache(rows, torch.tensor(rows) != 0) as cache:
         assert generate(adapted, rows, cache, **names) == generate(adapted, rows, **names)
-    assert (cache.reused_tokens, store.stats().blocks, uncached(store)) == (0, blocks, {"hook": 1})
+    assert (cache.reused_tokens, store.stats().blocks, bypassed(store)) == (0, blocks, {"hook": 1})
 
 
 def test_an_activated_lora_is_refused(store, adapted):
@@ -307,7 +309,7 @@ def test_a_cache_whose_model_changed_before_its_first_pass(store, model):
     reused_by(runner := Runner(model, store), model)
     with runner.cache([PROMPT]) as cache, edited(model):
         assert generate(model, [PROMPT], cache) == generate(model, [PROMPT])
-    assert (cache.reused_tokens, store.stats().blocks, uncached(store)) == (0, 2, {"change": 1})
+    assert (cache.reused_tokens, store.stats().blocks, bypassed(store)) == (0, 2, {"change": 1})
     compressed = runner.with_options(compress=Compress("keydiff", 0.5)).cache([PROMPT])
     with edited(model), pytest.raises(ucm.InvalidArgumentError, match="read by another model"):
         generate(model, [PROMPT], compressed)
@@ -316,7 +318,7 @@ def test_a_cache_whose_model_changed_before_its_first_pass(store, model):
 def test_an_argument_that_changes_attention(store, model):
     with Runner(model, store).cache([PROMPT]) as cache:
         model(input_ids=torch.tensor([PROMPT]), is_causal=False, **{cache_argument(model): cache})
-    assert (store.stats().blocks, uncached(store)) == (0, {"argument": 1})
+    assert (store.stats().blocks, bypassed(store)) == (0, {"argument": 1})
 
 
 def test_positions_that_an_image_left_behind(store):
@@ -354,7 +356,7 @@ def test_attention_that_depends_on_padding(store):
     store.clear()
     with runner.cache(rows := [PROMPT, [0] * 20 + short], torch.tensor(rows) != 0) as cache:
         generate(model, rows, cache, count=1)
-    assert (store.stats().blocks, uncached(store)) == (0, {"length": 1})
+    assert (store.stats().blocks, bypassed(store)) == (0, {"length": 1})
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
@@ -365,6 +367,14 @@ def test_the_same_weights_hit_under_any_path(store, tmp_path, architecture):
         reloaded = transformers.AutoModelForCausalLM.from_pretrained(path)
         assert reused_by(Runner(reloaded, store), reloaded) == 32
     assert store.clear(Runner(model, store).spec.model) == 2
+
+
+def test_an_adapter_hits_after_a_reload(store, tmp_path):
+    model = peft.get_peft_model(tiny_model(), lora()).eval()
+    reused_by(Runner(model, store), model)
+    model.save_pretrained(tmp_path)
+    reloaded = peft.PeftModel.from_pretrained(tiny_model(), tmp_path)
+    assert reused_by(Runner(reloaded, store), reloaded) == 32
 
 
 def test_a_release_may_add_a_field_with_a_default(store, model, monkeypatch):
