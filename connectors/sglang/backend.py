@@ -30,7 +30,7 @@ from ucm.connectors.options import Options
 from ucm.connectors.sglang import VERSIONS
 from ucm.connectors.sglang.coded import CodedPool, why_not_encodable
 from ucm.connectors.sglang.engine import Engine
-from ucm.connectors.sglang.identity import digest_of_settings
+from ucm.connectors.sglang.identity import digest_of_settings, has_hidden_weights
 from ucm.connectors.sglang.pools import Pool, holds_bytes
 from ucm.connectors.sglang.weights import NoWeights, Pause, follow
 from ucm.store.match import Match
@@ -57,6 +57,8 @@ class UCMStorage(HiCacheStorage):
         given = config.extra_config = config.extra_config or {}
         options = Options.read(given, [*_SGLANGS_OWN, "embedded"])
         given["interface_v1"] = 1  # SGLang reads this next, and then makes the zero-copy calls
+        if has_hidden_weights() and not options.weights:
+            raise UnsupportedModelError("UCM cannot read this model's experts. Name them with the option `weights`")
         self._engine = Engine.of_caller()
         self._weights = follow(self._engine) if self._engine else NoWeights(config.model_name)
         self._settings = digest_of_settings()

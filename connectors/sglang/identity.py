@@ -42,6 +42,14 @@ def digest_of_settings() -> bytes:
     return digest_of(_as_json(described), scales)
 
 
+def has_hidden_weights() -> bool:
+    """KTransformers and expert packs keep experts outside the model's tensors."""
+    published = context.get_context()
+    if not published.is_config_namespace_published("model"):
+        return False
+    return bool(published.config_leaf("kt_weight_path")) or published.config_leaf("load_format") == "expert_pack"
+
+
 def digest_of_config(runner: Any) -> bytes:
     return digest_of(_as_json([type(runner.model).__name__, _changed_fields(runner.model_config.hf_config)]))
 
@@ -74,10 +82,9 @@ def digest_of_sample(model: Any) -> bytes:
 
 def _changed_fields(config: Any) -> dict[str, Any]:
     """Without those at their defaults, so that a release of transformers may add some."""
-    try:
+    defaults = {}
+    with contextlib.suppress(Exception):  # a class with no defaults may raise anything
         defaults = vars(type(config)())
-    except (TypeError, ValueError, AttributeError):  # some have parts with no default
-        defaults = {}
     changed = {}
     for name, value in vars(config).items():
         if name in _PLACES_AND_RELEASES:

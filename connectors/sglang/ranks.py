@@ -1,6 +1,7 @@
 """A rank's KV depends on the weights of the others too, so all ranks post theirs on a common board."""
 
 import uuid
+from typing import Any
 
 import torch.distributed as dist
 
@@ -10,7 +11,7 @@ from ucm.base.keys import digest_of
 class Board:
     """No call waits for another rank: pipeline stages update one after another, and an update may fail on one alone."""
 
-    def __init__(self, store: dist.Store, rank: int, ranks: int) -> None:
+    def __init__(self, store: Any, rank: int, ranks: int) -> None:
         self._store = store
         self._keys = [f"ucm/weights/{number}" for number in range(ranks)]
         self._own_key = self._keys[rank]
@@ -19,7 +20,7 @@ class Board:
     @classmethod
     def of_world(cls) -> "Board":
         if dist.group.WORLD is None or dist.get_world_size() == 1:
-            return cls(dist.HashStore(), 0, 1)
+            return cls(dist.HashStore(), 0, 1)  # type: ignore[attr-defined]
         return cls(dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size())
 
     def post(self, generation: int, digest: bytes) -> None:

@@ -286,6 +286,14 @@ def test_the_weights_option_keeps_pages_apart_even_in_a_clear(attach, daemon):
     assert first.batch_exists(KEYS) == 4
 
 
+def test_experts_that_cannot_be_read_need_a_name(attach, daemon):
+    with runtime_context.get_model().override(load_format="expert_pack"):
+        with pytest.raises(ucm.UnsupportedModelError, match="option `weights`"):
+            attach(mha())
+        backend = attach(pool := mha(), options={"address": daemon.address, "weights": "v1"})
+    assert save(backend, pool) == load(backend, pool)
+
+
 def by_token(pool):
     """The keys, and any values, as views of [pages, ..., tokens, dim]."""
     buffer = pool.kv_buffer
