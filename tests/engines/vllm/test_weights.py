@@ -11,6 +11,7 @@ from tests.engines.vllm.engine import BLOCK, MODES
 from tests.support.faults import eventually
 from tests.support.models import plain_greedy, tokens
 from ucm.connectors.vllm import weights
+from ucm.connectors.vllm.messages import Plan, Question, Report
 
 PROMPT = tokens(3 * BLOCK + 5)
 HIT = 3 * BLOCK
@@ -117,3 +118,22 @@ def test_weights_that_a_kernel_hides_are_shared_only_under_the_users_name(start,
     assert hits(engine := start(options={"weights": "first"})) == [HIT, HIT]
     engine.reset()
     assert hits(engine) == [0, HIT]
+
+
+def test_an_engine_with_a_share_of_the_experts_has_a_common_name_only_until_a_reset(start, monkeypatch):
+    """vLLM's CPU backend needs a NUMA node for each data-parallel engine, so this one is alone in its group."""
+    engine = start()
+    config, worker = engine.core.vllm_config, engine.core.model_executor.driver_worker.worker
+
+    def names():
+        held, report = weights.Weights(config, worker, is_named_by_user=False), Report()
+        held.review(Plan(questions=[Question(0, None, False, rereads) for rereads in (False, True)]), report)
+        return [answer.base for answer in report.answers]
+
+    with monkeypatch.context() as patched:
+        patched.setattr(config.parallel_config, "data_parallel_size", 2)
+        patched.setattr(type(config.model_config), "is_moe", True)
+        (first, first_after_reset), (second, second_after_reset) = names(), names()
+        update(engine)
+        assert first == second != names()[0]
+        assert len({first, first_after_reset, second_after_reset}) == 3
