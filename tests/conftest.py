@@ -86,6 +86,21 @@ def connect(start_daemon):
         yield lambda daemon, **settings: stores.enter_context(ucm.connect(daemon.address, **settings))
 
 
+@pytest.fixture(
+    params=[0, 1, "portable", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("real", "real portable"))]
+)
+def gpu(request, monkeypatch):
+    from tests.support.gpu import RealGpu, SimulatedGpu  # Triton reads TRITON_INTERPRET when it is imported
+
+    has_cupy = "portable" not in str(request.param)
+    if "real" in str(request.param):
+        device = RealGpu(monkeypatch, has_cupy)
+    else:
+        device = SimulatedGpu(request.param, has_cupy).install(monkeypatch)
+    yield device
+    assert not device.faults
+
+
 @pytest.fixture
 def drive(monkeypatch, open_store):
     """It depends on `open_store` so that it heals before the stores close."""

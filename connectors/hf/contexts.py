@@ -35,7 +35,9 @@ class StoredContexts:
         key = digest_of(_FORMAT, json.dumps(described, sort_keys=True).encode(), label_bytes("salt", context.salt))
         self._records = context.store.records(context.layout.spec)
         runtime = context.store.runtime  # a record that cannot fit would only push everything else out
-        self._most_bytes = math.inf if runtime.lower else max(runtime.settings.host_size, runtime.settings.disk_size)
+        self._most_bytes = (
+            math.inf if runtime.has_other_tiers else max(runtime.settings.host_size, runtime.settings.disk_size)
+        )
         self._context, self._has_logits = context, has_logits
         self._keys: list[bytes] = []  # for each run of leading parts
         for part in parts:

@@ -86,7 +86,7 @@ class StoredSequence:
         if self._loading is None:
             return
         load, blocks, buffers = self._loading
-        if load.wait_layer(layer) < blocks:
+        if load.secure_layer(layer) < blocks:
             self._end_load(load, blocks)
             wanted, self.reused_tokens = self.reused_tokens, load.wait() * self._spec.block_tokens
             cache = BufferCache(self._context.layout, buffers, self.reused_tokens)

@@ -88,7 +88,7 @@ class Worker:
         if name in self._unawaited_layers:
             self._unawaited_layers.remove(name)
             for loading in self._layerwise:
-                loading.loads[0].wait_layer(self._layers[name])
+                loading.loads[0].order_after(self._layers[name])
 
     def start_saves(self, plan: Plan) -> None:
         self._end_layerwise_loads()

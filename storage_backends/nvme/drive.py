@@ -11,12 +11,11 @@ import numpy as np
 
 from ucm.base.arrays import round_up
 from ucm.base.family import Family
-from ucm.base.sizes import KIB, MIB
+from ucm.base.sizes import KIB, MIB, SECTOR_BYTES
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.folder import IDENTITY_NAME, INDEX_NAME, Folder, allows_direct_io, describe_io
 from ucm.storage_backends.nvme.format import (
     MAX_HEADER_BYTES,
-    SECTOR_BYTES,
     Header,
     Segment,
     blocks_within,
@@ -160,6 +159,7 @@ class Drive:
         self._header_bytes -= self.regions.pop(region)
         self._taken_bytes -= region.size_bytes + _FILE_BYTES
         self._unsynced.discard(region)
+        region.close()
         self.index.forget(region.index_prefix)
         if keep_file and self.free_bytes - self._spare_bytes() >= region.size_bytes:
             spare = self._next_region()
@@ -206,6 +206,8 @@ class Drive:
         self.delete_spares()
         self.commit_index()
         self.index.close()
+        for region in self.regions:
+            region.close()
         self.folder.release()
 
     def _forget_missing(self, regions: list[Region]) -> None:

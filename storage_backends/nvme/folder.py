@@ -12,8 +12,9 @@ from pathlib import Path
 from ucm import _native
 from ucm.base import forking
 from ucm.base.errors import FolderError
+from ucm.base.sizes import SECTOR_BYTES
 from ucm.storage_backends.memory import Mapping
-from ucm.storage_backends.nvme.format import FORMAT_VERSION, SECTOR_BYTES, Identity, decode_identity
+from ucm.storage_backends.nvme.format import FORMAT_VERSION, Identity, decode_identity
 from ucm.storage_backends.nvme.region import is_region_name, regions_in
 from ucm.storage_backends.nvme.scan import read_buffered
 

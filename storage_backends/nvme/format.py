@@ -9,9 +9,10 @@ import numpy as np
 from ucm import _native
 from ucm.base.arrays import Grid, Int64s, Keys, Mask, Tags, round_up
 from ucm.base.family import Family
+from ucm.base.sizes import SECTOR_BYTES
 
-FORMAT_VERSION = 1
-SECTOR_BYTES = 4096
+FORMAT_VERSION = 2
+TRAILER_BYTES = 16
 MAGIC = b"UCMSEG\r\n"
 MAX_SEGMENT_BLOCKS = 4096
 
@@ -26,7 +27,6 @@ CRC_BYTES = _CRC.size
 ENTRY_BYTES = _ENTRY.itemsize
 MAX_HEADER_BYTES = round_up(2 * SECTOR_BYTES + MAX_SEGMENT_BLOCKS * ENTRY_BYTES, SECTOR_BYTES)
 
-_TRAILER_BYTES = 16
 _KEY_MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)
 _LAYER_MULTIPLIER = np.uint64(0xA0761D6478BD642F)
 
@@ -46,6 +46,12 @@ class Segment:
     family: Family
     offset: int
     count: int
+    version: int = FORMAT_VERSION
+
+    @property
+    def has_trailers_apart(self) -> bool:
+        """Then a layer's trailers come first, and its pages lie on whole sectors."""
+        return self.version >= 2 and self.family.has_sector_pages
 
     @property
     def header_bytes(self) -> int:
@@ -58,11 +64,22 @@ class Segment:
 
     @property
     def layer_bytes(self) -> int:
+        if self.has_trailers_apart:
+            return round_up(self.count * TRAILER_BYTES, SECTOR_BYTES) + self.count * self.family.page_bytes
         return self.count * cell_bytes(self.family)
 
     @property
     def end(self) -> int:
         return self.cells_offset + round_up(self.family.layers * self.layer_bytes, SECTOR_BYTES)
+
+    def offsets_of(self, slots: Int64s) -> tuple[Grid, Grid]:
+        """Where these slots' pages lie in the file, and where their trailers do."""
+        layer_bytes, page_bytes, size = self.layer_bytes, self.family.page_bytes, cell_bytes(self.family)
+        layers = np.arange(self.family.layers) * layer_bytes + self.cells_offset
+        if self.has_trailers_apart:
+            table_bytes = layer_bytes - self.count * page_bytes
+            return Grid(layers, slots * page_bytes + table_bytes), Grid(layers, slots * TRAILER_BYTES)
+        return Grid(layers, slots * size), Grid(layers, slots * size + (size - TRAILER_BYTES))
 
 
 @dataclass(frozen=True)
@@ -75,7 +92,7 @@ class Header:
 
 
 def cell_bytes(family: Family) -> int:
-    return round_up(family.page_bytes, _TRAILER_BYTES) + _TRAILER_BYTES
+    return round_up(family.page_bytes, TRAILER_BYTES) + TRAILER_BYTES
 
 
 def stored_block_bytes(family: Family) -> int:
@@ -105,7 +122,7 @@ def encode_header(header: Header, store_id: bytes, generation: int) -> bytes:
     segment, family = header.segment, header.segment.family
     sizes = family.layers, family.page_bytes, segment.count, len(family.label)
     layout = _LAYOUT.pack(generation, segment.offset, family.namespace, *sizes)
-    fixed = with_crc(_STAMP.pack(MAGIC, FORMAT_VERSION, store_id)) + with_crc(layout + family.label)
+    fixed = with_crc(_STAMP.pack(MAGIC, segment.version, store_id)) + with_crc(layout + family.label)
     entries = np.zeros(segment.count, _ENTRY)
     entries["key"], entries["parent"] = header.keys, header.parents
     entries["crc"] = _entry_crcs(entries, fixed)
@@ -122,13 +139,15 @@ def decode_identity(data: bytes) -> Identity | None:
 
 def decode_header(data: bytes, store_id: bytes, generation: int, offset: int) -> Header | None:
     """The header that `data` starts with, or None unless it is one that belongs at this place."""
-    if decode_identity(data) != Identity(FORMAT_VERSION, store_id) or len(data) < _LABEL_AT:
+    stamp = decode_identity(data)
+    if not stamp or stamp.store_id != store_id or not 1 <= stamp.version <= FORMAT_VERSION or len(data) < _LABEL_AT:
         return None
     *place, namespace, layers, page_bytes, count, label_bytes = _LAYOUT.unpack_from(data, _LAYOUT_AT)
     label_end = _LABEL_AT + label_bytes
     if place != [generation, offset] or not is_sealed(data, _LAYOUT_AT, label_end):
         return None
-    segment = Segment(family := _family(namespace, layers, page_bytes, data[_LABEL_AT:label_end]), offset, count)
+    family = _family(namespace, layers, page_bytes, data[_LABEL_AT:label_end])
+    segment = Segment(family, offset, count, stamp.version)
     if not (family.is_sound and 0 < count <= MAX_SEGMENT_BLOCKS) or len(data) < segment.header_bytes:
         return None
     fixed = data[: label_end + _CRC.size]

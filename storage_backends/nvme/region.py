@@ -1,7 +1,6 @@
 """One region file: preallocated, appended to, and reclaimed whole."""
 
 import contextlib
-import errno
 import os
 import re
 import threading
@@ -20,15 +19,19 @@ class Region:
     A new `generation` voids the file's contents. A new `revision` voids only what the index says of them.
     """
 
-    def __init__(self, folder: Path, generation: int, revision: int = 0, direct: bool = False) -> None:
+    def __init__(
+        self, folder: Path, generation: int, revision: int = 0, direct: bool = False, mode: int = os.O_RDWR
+    ) -> None:
         self.generation = generation
         self.direct = direct
         self.size_bytes = 0
         self.used_bytes = 0
-        self._folder = folder
+        self.folder = folder
         self._revision = revision
         self._renaming = threading.Lock()
         self.path = self._path_at(revision)
+        # Opened by its first read or write, and then kept open, up to a quarter of the process's descriptors.
+        self.file = _native.new_file(bytes(self.path), mode | (os.O_DIRECT if direct else 0))
 
     @property
     def index_prefix(self) -> bytes:
@@ -37,13 +40,13 @@ class Region:
     def next_revision(self) -> None:
         path = self._path_at(self._revision + 1)
         with self._renaming:
-            os.rename(self.path, path)
+            _native.rename_file(self.file, bytes(path))
             self.path = path
             self._revision += 1
 
     @contextlib.contextmanager
     def opened(self, flags: int) -> Iterator[int]:
-        """Files are opened for each use: thousands of regions then need no descriptors, and a deletion shows."""
+        """A descriptor of the caller's own, for all but the cells and headers."""
         with self._renaming:
             descriptor = os.open(self.path, flags, 0o600)
         try:
@@ -53,7 +56,7 @@ class Region:
 
     def allocate(self, size_bytes: int) -> None:
         """Creates or resizes the file. GPUDirect Storage and appends both want their blocks allocated."""
-        with self.opened(os.O_WRONLY | os.O_CREAT) as descriptor:
+        with self.opened(os.O_RDWR | os.O_CREAT) as descriptor:  # glibc reads where it must imitate fallocate
             os.posix_fallocate(descriptor, 0, size_bytes)
             os.ftruncate(descriptor, size_bytes)
         self.size_bytes = size_bytes
@@ -65,30 +68,19 @@ class Region:
                 os.ftruncate(descriptor, min(self.used_bytes, os.fstat(descriptor).st_size))
             self.size_bytes = self.used_bytes
 
-    def read_into(self, buffer: Bytes, offset: int) -> int:
-        """Fills the sector-aligned buffer as far as the file goes, and returns how far that is."""
-        return self._transfer(os.O_RDONLY, buffer, offset)
-
-    def write(self, buffer: Bytes, offset: int) -> None:
-        if self._transfer(os.O_WRONLY, buffer, offset) < len(buffer):
-            raise OSError(errno.EIO, "the drive took only part of a write")
+    def write(self, sectors: Bytes, offset: int) -> None:
+        _native.write_file(self.file, sectors, offset)
 
     def sync(self) -> None:
         with self.opened(os.O_WRONLY) as descriptor:
             os.fdatasync(descriptor)
 
-    def _transfer(self, flags: int, buffer: Bytes, offset: int) -> int:
-        while True:
-            path = self.path
-            try:
-                return _native.transfer_file(bytes(path), flags | os.O_DIRECT * self.direct, buffer, offset)
-            except FileNotFoundError:
-                with self._renaming:
-                    if path == self.path:
-                        raise
+    def close(self) -> None:
+        """A deleted file's space is free only once its descriptor is closed."""
+        _native.close_file(self.file)
 
     def _path_at(self, revision: int) -> Path:
-        return self._folder / f"region-{self.generation:016x}-{revision:08x}.ucm"
+        return self.folder / f"region-{self.generation:016x}-{revision:08x}.ucm"
 
 
 def generation_of(index_prefix: bytes) -> int:
@@ -99,9 +91,9 @@ def is_region_name(name: str) -> bool:
     return _NAME.fullmatch(name) is not None
 
 
-def region_at(path: Path, direct: bool) -> Region | None:
+def region_at(path: Path, direct: bool, mode: int = os.O_RDWR) -> Region | None:
     match = _NAME.fullmatch(path.name)
-    return match and Region(path.parent, int(match[1], 16), int(match[2], 16), direct)
+    return match and Region(path.parent, int(match[1], 16), int(match[2], 16), direct, mode)
 
 
 def regions_in(folder: Path, direct: bool = False) -> list[Region]:

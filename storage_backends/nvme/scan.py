@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ucm.storage_backends.nvme.format import MAGIC, MAX_HEADER_BYTES, SECTOR_BYTES, Header, cell_bytes, decode_header
+from ucm.base.sizes import SECTOR_BYTES
+from ucm.storage_backends.nvme.format import MAGIC, MAX_HEADER_BYTES, Header, cell_bytes, decode_header
 from ucm.storage_backends.nvme.region import Region
 
 _USUAL_HEADER_BYTES = 5 * SECTOR_BYTES  # enough for 256 blocks
@@ -57,7 +58,9 @@ def _without_cut_blocks(header: Header, file_bytes: int) -> Header:
     segment = header.segment
     if segment.end <= file_bytes:
         return header
-    last_layer = segment.cells_offset + (segment.family.layers - 1) * segment.layer_bytes
-    ends = last_layer + (np.arange(segment.count) + 1) * cell_bytes(segment.family)
+    pages, _ = segment.offsets_of(np.arange(segment.count))
+    ends = pages.by_layer[-1] + pages.by_block + segment.family.page_bytes
+    if not segment.has_trailers_apart:
+        ends += cell_bytes(segment.family) - segment.family.page_bytes
     cut = header.live & (ends > file_bytes)
     return replace(header, live=header.live & ~cut, damaged_blocks=header.damaged_blocks + int(cut.sum()))

@@ -15,7 +15,7 @@ from ucm.base.keys import key_array
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.daemon.protocol.wire import Wire
-from ucm.transfer.device import CPU
+from ucm.store.source import Wanted
 
 TOKENS = {name: f"the-token-of-{name}-0123" for name in ("a", "b", "ops")}
 
@@ -172,7 +172,9 @@ def test_tiny_blocks_count_for_what_they_take(daemon):
 def test_deleted_blocks_count_while_they_are_read(daemon, connect):
     engine = Engine(store := connect(daemon, token=TOKENS["a"]))
     engine.save(keys := engine.keys(16))
-    lease = store.runtime.lower.lease(engine.kv._parts(key_array(keys), range(16), True)[0], 0, range(4), CPU)
+    lease = store.runtime.sources[-1].lease(
+        Wanted(engine.kv._parts(key_array(keys), range(16), True)[0], 0, range(4), 0, True, False)
+    )
     engine.kv.delete(keys)
     save = engine.kv.save(engine.keys(16, "new"), range(16))
     with pytest.raises(TimeoutError):

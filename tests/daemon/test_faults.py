@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import ucm
+from tests.support import seams
 from tests.support.cli import run_ucm
 from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import damage_page, disk_usage_bytes, eventually, python_command
@@ -22,7 +23,7 @@ both_paths = pytest.mark.parametrize("transport", ["auto", "stream"])
 
 
 def is_skipped(store):
-    return store.runtime.lower._link.contact is None
+    return store.runtime.sources[-1]._link.contact is None
 
 
 def test_the_fastest_path_is_chosen_and_named(start_daemon, connect):
@@ -52,11 +53,14 @@ def test_an_idle_client_finds_a_restarted_daemon_and_its_old_save_is_void(start_
     daemon = start_daemon(host_size="8MiB", disk_size="16MiB")
     engine = Engine(store := connect(daemon))
     engine.save(keys := engine.keys(20)), store.flush()
-    old_contact, old_save = store.runtime.lower._link.contact, engine.kv.begin_save(engine.keys(4, "old"), range(4))
+    old_contact, old_save = (
+        store.runtime.sources[-1]._link.contact,
+        engine.kv.begin_save(engine.keys(4, "old"), range(4)),
+    )
     for layer in range(SPEC.layers):
         old_save.save_layer(layer)
     daemon.kill(), daemon.start()
-    eventually(lambda: store.runtime.lower._link.contact not in (None, old_contact))
+    eventually(lambda: store.runtime.sources[-1]._link.contact not in (None, old_contact))
     assert engine.load(keys) == 20 and old_save.commit().wait() == 0
 
 
@@ -74,8 +78,7 @@ def test_a_daemon_that_dies_in_the_middle_of_a_stream(start_daemon, connect, mon
     daemon = start_daemon(host_size="64MiB")
     engine = Engine(connect(daemon, transport="stream"), spec_with(kv_heads=64))
     engine.save(keys := engine.keys(64))
-    accept = ucm.store.part_loader.PartLoader.accept
-    monkeypatch.setattr(ucm.store.part_loader.PartLoader, "accept", lambda *given: daemon.kill() or accept(*given))
+    seams.before_copies(monkeypatch, lambda _: daemon.kill())
     assert engine.load(keys) == 0
 
 
@@ -98,17 +101,15 @@ def test_a_disk_hit_is_promoted_in_the_daemon(start_daemon, connect, transport):
 
 
 CLIENT = """
-    import signal, ucm
-    from ucm import _native
+    import pytest, signal, ucm
+    from tests.support import seams
     from tests.support.engine import Engine
     engine = Engine(ucm.connect(sys.argv[1]))
     engine.save(keys := engine.keys(4, "theirs"))
-    copy = _native.copy
-    def frozen_copy(*given):
-        _native.copy = copy
+    def freeze_once(_):
+        patch.undo()
         signal.raise_signal(signal.SIGSTOP)
-        return copy(*given)
-    _native.copy = frozen_copy
+    seams.before_copies(patch := pytest.MonkeyPatch(), freeze_once)
     if sys.argv[2] == "load":
         print(engine.load(keys))
     else:

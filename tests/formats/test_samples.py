@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ucm
-from tests.formats import samples
+from tests.formats import large_pages, samples
 from tests.support.drafts import knows
 from ucm.speculation import PMRTree
 
@@ -56,6 +56,24 @@ def test_what_a_runner_stored_loads_by_its_keys(home, open_store, monkeypatch, n
 def test_a_runner_misses_what_was_stored_before_its_passes_were_checked(home):
     with ucm.open(disk_path=home / "store", disk_size=samples.DISK_SIZE) as store:
         assert [samples.ask(store, name).reused_tokens for name in ("exact", "evicted", "chunks")] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("sample", sorted(Path(__file__).parent.glob("large-pages-*.gz")), ids=lambda path: path.name)
+def test_large_pages_also_beside_new_ones_and_after_an_erasure(sample, tmp_path):
+    shutil.unpack_archive(sample, tmp_path)
+    spec, blocks, expected = large_pages.SPEC, large_pages.BLOCKS, large_pages.pages()
+    new_keys = spec.keys(range(blocks * spec.block_tokens), "new")
+    for kept in (blocks, blocks - 1):
+        with ucm.open(disk_path=tmp_path / "store", disk_size=large_pages.DISK_SIZE, host_size="1MiB") as store:
+            kv = store.attach(spec, list(pages := torch.zeros_like(expected)))
+            for _ in ("from disk", "from the host tier"):
+                pages.zero_()
+                assert kv.load(large_pages.KEYS, range(blocks)).wait() == kept
+                assert torch.equal(pages[:, :kept], expected[:, :kept])
+            assert kv.lookup(new_keys) == (blocks if kept < blocks else 0)
+            assert kv.save(new_keys, range(blocks)).wait() == blocks
+            kv.delete(large_pages.KEYS[-1:])
+            assert store.check() == store.stats().counters["damaged_blocks"] == 0
 
 
 def test_a_tenants_blocks(home):

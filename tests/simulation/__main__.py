@@ -10,6 +10,7 @@ from tests.simulation.kills import kill_and_check
 from tests.simulation.run import simulate
 
 _CALLS_PER_SEED = 4000
+_GPUS = {1: "cuda", 5: "portable", 7: "cuda"}  # by the seed's last digit
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--calls", type=int, default=1_000_000)
@@ -22,6 +23,6 @@ with tempfile.TemporaryDirectory(dir=".") as home:
     counts += kill_and_check(Path(home), options.kills, seed)
 while counts["calls"] < options.calls:
     print(f"seed {seed}, after {counts['calls']:,} calls", flush=True)
-    counts += simulate(seed, min(_CALLS_PER_SEED, options.calls - counts["calls"]))
+    counts += simulate(seed, min(_CALLS_PER_SEED, options.calls - counts["calls"]), gpu=_GPUS.get(seed % 10))
     seed += 1
 print("No promise was broken.", *(f"{count:>12,}  {name}" for name, count in counts.most_common()), sep="\n")

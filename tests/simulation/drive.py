@@ -5,12 +5,13 @@ import errno
 import os
 import random
 import threading
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ucm import _native
+from tests.support import seams
 from ucm.storage_backends.nvme.folder import IDENTITY_NAME, INDEX_NAME, Folder
 from ucm.storage_backends.nvme.region import Region, is_region_name
 
@@ -20,6 +21,7 @@ IO_FAULTS = (*WRITE_FAULTS, "read error", "sync error")
 
 _ATOM_BYTES = 512  # a write tears at these
 _SECTOR_BYTES = 4096
+_STALL_S = {"stalled reader": 0.03, "expired lease": 0.3}  # the daemon looks at its leases ten times a second
 
 
 @dataclass
@@ -51,7 +53,7 @@ class Drive:
         self._files = {}  # by inode
         self._listings = []  # each state of the directory since its last sync
         self._old_indexes = [b""]
-        self._transfer, allocate = _native.transfer_file, Region.allocate
+        allocate = Region.allocate
 
         def allocate_unless_full(region, size_bytes):
             if self.is_full:
@@ -59,7 +61,8 @@ class Drive:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             allocate(region, size_bytes)
 
-        patch.setattr(_native, "transfer_file", self._read_or_write)
+        seams.replace_io(patch, self._read_cells, self._write)
+        seams.before_copies(patch, lambda to_pages: to_pages and self._stall())
         patch.setattr(Region, "allocate", allocate_unless_full)
         patch.setattr(Region, "sync", lambda region: self._sync(region))
         patch.setattr(Folder, "sync", lambda _: self._sync_folder())
@@ -109,19 +112,25 @@ class Drive:
             file.unsynced.append((at, flipped))
             self.struck["flipped bit"] += 1
 
-    def _read_or_write(self, path, flags, buffer, offset):
-        flags &= ~os.O_DIRECT
-        if not flags & os.O_WRONLY:
-            if self._strikes("read error"):
-                self._model.damaged(_generation(os.fsdecode(path)))
-                raise OSError(errno.EIO, os.strerror(errno.EIO))
-            return self._transfer(path, flags, buffer, offset)
-        with self._lock, open(path, "r+b", buffering=0) as opened:
+    def _stall(self):
+        """While a stall is armed, the next read or copy of a load sleeps first."""
+        if fault := next(filter(self._strikes, _STALL_S), None):
+            time.sleep(_STALL_S[fault])
+
+    def _read_cells(self, descriptor, buffers, offset):
+        self._stall()
+        if self._strikes("read error"):
+            self._model.damaged(_generation(seams.path_of(descriptor)))
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return os.preadv(descriptor, buffers, offset)
+
+    def _write(self, descriptor, buffers, offset):
+        with self._lock, open(f"/proc/self/fd/{descriptor}", "r+b", buffering=0) as opened:
             self._tick()
-            status, data = os.fstat(opened.fileno()), buffer.tobytes()
+            status, data, path = os.fstat(opened.fileno()), b"".join(buffers), seams.path_of(descriptor)
             writes, fault = [(offset, data)], next(filter(self._strikes, WRITE_FAULTS), None)
             if fault in SILENT_FAULTS:
-                self._model.damaged(_generation(os.fsdecode(path)))
+                self._model.damaged(_generation(path))
             if fault == "misplaced write":
                 room_bytes = max(0, status.st_size - len(data))
                 writes = [(self._random.randrange(0, room_bytes + 1, _SECTOR_BYTES), data)]

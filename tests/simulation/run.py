@@ -18,12 +18,14 @@ from tests.simulation import watch
 from tests.simulation.caller import LONGEST_CHAIN, MAX_IN_FLIGHT, Caller
 from tests.simulation.drive import IO_FAULTS, SILENT_FAULTS, Drive
 from tests.simulation.model import BrokenPromiseError, Model
+from tests.support.gpu import SimulatedGpu
 
 FAULTS = (*IO_FAULTS, "flipped bit", "full disk", "stalled reader", "expired lease", "power loss", "kill", "restart")
 
 _SPECS = (
     ucm.KVSpec("small", layers=2, kv_heads=1, head_dim=256, dtype="uint8", block_tokens=4),  # 4 KiB a block
     ucm.KVSpec("odd", layers=3, kv_heads=1, head_dim=388, dtype="uint8", block_tokens=4),
+    ucm.KVSpec("sectors", layers=2, kv_heads=1, head_dim=4096, dtype="uint8", block_tokens=4),  # read in place
 )
 _CALL_WEIGHTS = {"save": 28, "load": 28, "lookup": 22, "finish": 6, "cancel": 2, "pin": 4, "flush": 3, "delete": 1}
 _FAULT_CHANCE, _RESTART_CHANCE = 0.01, 0.003  # for each call; the first is for each kind
@@ -34,11 +36,16 @@ _UNPIN_S = 10
 _MEMORY_FOLDER = Path("/dev/shm")
 
 
-def simulate(seed, calls, faults=None, hang_s=60, on_hang=faulthandler.dump_traceback):
-    """Returns counts of the calls and of the faults that struck, or raises BrokenPromiseError."""
+def simulate(seed, calls, faults=None, gpu=None, hang_s=60, on_hang=faulthandler.dump_traceback):
+    """Returns counts of the calls and of the faults that struck, or raises BrokenPromiseError.
+
+    `gpu` is "cuda" or "portable" for that executor, on the simulated runtime.
+    """
     outcome = Future()
     parent = _MEMORY_FOLDER if _MEMORY_FOLDER.is_dir() else None
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(dir=parent) as home:
+        if gpu:
+            SimulatedGpu(seed, has_cupy=gpu == "cuda").install(patch)
         run = _Run(seed, faults, Path(home), patch)
 
         def work():
@@ -68,11 +75,15 @@ class _Run:
         self._settings |= {"staging_size": "1MiB", "policy": rng.choice(["auto", "lru", "lfu", "s3fifo", "arc"])}
         if self._has_daemon:
             self._settings["host_size"] = "128KiB"
-        self._chains = [[_chain(spec, number) for number in range(_CHAINS)] for spec in _SPECS]
+        self._specs = _SPECS[:-1]
+        if seed % 4 == 3:  # the last spec's blocks are 16 times as large, and need larger tiers
+            self._specs = _SPECS
+            host_size = {0: 0, "128KiB": "768KiB", "512KiB": "2MiB"}[self._settings["host_size"]]
+            self._settings |= {"disk_size": "12MiB", "host_size": host_size, "staging_size": "4MiB"}
+        self._chains = [[_chain(spec, number) for number in range(_CHAINS)] for spec in self._specs]
         self._home, self._patch, self._model, self._counts = home, patch, Model(), Counter()
         self._drive = Drive(patch, seed, self._model)
         watch.report_to(self._model, patch)
-        watch.stall_loads(self._drive, patch)
 
     def make(self, calls):
         while True:
@@ -96,7 +107,7 @@ class _Run:
     @contextlib.contextmanager
     def _opened(self, opening):
         with opening as self._store:
-            self._callers = [Caller(self._store, spec, self._model) for spec in _SPECS]
+            self._callers = [Caller(self._store, spec, self._model) for spec in self._specs]
             self._in_flight, self._pins = [], []
             try:
                 yield

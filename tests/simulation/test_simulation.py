@@ -6,13 +6,13 @@ from tests.simulation import run
 from tests.simulation.kills import kill_and_check
 from tests.simulation.model import BrokenPromiseError
 from tests.simulation.run import FAULTS, simulate
-from ucm import _native
+from tests.support import seams
 from ucm.daemon.client.leases import SharedLease
-from ucm.storage_backends.nvme import read, write
+from ucm.storage_backends.nvme import read
 from ucm.storage_backends.nvme.drive import Drive
 from ucm.store.local.tiers import Tiers
 from ucm.store.save import Save
-from ucm.transfer.gate import Gate
+from ucm.transfer.executors.native import NativeJob
 
 CRASHES = ["power loss", "kill", "restart"]
 
@@ -33,19 +33,27 @@ def test_no_promise_is_broken(faults):
     assert all(counts[fault] for fault in faults if fault not in CRASHES)
 
 
+@pytest.mark.parametrize(
+    ("seed", "gpu", "through_daemon"), [(3, None, False), (3, None, True), (3, "cuda", False), (2, "portable", False)]
+)
+def test_no_executor_breaks_a_promise(seed, gpu, through_daemon):
+    """Seed 3 has pages that are read and written in place."""
+    faults = ["restart", "torn write", "read error", "expired lease" if through_daemon else "stalled reader"]
+    counts = simulate(seed, 600, faults, gpu)
+    assert counts["loaded blocks"] > 50 and counts[faults[-1]]
+
+
 def test_real_kills_lose_no_flushed_block(tmp_path):
     assert kill_and_check(tmp_path, 3, seed=0)["flushed blocks found after a real kill"] >= 6
 
 
 def skip_checksums(patch):
-    real = _native.copy
-    patch.setattr(_native, "copy", lambda table, check=None: real(table))
+    seams.pass_all_cells(patch)
 
 
 def leave_cells_untagged(patch):
     real = read.cell_tags
-    for module in (read, write):
-        patch.setattr(module, "cell_tags", lambda tags, layers: real(tags * 0, layers * 0))
+    patch.setattr(read, "cell_tags", lambda tags, layers: real(tags * 0, layers * 0))
 
 
 def never_sync(patch):
@@ -69,7 +77,7 @@ def ignore_the_end_of_a_lease(patch):
 
 
 def leave_the_gate_open(patch):
-    patch.setattr(Gate, "close", lambda _: None)
+    patch.setattr(NativeJob, "_close_gate", lambda _: None)
 
 
 @pytest.mark.parametrize(

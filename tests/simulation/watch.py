@@ -1,22 +1,19 @@
-"""Hooks in the real store: they tell the model what the disk tier does, and stall readers."""
+"""Hooks in the real store: they tell the model what the disk tier does."""
 
 import contextlib
 import os
 import threading
-import time
 
 import ucm
 from tests.simulation.model import names_of
-from ucm import _native
 from ucm.base.settings import read_settings
 from ucm.daemon.server import daemon as server
-from ucm.daemon.server import session
+from ucm.daemon.server import loan
 from ucm.store.books.evictor import Evictor
 from ucm.store.books.index import DISK
 from ucm.store.disk.tier import DiskTier
 
 _LEASE_S = 0.05
-_STALL_S = {"stalled reader": 0.03, "expired lease": 0.3}  # the daemon looks at its leases ten times a second
 
 
 def report_to(model, patch):
@@ -42,26 +39,11 @@ def report_to(model, patch):
     patch.setattr(Evictor, "evict", reporting_evict)
 
 
-def stall_loads(drive, patch):
-    """While the drive has a stall armed, the next read or copy of a load sleeps first."""
-
-    def stalling(real, is_of_a_load):
-        def call(*arguments):
-            if is_of_a_load(threading.current_thread().name, arguments[0]):
-                time.sleep(_STALL_S.get(next(filter(drive._strikes, _STALL_S), None), 0))
-            return real(*arguments)
-
-        return call
-
-    patch.setattr(_native, "transfer_file", stalling(_native.transfer_file, lambda thread, _: "ucm-read" in thread))
-    patch.setattr(_native, "copy", stalling(_native.copy, lambda thread, table: "copy" in thread and table.to_pages))
-
-
 @contextlib.contextmanager
 def through_a_daemon(socket_path, settings, patch):
     """The daemon runs in this process, so that it has the same drive."""
     settings = read_settings(settings | {"listen": f"unix://{socket_path}"}, None)
-    patch.setattr(session, "_LEASE_PER_LOAD_TIMEOUT", _LEASE_S / settings.load_timeout_s)
+    patch.setattr(loan, "_LEASE_PER_LOAD_TIMEOUT", _LEASE_S / settings.load_timeout_s)
     patch.setattr(os, "umask", lambda _: 0)
     stop, listening = threading.Event(), threading.Event()
 

@@ -29,13 +29,13 @@ def test_a_foreign_folder_is_refused_and_left_untouched(open_store, tmp_path):
 def test_a_newer_format_is_refused_and_left_untouched(open_store, folder, told_by):
     folder.mkdir()
     if told_by == "identity":
-        text = b"ucm-store 2 " + b"ab" * 16
+        text = b"ucm-store 3 " + b"ab" * 16
         (folder / "ucm-store.id").write_bytes(b"%s %08x\n" % (text, _native.crc32c(text)))
     else:
-        stamp = b"UCMSEG\r\n" + struct.pack("<I", 2) + bytes(16)
+        stamp = b"UCMSEG\r\n" + struct.pack("<I", 3) + bytes(16)
         (folder / f"region-{1:016x}-{0:08x}.ucm").write_bytes(stamp + struct.pack("<I", _native.crc32c(stamp)))
     before = snapshot(folder)
-    with pytest.raises(ucm.FolderError, match="format version 2, newer"):
+    with pytest.raises(ucm.FolderError, match="format version 3, newer"):
         open_store(disk_size="8MiB")
     assert snapshot(folder) == before
 
@@ -88,7 +88,7 @@ def test_a_filesystem_that_refuses_direct_io_is_used_and_named(open_store, folde
         return call
 
     monkeypatch.setattr(os, "open", refusing(os.open))
-    monkeypatch.setattr(_native, "transfer_file", refusing(_native.transfer_file))
+    monkeypatch.setattr(_native, "new_file", refusing(_native.new_file))
     engine = Engine(store := open_store(disk_size="8MiB"))
     assert engine.save(engine.keys(9)) == engine.load(engine.keys(9)) == 9
     assert "refuses direct I/O" in store.stats().io_paths[str(folder)] and "refuses direct I/O" in caplog.text

@@ -11,7 +11,6 @@ import ucm
 from tests.support.bounds import CODECS, holds_within_bounds, like_kv
 from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import flip_bit, regions
-from tests.support.gpu import RealGpu, SimulatedGpu
 from ucm.base.spec import LAYOUTS
 from ucm.transfer import coded_pages
 
@@ -43,11 +42,6 @@ class LossyEngine(Engine):
     def _packed(self, page):
         page = page.transpose(-3, -2) if self.spec.layout.endswith("nhd") else page
         return torch.cat(list(page), -1) if self.spec.layout.startswith("split") else page
-
-
-@pytest.fixture(params=[0, 1, pytest.param("real", marks=pytest.mark.gpu)])
-def gpu(request, monkeypatch):
-    return RealGpu() if request.param == "real" else SimulatedGpu(request.param).install(monkeypatch)
 
 
 def test_every_store_keeps_the_contract(store):
@@ -96,7 +90,7 @@ def test_a_transfer_is_cut_into_batches_off_the_callers_thread(open_store, monke
 
     seen, quantize = [], coded_pages.quantize
     monkeypatch.setattr(coded_pages, "quantize", watched)
-    monkeypatch.setitem(coded_pages._BATCH_NUMBERS, "cpu", batch_pages * 2048)
+    monkeypatch.setattr(coded_pages, "_CPU_BATCH_NUMBERS", batch_pages * 2048)
     engine = LossyEngine(open_store(host_size="8MiB"), spec_with(codec="kivi4"))
     assert engine.save(keys := engine.keys(blocks)) == engine.load(keys) == blocks
     assert sum(pages for pages, _ in seen) == 2 * SPEC.layers * blocks

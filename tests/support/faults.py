@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from ucm import _native
+from tests.support import seams
 
 ROOT = Path(__file__).parents[2]
 
@@ -19,14 +19,18 @@ class FaultyDrive:
     def __init__(self, monkeypatch):
         self.before_read = self.before_write = None
         self.stalled, self._resumed = threading.Event(), threading.Event()
-        real = _native.transfer_file
 
-        def transfer_file(path, flags, buffer, offset):
-            if hook := self.before_write if flags & os.O_WRONLY else self.before_read:
+        def read(*arguments):
+            if hook := self.before_read:
                 hook()
-            return real(path, flags, buffer, offset)
+            return os.preadv(*arguments)
 
-        monkeypatch.setattr(_native, "transfer_file", transfer_file)
+        def write(*arguments):
+            if hook := self.before_write:
+                hook()
+            return os.pwritev(*arguments)
+
+        seams.replace_io(monkeypatch, read, write)
 
     def stall(self):
         self.stalled.set()

@@ -7,9 +7,10 @@ import subprocess
 import pytest
 
 import ucm
-from tests.support.engine import SPEC, Engine
+from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import ROOT, damage_page, regions, run_python
 from tests.support.gpu import SimulatedGpu
+from ucm.transfer.executors.portable import DeviceMemory
 
 
 def test_loads_through_kvikio(tmp_path):
@@ -25,18 +26,25 @@ def scenario(scratch):
     driver = ctypes.CDLL(scratch / "libcuda.so.1")
     bytes_to_device = ctypes.c_long.in_dll(driver, "test_bytes_to_device")
 
-    class KnownToTheDriver(SimulatedGpu):
-        def allocate(self, size_bytes):
-            memory = super().allocate(size_bytes)
-            driver.test_add_device_range(ctypes.c_size_t(memory.address), ctypes.c_size_t(size_bytes))
-            return memory
+    SimulatedGpu(0).install(patch := pytest.MonkeyPatch())
+    make_memory = DeviceMemory.__init__
 
-    KnownToTheDriver(0).install(pytest.MonkeyPatch())
+    def make_known_to_the_driver(memory, size_bytes, device):
+        make_memory(memory, size_bytes, device)
+        driver.test_add_device_range(ctypes.c_size_t(memory.address), ctypes.c_size_t(size_bytes))
+
+    patch.setattr(DeviceMemory, "__init__", make_known_to_the_driver)
+    with ucm.open(disk_path=scratch / "large", disk_size="512MiB", gds="on") as store:
+        engine = Engine(store, spec_with(kv_heads=16))
+        assert engine.save(keys := engine.keys(20)) == engine.load(keys) == 20
+        assert engine.load(keys[15:]) == 5  # their trailers lie far before them
+        assert bytes_to_device.value >= 25 * engine.spec.block_bytes
+    bytes_to_device.value = 0
     with ucm.open(disk_path=(folder := scratch / "store"), disk_size="64MiB", gds="on") as store:
         engine = Engine(store)
         assert engine.save(keys := engine.keys(60)) == engine.load(keys) == 60
         assert bytes_to_device.value >= 60 * SPEC.block_bytes
-        assert "through kvikio" in store.stats().io_paths["simulated"]
+        assert "through kvikio" in store.stats().io_paths["cuda:0"]
 
         os.truncate(regions(folder)[0], 8192 + 4 * 60 * 4112 - 100)  # into the last of all cells
         assert engine.load(keys) == 59
@@ -45,5 +53,5 @@ def scenario(scratch):
 
         ctypes.c_int.in_dll(driver, "test_copies_fail").value = 1
         assert engine.load(keys) == 40
-        assert "pinned host memory, because kvikio failed" in store.stats().io_paths["simulated"]
+        assert "pinned host memory, because kvikio failed" in store.stats().io_paths["cuda:0"]
     print("finished")

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from ucm import _native
+
 Bytes: TypeAlias = NDArray[np.uint8]
 Int64s: TypeAlias = NDArray[np.int64]  # addresses, offsets, page ids and positions in a call
 Keys: TypeAlias = NDArray[np.uint64]  # [blocks, 4]: 32 bytes each
@@ -62,12 +64,13 @@ def grown(column: _Column, length: int) -> _Column:
 
 def add_at(counts: NDArray[np.int32], rows: Rows, amount: int) -> None:
     """`counts[rows] += amount`, where a repeated row counts each time."""
-    np.add.at(counts, rows, np.int32(amount))  # a plain int takes a path that is 20 times slower
+    _native.add_at(counts, np.ascontiguousarray(rows, np.int32), amount)
 
 
 def leading(mask: Mask) -> int:
     """How many entries are true before the first false one."""
-    return len(mask) if mask.all() else int(mask.argmin())
+    first_false = mask.tobytes().find(0)
+    return len(mask) if first_false < 0 else first_false
 
 
 def spans(layers: range, first: int, longest: int) -> Iterator[range]:

@@ -47,8 +47,9 @@ class Counters:
 
     def count_load(self, tier: str, family: Family, blocks: int) -> None:
         with self._lock:
-            for unit, each in (("blocks", 1), ("tokens", family.block_tokens), ("bytes", family.block_bytes)):
-                self._values[f"loaded_{unit}_{tier}"] += blocks * each
+            self._values["loaded_blocks_" + tier] += blocks
+            self._values["loaded_tokens_" + tier] += blocks * family.block_tokens
+            self._values["loaded_bytes_" + tier] += blocks * family.block_bytes
 
     def snapshot(self) -> dict[str, int]:
         with self._lock:

@@ -9,6 +9,7 @@ from typing import Any
 from ucm.base.errors import InvalidArgumentError
 
 KIB = 1 << 10
+SECTOR_BYTES = 4096  # direct I/O moves whole ones, at aligned addresses
 MIB = 1 << 20
 GIB = 1 << 30
 MAX_SIZE_BYTES = 1 << 60

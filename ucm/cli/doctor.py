@@ -26,7 +26,6 @@ from ucm.storage_backends.nvme.survey import region_bytes
 from ucm.storage_backends.remote import open_remote, reason_of, without_secrets
 from ucm.storage_backends.remote.shared_folder import SharedFolder
 from ucm.store.local.budgets import check_budgets
-from ucm.transfer import routes
 
 _PACKAGES = ("ucm-kv", "torch", "numpy", "lmdb", "transformers", "triton")
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -121,17 +120,21 @@ def _remote(url: str, settings: Settings) -> Finding:
 
 
 def _gpu(settings: Settings) -> Iterator[Finding]:
-    from ucm.transfer import cuda
+    from ucm.transfer.executors import choice
+    from ucm.transfer.executors.gds import Gds
 
-    if reason := cuda.why_no_cuda():
+    if reason := choice.why_no_accelerator():
         yield Finding("GPU", "error" if settings.gpu_size else "off", f"CPU threads copy, because {reason}")
         yield Finding("GPUDirect Storage", "off", "it needs a GPU")
         return
     try:
-        route = routes.GpuRoute(routes.open_gpu(None), settings.gds)
+        device = choice.open_device(choice.current_accelerator())
+        gds = Gds(device, settings.gds)
     except UCMError as error:
         yield Finding("GPU", "error", str(error))
         return
-    yield Finding("GPU", "ok", f"{route.gpu.name}: a gather/scatter kernel on its own streams")
-    yield Finding("GPUDirect Storage", "ok" if route.is_direct() else "slow", f"disk loads go {route.describe()}")
-    route.close()
+    yield Finding("GPU", "slow" if device.why_portable else "ok", f"{device.name} {device.describe()}")
+    gds.add_folders(store_folders(settings))
+    yield Finding("GPUDirect Storage", "ok" if gds.is_all_dma else "slow", f"disk loads go {gds.describe()}")
+    gds.close(settings.load_timeout_s)
+    device.close(settings.load_timeout_s)

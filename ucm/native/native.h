@@ -1,4 +1,4 @@
-/* The loops that would be too slow in Python. Only module.c knows the interpreter. */
+/* The loops that would be too slow in Python. Only the files named bind_*.c know the interpreter. */
 #pragma once
 
 #include <stdbool.h>
@@ -28,28 +28,41 @@ static inline uint32_t crc32c_times_x(uint32_t state) { return (state >> 1) ^ (s
 void crc32c_fold_init(void);
 size_t crc32c_fold(uint32_t *state, const uint8_t *data, size_t bytes);
 
-/* One number for each layer and block, as the sum of two parts. */
+/* One number for each layer and block, as the sum of three parts. */
 typedef struct {
     const uint64_t *by_layer, *by_block;
     size_t layers, blocks;
+    uint64_t base;
 } Grid;
 
 static inline uint64_t grid_at(const Grid *grid, size_t layer, size_t block) {
-    return grid->by_layer[layer] + grid->by_block[block];
+    return grid->base + grid->by_layer[layer] + grid->by_block[block];
 }
 
-/* cells.c: a cell that fails clears its block's `intact`, and such a block's cells are not read again. */
+/* A rectangle of a grid: what one thread does at a time. */
 typedef struct {
-    Grid tags;
-    size_t cell_bytes;
+    size_t layer, layers, block, blocks;
+} Tile;
+
+static inline Tile whole(const Grid *grid) { return (Tile){0, grid->layers, 0, grid->blocks}; }
+
+/* cells.c: a cell is a page, padded to a whole number of trailers, and its trailer. The two may lie apart. */
+#define TRAILER_BYTES 16
+
+static inline size_t padded_bytes(size_t page_bytes) { return (page_bytes + TRAILER_BYTES - 1) & -TRAILER_BYTES; }
+
+/* A cell that fails clears its block's `intact`, and such a block's cells are not looked at again. */
+typedef struct {
+    Grid pages, trailers, tags;
+    size_t page_bytes;
     bool *intact;
-} Check;
+} Cells;
 
 void seal_trailer(uint8_t *trailer, size_t trailer_bytes, const uint8_t *page, size_t page_bytes, uint64_t tag);
-void seal_cells(uint8_t *cells, const int64_t *sources, const uint64_t *tags, size_t count, size_t page_bytes,
-                size_t cell_bytes);
-bool check_cell(const Grid *cells, const Check *check, size_t layer, size_t block);
-void check_cells(const Grid *cells, const Check *check);
+void seal_cell(uint8_t *cell, const uint8_t *page, size_t page_bytes, uint64_t tag);
+void seal_cells(uint8_t *cells, const Grid *pages, const Grid *tags, size_t page_bytes);
+bool check_cell(const Cells *cells, size_t layer, size_t block);
+void check_cells(const Cells *cells, Tile tile);
 
 /* copy.c: one side of a copy is packed, the other is runs at the same offsets in every page. */
 typedef struct {
@@ -59,15 +72,30 @@ typedef struct {
     bool to_pages;
 } CopyTable;
 
-/* With a check, the packed pages are cells, and each is copied only after it has passed. */
-void copy_table(const CopyTable *table, const Check *check);
+typedef struct {
+    uint64_t to, from, bytes;
+} Piece;
 
-/* files.c: writes if `flags` has O_WRONLY. Returns the bytes moved, or minus the error's number. */
-int64_t transfer_file(const char *path, int flags, uint8_t *buffer, size_t bytes, int64_t offset);
+void copy_init(void);
+void finish_stores(void);
+/* With cells, those are the packed side, and each is copied only after it has passed. */
+void copy_tile(const CopyTable *table, Tile tile, const Cells *cells);
+/* Fills three columns of `capacity` numbers. No piece crosses a multiple of `seam_bytes` on the packed side. */
+size_t list_pieces(const CopyTable *table, uint64_t seam_bytes, uint64_t *columns, size_t capacity);
+
+/* rows.c: loops over the index's columns. */
+typedef struct {
+    const uint8_t *tiers;
+    const int32_t *family_ids;
+    size_t rows;
+} Holdings;
+
+size_t stored_prefix(const Holdings *all, const int32_t *rows, size_t count, int32_t family_id, uint8_t reachable,
+                     uint8_t *fastest);
+bool are_page_ids(const int64_t *ids, size_t count, int64_t page_count, bool distinct);
 
 /* sockets.c: goes on after the first `sent` bytes. Returns how many more were sent, or minus the error's number. */
-int64_t send_cells(int descriptor, const Grid *pages, const Grid *tags, size_t page_bytes, size_t cell_bytes,
-                   size_t sent);
+int64_t send_cells(int descriptor, const Grid *pages, const Grid *tags, size_t page_bytes, size_t sent);
 
 /* key_table.c: `slots` holds row numbers, 0 for none; `keys[row]` is that row's key. */
 typedef struct {

@@ -10,8 +10,8 @@
 #define GROUP_CELLS 128
 #define GROUP_BYTES (512 * 1024)
 
-int64_t send_cells(int descriptor, const Grid *pages, const Grid *tags, size_t page_bytes, size_t cell_bytes,
-                   size_t sent) {
+int64_t send_cells(int descriptor, const Grid *pages, const Grid *tags, size_t page_bytes, size_t sent) {
+    size_t cell_bytes = padded_bytes(page_bytes) + TRAILER_BYTES;
     size_t count = pages->layers * pages->blocks, trailer_bytes = cell_bytes - page_bytes, before = sent;
     while (sent < count * cell_bytes) {
         uint8_t trailers[GROUP_CELLS][MAX_TRAILER_BYTES];

@@ -39,7 +39,7 @@ class Stitch:
             assert traits.rope is not None
             self._await_prefix(number)
             for found, load in self._loads:
-                if (load.wait_layer(number) if number < len(self.rows) - 1 else load.wait()) < len(found.keys):
+                if (load.secure_layer(number) if number < len(self.rows) - 1 else load.wait()) < len(found.keys):
                     raise ChunkLostError(found)
                 if found.origin:
                     keys = rows[:, found.start : found.stop, : traits.key_dim]

@@ -1,17 +1,16 @@
-"""A load: lease the blocks, copy them layer by layer, release them."""
+"""A load: lease the blocks, plan their way to the pages, and release them when its job ends."""
 
-from collections.abc import Callable
+import math
+from typing import Any
 
 from ucm.base import checks
+from ucm.base.arrays import Int64s
 from ucm.store.books.index import GPU, HOST
-from ucm.store.coded_loader import CodedLoader
-from ucm.store.lease import Lease
-from ucm.store.local.lease import Promotion, TierLease
-from ucm.store.part_loader import Outlet, PartLoader
-from ucm.store.request import Part
+from ucm.store.local.lease import Promotion
 from ucm.store.runtime import Runtime
-from ucm.transfer.pipeline import Pipeline
-from ucm.transfer.routes import Route
+from ucm.store.source import Lease, Wanted
+from ucm.transfer.job import Executor, Job
+from ucm.transfer.plan import Copy, Part, Read, TransferPlan
 
 
 class Load:
@@ -21,62 +20,49 @@ class Load:
     """
 
     def __init__(
-        self,
-        runtime: Runtime,
-        route: Route,
-        reachable: int,
-        parts: list[Part],
-        layers: range,
-        *,
-        promote: bool,
-        outlet: Outlet | None = None,
+        self, runtime: Runtime, executor: Executor, reachable: int, parts: list[Part], layers: range, *, promote: bool
     ) -> None:
         self.family = parts[0].family
         self._runtime = runtime
         self._layers = layers
-        # A prefetch serves nobody yet, and blocks that come a layer at a time count with their first.
-        self._is_counted = bool(parts[0].pages or outlet) and parts[0].layers[0] in layers
         self._wanted = parts[0].first + len(parts[0].keys)
         self._windows = [(part.first, part.window_blocks) for part in parts if part.first]
-        self._deletions = runtime.tiers.deletions  # from before any lease
-        self._ends: list[Callable[[int], None]] = []
-        self._loaders: list[PartLoader] = []
-        settings = runtime.settings
-        self.pipeline = Pipeline(self._wanted, 0 if outlet else settings.lookahead_layers, settings.load_timeout_s)
-        fence, steps = route.device.fence(), []
-        if not runtime.admit(self):
-            self.pipeline.cut(0)
+        self._holds: list[tuple[Lease | Promotion, int]] = []  # each with its part's first block
+        self._job: Job | None = None
+        self._is_cancelled = False
+        is_admitted = runtime.admit(self)
         self._started_s, self._took_s = runtime.load_clock.join(), 0.0
-        for part in parts if self.pipeline.intact else []:
-            leases = self._lease(part, reachable, route)
-            starts, kind = (0, leases[0].count), CodedLoader if part.is_encoded else PartLoader
-            loaders = [
-                kind(route, fence, self.pipeline, part, *pair, outlet) for pair in zip(leases, starts, strict=False)
-            ]
-            self.pipeline.cut(part.first + sum(lease.count for lease in leases))
-            if promote:
-                self._promote(part, loaders, reachable)
-            self._loaders += loaders
-            self._ends += [loader.end for loader in loaders]
-            steps += [step for loader in loaders for step in loader.steps(layers, runtime)]
-        self.pipeline.start(steps, self._end)
+        plan = self._plan(parts, reachable, promote, executor.skips_host) if is_admitted else TransferPlan(0, ())
+        self._may_expire = plan.expires_at < math.inf
+        self._job = self.job = executor.submit(plan, [executor.fence()], self._end)
+        if self._is_cancelled:
+            self.job.cancel()
 
     def wait_layer(self, layer: int) -> int:
         """Waits until this layer and those before it are in their pages, and verified."""
-        layer = checks.whole_number("layer", layer, self._layers.start, self._layers.stop - 1)
-        return self._usable(self.pipeline.wait(layer))
+        return self._usable(self.job.wait_layer(self._checked(layer)))
+
+    def order_after(self, layer: int, stream: Any = None) -> int:
+        """As `wait_layer`, for later work on the current stream or this one. The calling thread runs on."""
+        return self._usable(self.job.order_after(self._checked(layer), stream))
 
     def wait(self) -> int:
         """The final count. If it is short, whatever was computed from the blocks beyond it is void."""
-        return self._usable(self.pipeline.wait(None))
+        return self._usable(self.job.wait())
 
     def done(self) -> bool:
         """Whether `wait` would return at once."""
-        return self.pipeline.done()
+        return self.job.done()
 
     def cancel(self) -> None:
         """Stops the load. Unless it had ended already, its count is 0."""
-        self.pipeline.cancel()
+        self._is_cancelled = True  # a clear or a close may get here before the job exists
+        if self._job:
+            self._job.cancel()
+
+    def secure_layer(self, layer: int) -> int:
+        """For a pass that cannot be voided. A daemon's lease may run out under a queued copy, so then it waits."""
+        return self.wait_layer(layer) if self._may_expire else self.order_after(layer)
 
     def settle(self) -> None:
         """A flush does not wait for loads."""
@@ -86,38 +72,90 @@ class Load:
 
     def speed_sample_s(self) -> float | None:
         """How long an ended load would have taken alone, unless a miss cut it short."""
-        if self.pipeline.timed_out:
+        if self.job.timed_out:
             return self._runtime.settings.load_timeout_s
         return self._took_s if self.succeeded() else None
 
+    def _checked(self, layer: int) -> int:
+        if type(layer) is int and layer in self._layers:
+            return layer
+        return checks.whole_number("layer", layer, self._layers.start, self._layers.stop - 1)
+
     def _usable(self, count: int) -> int:
         # A shorter prefix needs an earlier window than the one that was asked for.
-        return count if count == self._wanted or all(first <= count - window for first, window in self._windows) else 0
+        if count == self._wanted or all(first <= count - window for first, window in self._windows):
+            return count
+        return 0
 
-    def _lease(self, part: Part, reachable: int, route: Route) -> list[Lease]:
-        """The leading blocks from this process's own tiers, and the rest from below."""
-        tiers, lower = self._runtime.tiers, self._runtime.lower
-        own = TierLease(tiers, part.family, part.keys, reachable, self._is_counted) if tiers.memory else Lease()
-        if not lower or own.count == len(part.keys) or not part.own_layers(self._layers):
-            return [own]
-        return [own, lower.lease(part, own.count, part.own_layers(self._layers), route.device)]
+    def _plan(self, parts: list[Part], reachable: int, promote: bool, skips_host: bool) -> TransferPlan:
+        runtime, count, expires_at = self._runtime, self._wanted, math.inf
+        deletions = runtime.tiers.deletions  # from before any lease
+        # A prefetch serves nobody yet, and blocks that come a layer at a time count with their first.
+        is_counted = parts[0].pages is not None and parts[0].layers[0] in self._layers
+        copies: list[Copy] = []
+        reads: list[Read] = []
+        for part in parts:
+            layers = part.own_layers(self._layers)
+            leases = self._lease(Wanted(part, 0, layers, reachable, is_counted, promote and not skips_host))
+            stop = leases[-1].stop if leases else 0
+            count = min(count, part.first + stop)
+            places = self._promote(part, leases, reachable, skips_host, deletions) if promote else {}
+            for lease in leases:
+                expires_at = min(expires_at, lease.expires_at)
+                if part.pages:
+                    copies += [Copy(part, layers, blocks, places.get(GPU)) for blocks in lease.in_memory]
+                if lease.runs or lease.fetch:
+                    reads += _reads(part, layers, lease, places)
+        settings = runtime.settings
+        return TransferPlan(count, copies, reads, True, settings.lookahead_layers, settings.load_timeout_s, expires_at)
 
-    def _promote(self, part: Part, loaders: list[PartLoader], reachable: int) -> None:
-        tiers, count = self._runtime.tiers, sum(loader.lease.count for loader in loaders)
-        bypasses_host = tiers.is_staging or (bool(loaders[0].lease.runs) and not loaders[0].route.reads_into_host())
-        into = reachable & sum(tiers.memory) & ~(HOST * bypasses_host)
-        if into & GPU or (into and (len(loaders) > 1 or loaders[0].lease.runs)):
-            promotion = Promotion(tiers, part.family, part.keys[:count], into, self._deletions)
-            for loader in loaders:
-                loader.targets = promotion.targets
-            self._ends.append(lambda intact: promotion.end(intact - part.first, loaders[0].filled & loaders[-1].filled))
+    def _lease(self, wanted: Wanted) -> list[Lease]:
+        """Each source gives the blocks that follow those of the one before."""
+        leases = []
+        for source in self._runtime.sources:
+            if wanted.start < len(wanted.part.keys):
+                lease = source.lease(wanted)
+                self._holds.append((lease, wanted.part.first))
+                leases.append(lease)
+                if lease.stop == len(wanted.part.keys):
+                    break
+                wanted = wanted._replace(start=lease.stop)
+        return leases
 
-    def _end(self) -> None:
-        counters, intact = self._runtime.tiers.counters, self.pipeline.intact
-        engine_wait_s = max((loader.engine_wait_s for loader in self._loaders), default=0)
-        self._took_s, self._loaders = max(0, self._runtime.load_clock.leave() - self._started_s - engine_wait_s), []
-        while self._ends:
-            self._ends.pop(0)(intact)
-        counters.add("failed_loads", intact < self._wanted)
-        counters.add("load_timeouts", self.pipeline.timed_out)
-        self._runtime.dismiss(self)
+    def _promote(
+        self, part: Part, leases: list[Lease], reachable: int, skips_host: bool, deletions: int
+    ) -> dict[int, Int64s]:
+        """For each of this process's faster tiers, by position: a block's new place there, or 0."""
+        tiers = self._runtime.tiers
+        into = reachable & tiers.memory_bits
+        has_runs = any(lease.runs for lease in leases)
+        if tiers.is_staging or (has_runs and skips_host) or not (has_runs or any(lease.fetch for lease in leases)):
+            into &= ~HOST
+        if not into or not leases:
+            return {}
+        promotion = Promotion(tiers, part.family, part.keys, leases, into, deletions)
+        self._holds.append((promotion, part.first))
+        return promotion.places
+
+    def _end(self, job: Job) -> None:
+        runtime, intact = self._runtime, job.intact
+        self._took_s = max(0, runtime.load_clock.leave() - self._started_s - job.engine_wait_s)
+        holds, self._holds = self._holds, []
+        for hold, first in holds:
+            hold.end(intact - first)
+        if intact < self._wanted:
+            runtime.tiers.counters.add("failed_loads")
+        if job.timed_out:
+            runtime.tiers.counters.add("load_timeouts")
+        runtime.dismiss(self)
+
+
+def _reads(part: Part, layers: range, lease: Lease, places: dict[int, Int64s]) -> list[Read]:
+    host, pool = places.get(HOST, lease.rooms), places.get(GPU)
+    reads = [Read(part, layers, lease.fetch, host, pool)] if lease.fetch else []
+    if host is None:
+        return reads + [Read(part, layers, run, None, pool) for run in lease.runs]
+    for whole in lease.runs:
+        for run in whole.split(host[whole.positions] != 0):
+            reads.append(Read(part, layers, run, host if host[run.positions[0]] else None, pool))
+    return reads

@@ -1,30 +1,33 @@
-"""What all of an open store's transfers share: tiers, threads, routes, and the list of those in flight."""
+"""What all of an open store's transfers share: its sources, its executors, and the list of those in flight."""
 
+import contextlib
 import os
 import threading
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from ucm.base.arrays import Bytes, Keys, leading
 from ucm.base.errors import StoreClosedError
 from ucm.base.family import Family
+from ucm.base.metrics import Stats
 from ucm.base.settings import Settings
 from ucm.base.workers import NICE, Workers
 from ucm.store.cost import SharedClock
 from ucm.store.local.budgets import check_budgets
+from ucm.store.local.source import LocalSource
 from ucm.store.local.tiers import Sharing, Tiers
-from ucm.store.lower import Lower
 from ucm.store.recorder import Recorder
-from ucm.store.remote.cluster import Cluster, open_remotes
-from ucm.transfer import routes
-from ucm.transfer.routes import GpuRoute, Route
+from ucm.store.remote.source import RemoteSource, open_remotes
+from ucm.store.source import Source
+from ucm.transfer.executors.cpu import CpuExecutor
+from ucm.transfer.job import Executor
+
+if TYPE_CHECKING:
+    from ucm.transfer.executors.choice import AcceleratorExecutor
 
 MAX_TRANSFERS = 4096  # in flight at once; beyond it loads miss and saves are dropped
 
-_MAX_COPY_THREADS = 8  # more than this do not raise one socket's memory bandwidth
-_READ_THREADS_PER_DRIVE = 8
-_MAX_READ_THREADS = 32
 _SAVE_THREADS = 4
 
 
@@ -38,30 +41,39 @@ class Transfer(Protocol):
 
 
 class Runtime:
-    def __init__(self, settings: Settings, daemon: Lower | None = None, sharing: Sharing | None = None) -> None:
+    def __init__(self, settings: Settings, daemon: Source | None = None, sharing: Sharing | None = None) -> None:
         if not daemon:
             check_budgets(settings)
         remotes = open_remotes(settings)
+        self.has_daemon = daemon is not None
+        self.has_other_tiers = bool(daemon or remotes)  # than this process's own
         self.load_clock = SharedClock()
         self.pool_device: str | None = None
-        self._routes: dict[str, Route] = {"cpu": Route()}
+        self._gds_setting = settings.gds
+        self._accelerators: dict[str, AcceleratorExecutor] = {}
+        self._opening = threading.Lock()
         self._lock = threading.Lock()
         self._transfers: set[Transfer] = set()
         self._process_id = os.getpid()
         self._closed = False
-        self.has_daemon = daemon is not None
-        self.reconfiguring = threading.Lock()
         self._recorder = Recorder(settings.trace_file) if settings.trace_file else None
-        pool = None
-        if settings.gpu_size:
-            gpu = routes.open_gpu(None)
-            self.pool_device, self._routes[gpu.name] = gpu.name, GpuRoute(gpu, settings.gds)
-            pool = gpu.allocate(settings.gpu_size)
-        self.tiers = Tiers(settings, pool, sharing)
-        self.lower = daemon or (Cluster(remotes, self.tiers, settings) if remotes else None)
-        sources = (len(settings.disk_path) if settings.disk_size else 0) + bool(self.lower)
-        self.copiers = Workers("copy", min(_MAX_COPY_THREADS, len(os.sched_getaffinity(0))))
-        self.readers = Workers("read", min(_MAX_READ_THREADS, _READ_THREADS_PER_DRIVE * sources))
+        self.cpu = CpuExecutor()
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._close_executors, settings.load_timeout_s)
+            pool = None
+            if settings.gpu_size:
+                from ucm.transfer.executors import choice
+
+                self.pool_device = choice.current_accelerator()
+                pool = self._accelerator(self.pool_device).accelerator.allocate(settings.gpu_size)
+            self.tiers = Tiers(settings, pool, sharing, self.cpu.files, is_alone=not daemon)
+            undo.pop_all()
+        # Fastest first.
+        self.sources: list[Source] = [LocalSource(self.tiers)] if self.tiers.memory else []
+        if daemon:
+            self.sources.append(daemon)
+        if remotes:
+            self.sources.append(RemoteSource(remotes, self.tiers, settings))
         self.savers = Workers("save", _SAVE_THREADS, NICE)
         self.publishers = Workers("publish", _SAVE_THREADS)  # they never wait for room, since they free it
 
@@ -76,28 +88,22 @@ class Runtime:
     def check_usable(self) -> None:
         if self._closed:
             raise StoreClosedError("the store is closed")
-        if not self.is_usable:
+        if os.getpid() != self._process_id:
             raise StoreClosedError("a store does not survive fork(); start processes with spawn")
 
-    def route_to(self, device: str) -> Route:
-        with self._lock:
-            if device not in self._routes:
-                self._routes[device] = GpuRoute(routes.open_gpu(device), self.settings.gds)
-            route = self._routes[device]
-        if self.tiers.arena:
-            route.device.pin(self.tiers.arena)
-        return route
-
-    def gpu_routes(self) -> dict[str, GpuRoute]:
-        with self._lock:
-            return {name: route for name, route in self._routes.items() if isinstance(route, GpuRoute)}
+    def executor_for(self, device: str, families: list[Family]) -> Executor:
+        executor: Executor = self.cpu if device == "cpu" else self._accelerator(device)
+        for source in self.sources:
+            source.attach(families, executor)
+        return executor
 
     def admit(self, transfer: Transfer) -> bool:
         with self._lock:
             self.check_usable()
-            if len(self._transfers) < MAX_TRANSFERS:
+            has_room = len(self._transfers) < MAX_TRANSFERS
+            if has_room:
                 self._transfers.add(transfer)
-            return transfer in self._transfers
+            return has_room
 
     def dismiss(self, transfer: Transfer) -> None:
         with self._lock:
@@ -109,44 +115,55 @@ class Runtime:
 
     def locate(self, family: Family, keys: Keys, reachable: int, is_lookup: bool = False) -> Bytes:
         """For each block, the fastest tier that has it, or 0."""
-        tiers = self.tiers.locate(family, keys, reachable) if self.tiers.memory else np.zeros(len(keys), np.uint8)
-        if is_lookup:
-            self._note_lookup(family, keys)
-        # A daemon's policies learn from whole prompts.
-        if self.lower and (start := 0 if is_lookup and self.has_daemon else leading(tiers != 0)) < len(keys):
-            own = tiers[start:]
-            tiers[start:] = np.where(own, own, self.lower.locate(family, keys[start:], is_lookup))
+        if not len(keys):
+            return np.zeros(0, np.uint8)
+        if is_lookup and self._recorder:
+            self._recorder.note(family, keys)
+        tiers = self.sources[0].locate(family, keys, reachable, is_lookup)
+        for source in self.sources[1:]:
+            start = leading(tiers != 0)
+            if is_lookup and source.learns_from_lookups:
+                start = 0
+            if start < len(keys):
+                known = tiers[start:]
+                tiers[start:] = np.where(known, known, source.locate(family, keys[start:], reachable, is_lookup))
         return tiers
 
-    def _note_lookup(self, family: Family, keys: Keys) -> None:
-        if len(keys) and self.tiers.memory:
-            self.tiers.demand.note(family, keys)
-        if len(keys) and self._recorder:
-            self._recorder.note(family, keys)
+    def hint(self, family: Family, keys: Keys, ttl_s: float, ended: bool) -> int:
+        return max([source.hint(family, keys, ttl_s, ended) for source in self.sources])
 
     def delete(self, family: Family, keys: Keys) -> int:
-        try:
-            if self.lower:  # first, or a load could bring the blocks up again
-                self.lower.delete(family, keys)
-        finally:
-            deleted = self.tiers.delete(keys)
-        return deleted
+        counts: list[int] = []
+        # The slowest first, or a load could bring the blocks up again. A failure there does not spare the others.
+        with contextlib.ExitStack() as turns:
+            for source in self.sources:
+                turns.callback(lambda source=source: counts.append(source.delete(family, keys)))  # type: ignore[misc]
+        return max(counts)
 
     def clear(self, model: str | None, tenant: str | None) -> int:
         """None stands for every model, and for every tenant that this process may clear."""
-
-        def is_wanted(family: Family) -> bool:
-            return model in (None, family.model) and tenant in (None, family.tenant)
-
         for transfer in self.transfers():
-            if is_wanted(transfer.family):
+            if transfer.family.belongs_to(model, tenant):
                 transfer.cancel()
-        deleted = 0
-        try:
-            deleted = self.lower.clear(model, tenant) if self.lower else 0
-        finally:
-            deleted = max(deleted, self.tiers.delete(is_wanted=is_wanted))
-        return deleted
+        counts: list[int] = []
+        with contextlib.ExitStack() as turns:  # as for `delete`
+            for source in self.sources:
+                turns.callback(lambda source=source: counts.append(source.clear(model, tenant)))  # type: ignore[misc]
+        return max(counts)
+
+    def flush(self, closing: bool) -> None:
+        for transfer in self.transfers():
+            transfer.settle()
+        with contextlib.ExitStack() as turns:
+            for source in self.sources:
+                turns.callback(source.flush, closing)
+
+    def stats(self) -> Stats:
+        paths = {name: executor.describe() for name, executor in list(self._accelerators.items())}
+        stats = self.tiers.stats(paths, len(self.transfers()))
+        for source in self.sources:
+            stats = source.stats(stats)
+        return stats
 
     def refuse_new_work(self) -> bool:
         """True for the one caller that gets to close the store."""
@@ -155,17 +172,23 @@ class Runtime:
             return was_usable
 
     def shut_down(self) -> None:
-        stopped = [
-            pool.stop(self.settings.load_timeout_s)
-            for pool in (self.publishers, self.savers, self.readers, self.copiers)
-        ]
+        timeout_s = self.settings.load_timeout_s
+        stopped = [pool.stop(timeout_s) for pool in (self.publishers, self.savers)]
         if self._recorder:
-            self._recorder.close(self.settings.load_timeout_s)
-        if self.lower:
-            self.lower.close()
-        stopped.append(self.tiers.disk.close() if self.tiers.disk else True)
-        if not all(stopped):
-            return  # a stuck thread may wake up and use the memory, which its task keeps alive
-        for route in self.gpu_routes().values():
-            route.close()
-        self.tiers.free_memory()
+            self._recorder.close(timeout_s)
+        stopped += [source.close() for source in reversed(self.sources)]
+        stopped.append(self._close_executors(timeout_s))
+        if all(stopped):  # a stuck thread may wake up and use the memory, which its task keeps alive
+            self.tiers.free_memory()
+
+    def _accelerator(self, name: str) -> "AcceleratorExecutor":
+        from ucm.transfer.executors.choice import AcceleratorExecutor  # it imports torch, which a daemon does without
+
+        with self._opening:
+            if name not in self._accelerators:
+                self._accelerators[name] = AcceleratorExecutor(name, self.cpu.files, self._gds_setting)
+            return self._accelerators[name]
+
+    def _close_executors(self, timeout_s: float) -> bool:
+        stopped = [executor.close(timeout_s) for executor in self._accelerators.values()]
+        return self.cpu.close(timeout_s) and all(stopped)

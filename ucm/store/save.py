@@ -7,18 +7,17 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
 from types import TracebackType
 
 from ucm.base import checks
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.sizes import MIB
 from ucm.store.load import Load
-from ucm.store.local.placer import Placer, Room, TierPlacer
-from ucm.store.request import Part, Tile
 from ucm.store.runtime import Runtime
-from ucm.transfer.device import Device
+from ucm.store.source import Reservation, Room
 from ucm.transfer.gate import Gate
+from ucm.transfer.job import Executor, Job
+from ucm.transfer.plan import Copy, Part, TransferPlan
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ class Save:
     def __init__(
         self,
         runtime: Runtime,
-        device: Device,
+        executor: Executor,
         reachable: int,
         parts: list[Part],
         count_stored: Callable[[], int],
@@ -42,7 +41,7 @@ class Save:
     ) -> None:
         self.family = parts[0].family
         self._runtime = runtime
-        self._device = device
+        self._executor = executor
         self._wanted = parts[0].first + len(parts[0].keys)
         self._layers = range(sum(part.family.layers for part in parts))
         self._count_stored = count_stored
@@ -54,18 +53,16 @@ class Save:
         self._count = 0
         self._layers_left = set(self._layers)
         self._held_back: list[tuple[int, object]] = []  # layers, with the fences behind their writes
-        self._copies: list[Future[None]] = []
-        self._placers: list[Placer] = []
-        self._rooms: dict[Placer, list[Room]] = {}  # reserved, and not published yet
+        self._jobs: list[Job] = []  # that fill the rooms
+        self._reservations: list[Reservation] = []
+        self._rooms: dict[Reservation, list[Room]] = {}  # reserved, and not published yet
         with self._lock:
             if not runtime.admit(self):
                 runtime.tiers.counters.add("dropped_saves")
                 self.cancel()
                 return
-            if reachable & sum(runtime.tiers.memory):
-                timeout_s = runtime.settings.save_timeout_s
-                self._placers.append(TierPlacer(runtime.tiers, parts, reachable, self._gate, timeout_s))
-            self._placers += runtime.lower.placers(parts, device) if runtime.lower else []
+            for source in runtime.sources:
+                self._reservations += source.reserve(parts, reachable, self._gate, executor)
 
     def save_layer(self, layer: int) -> None:
         """Says that the engine has written this layer's pages, or queued that work. They may be copied."""
@@ -76,7 +73,7 @@ class Save:
             if self._gate.is_open:
                 if len(self._layers_left) == len(self._layers):
                     self._reserve(None)  # the blocks that find no room now are copied after the commit
-                self._held_back.append((layer, self._device.fence()))
+                self._held_back.append((layer, self._executor.fence()))
                 sizes = (len(blocks.positions) * part.family.page_bytes for part, blocks in self._all_rooms())
                 if len(self._held_back) * max(sizes, default=0) >= _LEAST_COPY_BYTES:
                     self._copy_held_back()
@@ -89,7 +86,7 @@ class Save:
                 raise InvalidArgumentError(f"cannot commit: layer {min(self._layers_left)} was not saved")
             if not self._committed:
                 self._committed = True
-                fence, started_at = self._device.fence(), time.monotonic()
+                fence, started_at = self._executor.fence(), time.monotonic()
                 rest = functools.partial(self._runtime.savers.start, lambda: self._save_the_rest(fence, started_at))
                 if self._rooms or self._after:
                     self._runtime.publishers.start(lambda: self._publish_layers(then=rest))
@@ -110,13 +107,12 @@ class Save:
 
     def cancel(self) -> None:
         """Publishes nothing more, and returns when the pages are free."""
-        self._gate.close()
+        self._stop_copies()
         with self._lock:
             if not self._committed:
                 self._committed = True
                 self._release()
-        with self._runtime.tiers.lock:
-            self._runtime.tiers.lock.notify_all()
+        self._runtime.tiers.wake_savers()
         self._end()
 
     abort = cancel
@@ -139,9 +135,9 @@ class Save:
     def _all_rooms(self) -> Iterator[Room]:
         return itertools.chain.from_iterable(self._rooms.values())
 
-    def _reserve(self, waiting_since: float | None, placers: list[Placer] | None = None) -> None:
-        asked = ((placer, placer.reserve(waiting_since)) for placer in placers or self._placers)
-        self._rooms = {placer: rooms for placer, rooms in asked if rooms}
+    def _reserve(self, waiting_since: float | None, reservations: list[Reservation] | None = None) -> None:
+        asked = ((reservation, reservation.take(waiting_since)) for reservation in reservations or self._reservations)
+        self._rooms = {reservation: rooms for reservation, rooms in asked if rooms}
 
     def _copy_held_back(self) -> None:
         held_back, self._held_back = sorted(self._held_back, key=lambda held: held[0]), []
@@ -150,20 +146,17 @@ class Save:
             self._start_copies(range(layers[0], layers[-1] + 1), fences)
 
     def _start_copies(self, layers: range, fences: Sequence[object]) -> None:
-        for part, blocks in self._all_rooms():
-            for tile in part.tiles(*blocks, part.own_layers(layers)):
-                self._copies.append(self._runtime.copiers.submit(self._copy, part, tile, fences))
+        copies = [Copy(part, own, blocks) for part, blocks in self._all_rooms() if (own := part.own_layers(layers))]
+        copies = [copy for copy in copies if len(copy.blocks.positions)]
+        with self._gate as is_open:  # so a cancel finds the job
+            if is_open and copies:
+                plan = TransferPlan(self._wanted, copies, to_pages=False)
+                self._jobs.append(self._executor.submit(plan, fences))
 
-    def _copy(self, part: Part, tile: Tile, fences: Sequence[object]) -> None:
-        stream = self._device.stream()
-        with self._gate as is_open:
-            if is_open:
-                try:
-                    for fence in fences:  # the kernels that write these pages may not have run yet
-                        stream.wait(fence)
-                    part.copy(stream, tile, to_pages=False)
-                finally:
-                    stream.synchronize()
+    def _stop_copies(self) -> None:
+        self._gate.close()
+        for job in self._jobs:
+            job.cancel()
 
     def _publish_layers(self, then: Callable[[], None]) -> None:
         is_sound = False
@@ -177,7 +170,7 @@ class Save:
 
     def _save_the_rest(self, fence: object, progress_at: float) -> None:
         with _dropping_on_error():
-            unfinished = self._placers if self._gate.is_open else []
+            unfinished = self._reservations if self._gate.is_open else []
             while unfinished:
                 self._reserve(progress_at, unfinished)
                 self._start_copies(self._layers, [fence])
@@ -186,23 +179,23 @@ class Save:
         self._finish()
 
     def _finish(self) -> None:
-        self._gate.close()
+        self._stop_copies()
         self._end(is_last=True)
 
     def _publish(self) -> bool:
-        copies, self._copies = self._copies, []
-        wait(copies)
-        for copy in copies:
-            copy.result()
+        counts = [job.wait() for job in self._jobs]
+        self._jobs = []
+        if min(counts, default=self._wanted) < self._wanted:
+            return False
         with self._gate as is_open:  # so nothing appears after cancel() returns
-            for placer in self._rooms if is_open else []:
-                placer.publish()
+            for reservation in self._rooms if is_open else []:
+                reservation.publish()
             return is_open
 
     def _release(self) -> None:
-        placers, self._placers, self._rooms = self._placers, [], {}
-        for placer in placers:
-            placer.release()
+        reservations, self._reservations, self._rooms = self._reservations, [], {}
+        for reservation in reservations:
+            reservation.release()
 
     def _end(self, is_last: bool = False) -> None:
         """`cancel` may come here first, while the saving thread still holds the room."""

@@ -8,23 +8,20 @@ from typing import Any, overload
 from ucm.base import checks
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.metrics import Stats
-from ucm.base.settings import POLICY_SETTINGS, Settings, parse_changes, read_settings
+from ucm.base.settings import Settings, parse_changes, read_settings
 from ucm.base.spec import KVSpec
-from ucm.store.local.reconfigure import reconfigure
 from ucm.store.local.tiers import Sharing
-from ucm.store.lower import Daemon
 from ucm.store.records import Records
 from ucm.store.runtime import Runtime
+from ucm.store.source import Source
 from ucm.store.view import KV, KVView
 
 
 class Store:
     """A store, embedded or reached through its daemon. Any number of threads may use it."""
 
-    def __init__(self, settings: Settings, daemon: Daemon | None = None, sharing: Sharing | None = None) -> None:
+    def __init__(self, settings: Settings, daemon: Source | None = None, sharing: Sharing | None = None) -> None:
         self.runtime = Runtime(settings, daemon, sharing)
-        self._configure_daemon = daemon.configure if daemon else None
-        self._failure_reported = False
         atexit.register(self.close)
 
     @overload
@@ -43,7 +40,7 @@ class Store:
     def flush(self) -> None:
         """Returns when all committed saves are durable on disk, or raises DiskError to say why not."""
         self.runtime.check_usable()
-        self._flush(retry=True)
+        self.runtime.flush(closing=False)
 
     def clear(self, model: str | None = None) -> int:
         """Deletes all blocks, or one model's, for good, and cancels their transfers. Returns how many."""
@@ -55,29 +52,17 @@ class Store:
     def check(self, on_progress: Callable[[int], None] | None = None) -> int:
         """Reads everything on disk, and drops and counts the damaged blocks. Progress comes in bytes."""
         self.runtime.check_usable()
-        tiers = self.runtime.tiers
-        before = tiers.counters.snapshot()["damaged_blocks"]
-        if tiers.disk:
-            tiers.disk.verify(on_progress or (lambda _: None))
-        below = self.runtime.lower.check() if self.runtime.lower else 0
-        return tiers.counters.snapshot()["damaged_blocks"] - before + below
+        return sum(source.check(on_progress or (lambda _: None)) for source in self.runtime.sources)
 
     def configure(self, /, **settings: Any) -> None:
         """Changes policies, sizes or the write budget, here or in the daemon, until it closes. No tier is emptied."""
         self.runtime.check_usable()
         changes = parse_changes(settings)
-        if self._configure_daemon:
-            self._configure_daemon(changes)
-            changes = {name: value for name, value in changes.items() if name in POLICY_SETTINGS}
-        if self.runtime.tiers.memory:
-            with self.runtime.reconfiguring:
-                reconfigure(self.runtime.tiers, changes)
+        for source in reversed(self.runtime.sources):  # a daemon's refusal changes nothing here
+            source.configure(changes)
 
     def stats(self) -> Stats:
-        runtime = self.runtime
-        paths = {name: route.describe() for name, route in runtime.gpu_routes().items()}
-        own = runtime.tiers.stats(paths, len(runtime.transfers()))
-        return runtime.lower.stats(own) if runtime.lower else own
+        return self.runtime.stats()
 
     def close(self) -> None:
         """Flushes, and frees the memory and the folders. Loads and uncommitted saves are cancelled."""
@@ -85,8 +70,7 @@ class Store:
             return
         atexit.unregister(self.close)
         try:
-            # Blocks whose failure the last flush reported are not reported again.
-            self._flush(retry=not self._failure_reported)
+            self.runtime.flush(closing=True)
         finally:
             for transfer in self.runtime.transfers():
                 transfer.cancel()
@@ -102,16 +86,6 @@ class Store:
         self.runtime.check_usable()
         if not isinstance(spec, KVSpec):
             raise InvalidArgumentError(f"spec must be a ucm.KVSpec, not {type(spec).__name__}")
-
-    def _flush(self, retry: bool) -> None:
-        for transfer in self.runtime.transfers():
-            transfer.settle()
-        if self.runtime.lower:
-            self.runtime.lower.flush(closing=not self.runtime.is_usable)
-        if disk := self.runtime.tiers.disk:
-            self._failure_reported = True
-            disk.flush(retry)
-            self._failure_reported = False
 
 
 def open(*, config: str | os.PathLike[str] | None = None, **settings: Any) -> Store:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,10 +17,9 @@ from ucm.base.spec import KVSpec
 from ucm.store.books.index import DISK, GPU, HOST
 from ucm.store.load import Load
 from ucm.store.match import Match
-from ucm.store.request import Part
 from ucm.store.runtime import Runtime
 from ucm.store.save import Save
-from ucm.transfer.pages import check_pages
+from ucm.transfer.plan import Part
 
 
 class Pin:
@@ -64,20 +62,17 @@ class KVView:
     def prefetch(self, keys: Sequence[bytes]) -> Load:
         """A hint: brings the stored prefix from disk into the host tier, if there is one. Returns at once."""
         array = key_array(keys)
-        has_host_tier = self.runtime.lower or self.runtime.settings.host_size
+        has_host_tier = self.runtime.has_other_tiers or self.runtime.settings.host_size
         parts = self._needed_parts(array[: self._count_stored(array) if has_host_tier else 0])
-        route, layers = self.runtime.route_to("cpu"), range(self.spec.layers)
-        return Load(self.runtime, route, HOST | DISK, parts, layers, promote=True)
+        return Load(self.runtime, self.runtime.cpu, HOST | DISK, parts, range(self.spec.layers), promote=True)
 
     def pin(self, keys: Sequence[bytes]) -> Pin:
         """Protects the stored prefix from eviction. It may still move from memory to disk."""
         self.runtime.check_usable()
-        array, tiers, lower = key_array(keys), self.runtime.tiers, self.runtime.lower
-        releases: list[Callable[[], None]] = []
-        for part in self._needed_parts(array := array[: self._count_stored(array)]):
-            with tiers.lock:
-                releases.append(functools.partial(tiers.unpin, tiers.index.pin_keys(part.keys)))
-            releases += [lower.pin(part.family, part.keys)] if lower else []
+        array = key_array(keys)
+        array = array[: self._count_stored(array)]
+        parts = self._needed_parts(array)
+        releases = [source.pin(part.family, part.keys) for part in parts for source in self.runtime.sources]
         return Pin(self._count_stored(array), releases)  # some may have gone before the pin held
 
     def hint(self, keys: Sequence[bytes], *, ttl_s: float | None = None, ended: bool = False) -> None:
@@ -90,9 +85,7 @@ class KVView:
         if not isinstance(ended, bool) or not (seconds or ended):
             raise InvalidArgumentError("a hint needs ttl_s, or ended=True")
         for family in self.families:
-            self.runtime.tiers.hint(family, family.stored_keys(array), seconds, ended)
-            if self.runtime.lower:
-                self.runtime.lower.hint(family, family.stored_keys(array), seconds, ended)
+            self.runtime.hint(family, family.stored_keys(array), seconds, ended)
 
     def delete(self, keys: Sequence[bytes]) -> None:
         """Removes the blocks from every tier for good, pinned or not."""
@@ -150,30 +143,28 @@ class KV(KVView):
 
     def __init__(self, runtime: Runtime, spec: KVSpec, pages: Any) -> None:
         super().__init__(runtime, spec)
-        self._pages, device = check_pages(spec, pages)
+        from ucm.transfer import tensors  # it imports torch, which a daemon does without
+
+        self._pages, device = tensors.check_pages(spec, pages)
         if device != runtime.pool_device:
             self.reachable = HOST | DISK
-            if HOST not in runtime.tiers.memory and not runtime.lower:
+            if HOST not in runtime.tiers.memory and not runtime.has_other_tiers:
                 raise InvalidArgumentError(
                     f"the store's only tier is on {runtime.pool_device}, and the pages are on {device}"
                 )
-        for family in self.families:
-            runtime.tiers.check_fits(family)
-            if runtime.lower:
-                runtime.lower.check_fits(family)
-        self._route = runtime.route_to(device)
+        self._executor = runtime.executor_for(device, self.families)
 
     def load(self, keys: Sequence[bytes], page_ids: Any) -> Load:
         """Starts to copy the blocks into the pages, first layer first. A missing block shortens the count."""
         parts = [self._stored_window(part) for part in self._parts(key_array(keys), page_ids, distinct=True)]
-        return Load(self.runtime, self._route, self.reachable, parts, range(self.spec.layers), promote=True)
+        return Load(self.runtime, self._executor, self.reachable, parts, range(self.spec.layers), promote=True)
 
     def load_layer(self, layer: int, keys: Sequence[bytes], page_ids: Any) -> Load:
         """Loads one layer of any blocks, in any order. `page_ids` is one flat list. Nothing is promoted."""
         layer = checks.whole_number("layer", layer, 0, self.spec.layers - 1)
         number = next(n for n, group in enumerate(self.spec.page_groups) if layer in group.layers)
         part = self._part(number, key_array(keys), page_ids, distinct=True, may_be_short=False)
-        return Load(self.runtime, self._route, self.reachable, [part], range(layer, layer + 1), promote=False)
+        return Load(self.runtime, self._executor, self.reachable, [part], range(layer, layer + 1), promote=False)
 
     def save(self, keys: Sequence[bytes], page_ids: Any, *, parent: bytes | None = None) -> Save:
         """Starts to store the blocks that are not stored yet. `parent` is the key before the first, if any."""
@@ -194,9 +185,9 @@ class KV(KVView):
             raise InvalidArgumentError(f"after must be a load, not {type(after).__name__}")
         parts = self._parts(array, page_ids, distinct=False)
         if parent_key is not None:
-            parts = [replace(part, parent=part.family.stored_keys(parent_key)) for part in parts]
+            parts = [part._replace(parent=part.family.stored_keys(parent_key)) for part in parts]
         count_stored = functools.partial(self._count_stored, array)
-        return Save(self.runtime, self._route.device, self.reachable, parts, count_stored, after)
+        return Save(self.runtime, self._executor, self.reachable, parts, count_stored, after)
 
     def _stored_window(self, part: Part) -> Part:
         """A hit needs only a window group's last blocks, so a load skips earlier ones that are gone."""
@@ -209,12 +200,14 @@ class KV(KVView):
             return part
         stored = self.runtime.locate(part.family, part.keys[:spare], self.reachable) != 0
         skipped = spare - leading(stored[::-1])
-        return replace(part, first=part.first + skipped, keys=part.keys[skipped:], page_ids=part.page_ids[skipped:])
+        return part._replace(first=part.first + skipped, keys=part.keys[skipped:], page_ids=part.page_ids[skipped:])
 
     def _parts(self, keys: Keys, page_ids: Any, distinct: bool) -> list[Part]:
         groups = len(self.families)
-        first_item = page_ids[0] if _is_indexed(page_ids) and _length(page_ids) else None
-        if not self.spec.groups or _length(first_item) is None:
+        has_lists = (
+            self.spec.groups and _is_indexed(page_ids) and _length(page_ids) and _length(page_ids[0]) is not None
+        )
+        if not has_lists:
             return [self._part(n, keys, page_ids, distinct, may_be_short=False) for n in range(groups)]
         if len(page_ids) != groups:
             raise InvalidArgumentError(f"page_ids has {len(page_ids)} lists for {groups} layer groups")
@@ -227,8 +220,7 @@ class KV(KVView):
         first = len(keys) - len(ids)
         if first < 0 or (first and not (may_be_short and group.window_blocks)):
             raise InvalidArgumentError(f"there are {len(keys)} keys but {len(ids)} page ids")
-        stored_keys, is_encoded = family.stored_keys(keys[first:]), group.encoding is not None
-        return Part(family, group.layers, group.window_blocks, pages, first, stored_keys, ids, is_encoded=is_encoded)
+        return Part(family, group.layers, group.window_blocks, pages, first, family.stored_keys(keys[first:]), ids)
 
 
 def _length(value: Any) -> int | None:

@@ -11,18 +11,19 @@ from ucm.base.arrays import Grid, Int64s
 from ucm.base.codec import Encoding, Side
 from ucm.base.quantize import dequantize, quantize
 from ucm.base.spec import PageGroup
-from ucm.transfer.device import Stream
 from ucm.transfer.pages import GroupPages
-from ucm.transfer.table import CopyTable, Runs
+from ucm.transfer.table import CopyTable, Stream, one_run
 
 # How many numbers a thread works on at once, which bounds its scratch memory. On a CPU, half as many were 25% slower,
 # and more hardly faster. On a GPU, each batch costs some 40 launches.
-_BATCH_NUMBERS = {"cpu": 1 << 18, "cuda": 1 << 21}
+_CPU_BATCH_NUMBERS, _GPU_BATCH_NUMBERS = 1 << 18, 1 << 21
 _STEP_NUMBERS = 1 << 21  # a cancel waits for the steps that are running
 
 
 class CodedPages(GroupPages):
     """Pages go through scratch tensors on their own device, so only encoded bytes cross the bus."""
+
+    is_plain = False
 
     def __init__(self, group: PageGroup, tensors: Sequence[torch.Tensor], encoding: Encoding, layout: str) -> None:
         super().__init__(group, tensors)
@@ -31,8 +32,9 @@ class CodedPages(GroupPages):
         self._shape = group.shape
         self._key_dim = group.key_dim
         self._dtype, self._device = tensors[0].dtype, tensors[0].device
-        self._encoded_runs = Runs.contiguous(encoding.page_bytes)
-        self._batch_pages = max(1, _BATCH_NUMBERS[self._device.type] // math.prod(group.shape))
+        self._encoded_runs = one_run(encoding.page_bytes)
+        batch_numbers = _CPU_BATCH_NUMBERS if self._device.type == "cpu" else _GPU_BATCH_NUMBERS
+        self._batch_pages = max(1, batch_numbers // math.prod(group.shape))
         self.step_pages = max(1, _STEP_NUMBERS // math.prod(group.shape))
 
     def copy(self, stream: Stream, layers: range, page_ids: Int64s, packed: Grid, to_pages: bool) -> None:
@@ -47,17 +49,17 @@ class CodedPages(GroupPages):
     def _save(self, layers: range, page_ids: Int64s, packed: Grid, copy: Callable[[CopyTable], None]) -> None:
         plain = self._scratch(len(layers) * len(page_ids))
         for table in self.tables(layers, page_ids, _rows(plain, len(layers)), to_pages=False):
-            copy(table)
+            copy(table._replace(tensors=[*table.tensors, plain]))
         encoded = self._encode(plain)
-        copy(CopyTable(_rows(encoded, len(layers)), packed, self._encoded_runs, to_pages=False))
+        copy(CopyTable(_rows(encoded, len(layers)), packed, self._encoded_runs, False, [encoded]))
 
     def _load(self, layers: range, page_ids: Int64s, packed: Grid, copy: Callable[[CopyTable], None]) -> None:
         count = len(layers) * len(page_ids)
         encoded = torch.empty(count, self._encoded_runs.run_bytes, dtype=torch.uint8, device=self._device)
-        copy(CopyTable(_rows(encoded, len(layers)), packed, self._encoded_runs, to_pages=True))
+        copy(CopyTable(_rows(encoded, len(layers)), packed, self._encoded_runs, True, [encoded]))
         plain = self._decode(encoded)
         for table in self.tables(layers, page_ids, _rows(plain, len(layers)), to_pages=True):
-            copy(table)
+            copy(table._replace(tensors=[*table.tensors, plain]))
 
     def _encode(self, plain: torch.Tensor) -> torch.Tensor:
         """From [pages, *page shape] to [pages, bytes]."""

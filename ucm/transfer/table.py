@@ -1,6 +1,8 @@
-"""A transfer, as data."""
+"""A copy as addresses, and the stream that runs it."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -13,9 +15,10 @@ class Runs(NamedTuple):
     offsets: Int64s
     run_bytes: int
 
-    @classmethod
-    def contiguous(cls, page_bytes: int) -> "Runs":
-        return cls(np.zeros(1, np.int64), page_bytes)
+
+@functools.lru_cache(1024)
+def one_run(page_bytes: int) -> Runs:
+    return Runs(np.zeros(1, np.int64), page_bytes)
 
 
 class CopyTable(NamedTuple):
@@ -28,3 +31,26 @@ class CopyTable(NamedTuple):
     packed: Grid
     runs: Runs
     to_pages: bool
+    tensors: Sequence[Any] = ()  # that the addresses lie in, for a device that torch alone drives
+
+
+Work: TypeAlias = Callable[[Callable[[CopyTable], None]], None]
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Stream(Protocol):
+    """Its work is done once an event that was recorded after it is."""
+
+    def wait(self, event: Any) -> None: ...
+
+    def copy(self, table: CopyTable) -> None: ...
+
+    def run(self, work: Work) -> None:
+        """`work` mixes torch's operations with copies, made by the function that it is given. They keep their order."""
+
+    def record(self) -> Event: ...

@@ -10,9 +10,9 @@ from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved
 
 from tests.engines.vllm.engine import BLOCK, MLA, MODES, WINDOWED, Engine, greedy, transfer_config
+from tests.support import seams
 from tests.support.faults import eventually
 from tests.support.models import plain_greedy, tokens
-from ucm import _native
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -114,8 +114,7 @@ def test_a_producer_only_saves_and_a_consumer_only_loads(start, lasting_daemon):
 def test_a_slow_tier_is_passed_over_and_that_is_counted(start, model, monkeypatch):
     engine, prompt = start(), tokens(8 * BLOCK + 1)
     engine.ask(prompt)
-    copy = _native.copy
-    monkeypatch.setattr(_native, "copy", lambda *arguments: (time.sleep(3), copy(*arguments))[1])
+    seams.before_copies(monkeypatch, lambda _: time.sleep(3))
     assert engine.ask(prompt)[1] == 8 * BLOCK
     assert engine.ask(prompt) == (plain_greedy(model, prompt, 4), 0)
     assert engine.counted("ucm_declined_tokens") == 8 * BLOCK

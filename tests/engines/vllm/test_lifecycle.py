@@ -110,8 +110,8 @@ def test_other_requests_run_during_a_load(start, model):
 def test_a_layer_computes_before_the_later_ones_are_awaited(start, monkeypatch):
     engine, order = start(options={"load_mode": "layerwise"}), []
     engine.ask(PROMPT)
-    wait_layer = Load.wait_layer
-    monkeypatch.setattr(Load, "wait_layer", lambda load, n: (order.append(f"wait {n}"), wait_layer(load, n))[1])
+    order_after = Load.order_after
+    monkeypatch.setattr(Load, "order_after", lambda load, n: (order.append(f"wait {n}"), order_after(load, n))[1])
     for n, layer in enumerate(engine.llm.apply_model(lambda model: model.model.layers)[0]):
         layer.register_forward_hook(lambda *_, n=n: order.append(f"done {n}"))
     assert engine.ask(PROMPT, 1)[1] == 4 * BLOCK

@@ -28,7 +28,7 @@ def connect(address: str | None = None, *, config: str | os.PathLike[str] | None
 def connect_with(settings: Settings, address: str | None, revive: Callable[[], object] | None = None) -> Store:
     """`revive` is called, now and then, while the daemon is away."""
     from ucm.daemon.client.link import Link
-    from ucm.daemon.client.tier import DaemonTier
+    from ucm.daemon.client.source import DaemonSource
     from ucm.daemon.protocol.address import parse_address
 
     settings = replace(settings, **_DAEMONS_OWN)  # so that one file can hold both sides' settings
@@ -38,7 +38,7 @@ def connect_with(settings: Settings, address: str | None, revive: Callable[[], o
         parse_address("the daemon's address", settings.listen if address is None else address), settings, revive
     )
     try:
-        return Store(settings, DaemonTier(link, settings))
+        return Store(settings, DaemonSource(link, settings))
     except BaseException:
         link.close()
         raise

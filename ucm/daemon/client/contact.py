@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import functools
 import math
 import os
 import socket
@@ -15,7 +14,6 @@ import grpc
 
 from ucm.base.errors import UCMError
 from ucm.base.settings import Settings
-from ucm.base.workers import Workers
 from ucm.daemon.protocol.address import Address, grpc_target, socket_name
 from ucm.daemon.protocol.loopback import peer_user
 from ucm.daemon.protocol.messages import RefusalError
@@ -25,6 +23,7 @@ from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.daemon.protocol.wire import Wire, is_same_user
 from ucm.storage_backends.memory import SharedMapping
 from ucm.storage_backends.nvme.folder import identify
+from ucm.storage_backends.nvme.region import Region, region_at
 
 FAULTS = (OSError, RefusalError)
 
@@ -43,11 +42,6 @@ class Connection:
         self._unread_answers = 0
         self.patience_s = contact.settings.network_timeout_s
         self.wire = Wire(connected, lambda silent_s: contact.is_alive and silent_s < self.patience_s)
-
-    @functools.cached_property
-    def reader(self) -> Workers:
-        """Receives a streamed load, in order."""
-        return Workers("receive", 1)
 
     def ask(self, **call: Any) -> fast.Answer:
         self.wire.send(fast.Call(**call))
@@ -71,8 +65,6 @@ class Connection:
         """The daemon then frees all that the connection held, so nothing may be copying any more."""
         self.wire.close()
         self.on_free()
-        if reader := vars(self).pop("reader", None):
-            reader.stop(0)
 
 
 class Contact:
@@ -86,6 +78,9 @@ class Contact:
         self._address = address
         self._tls = tls
         self._free_connections = threading.Semaphore(_MAX_CONNECTIONS)
+        self.folders: list[Path] = []
+        self._regions: dict[str, Region] = {}  # by path: those that were read since the last heartbeat but one
+        self._older_regions: dict[str, Region] = {}
         self._idle: list[Connection] = []
         self._lock = threading.Lock()
         self._hello = self._say_hello()
@@ -115,6 +110,17 @@ class Contact:
                 arena = SharedMapping(told.size_bytes, os.dup(known.descriptor), told.resizes)
                 self.arena, self.max_block_bytes = arena if self.is_alive else None, told.size_bytes
             return arena
+
+    def region_at(self, path: str, direct: bool) -> Region:
+        """Its descriptor stays open while loads keep coming."""
+        region = self._regions.get(path) or self._older_regions.get(path) or region_at(Path(path), direct, os.O_RDONLY)
+        assert region is not None
+        self._regions[path] = region
+        return region
+
+    def forget_idle_regions(self) -> None:
+        """The daemon may have deleted them, and an open file keeps its space."""
+        self._older_regions, self._regions = self._regions, {}
 
     def take(self, patience_s: float = math.inf) -> Connection:
         """Raises if all connections stay busy for a timeout."""
@@ -146,6 +152,7 @@ class Contact:
 
     def end(self) -> None:
         self.is_alive = False
+        self._regions, self._older_regions = {}, {}
         self.arena = None  # transfers in flight have their own references; the next daemon needs the memory
         with self._lock:
             self._own.close()
@@ -205,7 +212,7 @@ class Contact:
                 if self._tls:
                     connected = self._tls.context.wrap_socket(connected, server_hostname=self._address.host)
             undo.callback((connection := Connection(connected, self)).close)
-            greeting = fast.Greeting(token=self.settings.token, instance=self._hello.instance, follows_resizes=True)
+            greeting = fast.Greeting(token=self.settings.token, instance=self._hello.instance)
             greeting.wants_arena = wants_arena
             welcome = connection.ask(greet=greeting).welcome
             # And a loopback port. A real daemon of another user would have asked for a token.
@@ -229,6 +236,7 @@ class Contact:
             if not _shows(Path(path), store_id):
                 self.why_no_arena = f"this process cannot read the daemon's folder {path}"
                 return None
+        self.folders = [Path(path) for path in welcome.folders]
         return arena
 
 

@@ -1,127 +1,120 @@
 """The two ways to load from a daemon: out of its memory and files, or from its stream."""
 
-import functools
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Generator
 
 import numpy as np
 
-from ucm.base.arrays import Int64s, Keys, Packed, leading
-from ucm.base.family import Family
+from ucm.base.arrays import Grid, Packed, leading
 from ucm.daemon.client.contact import FAULTS, Connection
 from ucm.daemon.protocol.messages import int64s, require
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
-from ucm.daemon.protocol.wire import cell_check, wire_tags
+from ucm.daemon.protocol.wire import wire_tags
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import Segment, cell_bytes
-from ucm.storage_backends.nvme.read import Cells, Run
-from ucm.storage_backends.nvme.region import region_at
-from ucm.store.lease import Lease, Receiver
-from ucm.transfer.pipeline import Executor, Step
+from ucm.storage_backends.nvme.read import Run
+from ucm.store.source import Lease, Wanted
+from ucm.transfer.plan import Fetched, Reached
+
+Pieces = Generator[Fetched | Reached, None, None]
 
 
 class SharedLease(Lease):
     def __init__(
-        self, connection: Connection, arena: Mapping, family: Family, lent: fast.Lease, asked_at: float
+        self, connection: Connection, arena: Mapping, wanted: Wanted, lent: fast.Lease, asked_at: float
     ) -> None:
         """The daemon's clock for the lease started after `asked_at`, so it runs out here first."""
-        super().__init__()
-        self.count = lent.blocks
+        super().__init__(wanted.start + lent.blocks)
         self.expires_at = asked_at + lent.valid_s
         self._connection = connection
-        self._damaged: list[Int64s] = []
+        self._start = start = wanted.start
         self._arena: Mapping | None = arena
         if lent.positions:
-            self.in_memory = [Packed(int64s(lent.positions), int64s(lent.offsets) + arena.address)]
-        for run in lent.runs:
-            region = region_at(Path(run.path), run.direct)
-            assert region is not None
-            # Only the cells' place matters. The daemon's header may be longer, by a tenant's name.
-            header_bytes = Segment(family, 0, run.segment_blocks).cells_offset
-            segment = Segment(family, run.cells_offset - header_bytes, run.segment_blocks)
-            self.runs.append(
-                Run(region, segment, int64s(run.slots), int64s(run.tags).view(np.uint64), int64s(run.positions))
-            )
-
-    def report_damage(self, run: Run, positions: Int64s) -> None:
-        self._damaged.append(positions)
+            self.in_memory = [Packed(int64s(lent.positions) + start, int64s(lent.offsets) + arena.address)]
+        self.runs = [self._run_of(run, wanted) for run in lent.runs]
+        if lent.room_positions:
+            self.rooms = np.zeros(self.stop, np.int64)
+            self.rooms[int64s(lent.room_positions) + start] = int64s(lent.room_offsets) + arena.address
 
     def end(self, intact: int) -> None:
         self._arena = None
-        damaged = np.unique(np.concatenate(self._damaged)).tobytes() if self._damaged else b""
-        release(self._connection, fast.Release(intact_blocks=max(0, min(intact, self.count)), damaged=damaged))
+        damaged = b"".join((run.positions[~run.intact] - self._start).tobytes() for run in self.runs)
+        intact_blocks = max(0, min(intact, self.stop) - self._start)
+        release(self._connection, fast.Release(intact_blocks=intact_blocks, damaged=damaged))
+
+    def _run_of(self, run: fast.Lease.Run, wanted: Wanted) -> Run:
+        family, region = wanted.part.family, self._connection.contact.region_at(run.path, run.direct)
+        # Only the cells' place matters. The daemon's header may be longer, by a tenant's name.
+        header_bytes = Segment(family, 0, run.segment_blocks).cells_offset
+        segment = Segment(family, run.cells_offset - header_bytes, run.segment_blocks, run.format_version)
+        tags = int64s(run.tags).view(np.uint64)
+        return Run.of(region, segment, int64s(run.slots), tags, int64s(run.positions) + wanted.start)
 
 
 class StreamedLease(Lease):
-    def __init__(self, connection: Connection, family: Family, sent_keys: Keys, layers: range) -> None:
-        super().__init__()
-        self.count = len(sent_keys)
+    def __init__(self, connection: Connection, wanted: Wanted, count: int) -> None:
+        super().__init__(wanted.start + count)
+        self._stream = self.fetch = _Stream(connection, wanted, count)
         self._connection = connection
-        self._family = family
-        self._tags = wire_tags(family, sent_keys)
-        self._layers = layers
-        self._ready_layers = layers.start
-        self._is_broken = False
-        self._has_arrived = np.zeros((layers.stop, self.count), np.bool_)
-
-    def steps(self, receiver: Receiver, layers: range, readers: Executor) -> Iterator[Step]:
-        for layer in layers:
-            yield Step(layer, self._connection.reader, functools.partial(self._receive, receiver, layer))
 
     def end(self, intact: int) -> None:
-        if self._ready_layers == self._layers.stop and not self._is_broken:
+        if self._stream.has_ended:
             self._connection.contact.give_back(self._connection)
         else:
             self._connection.close()
 
-    def _receive(self, receiver: Receiver, layer: int) -> None:
+
+class _Stream:
+    def __init__(self, connection: Connection, wanted: Wanted, count: int) -> None:
+        self.has_ended = False
+        self._wire = connection.wire
+        self._family, self._start, self._layers = wanted.part.family, wanted.start, wanted.layers
+        self._count = count
+        self._tags = wire_tags(self._family, self._family.stored_keys(wanted.part.keys[wanted.start :][:count]))
+
+    def pieces(self, take_buffer: Callable[[int], Mapping]) -> Pieces:
+        ready_layers, has_arrived = self._layers.start, np.zeros((self._layers.stop, self._count), np.bool_)
         try:
-            while self._ready_layers <= layer and not self._is_broken:
-                reply = self._connection.wire.receive(fast.Frame)
-                if reply.positions:
-                    self._receive_cells(receiver, reply)
+            while ready_layers < self._layers.stop:
+                frame = self._wire.receive(fast.Frame)
+                if frame.positions:
+                    yield (fetched := self._receive_cells(frame, take_buffer))
+                    has_arrived[fetched.layers.start : fetched.layers.stop, fetched.positions - self._start] = True
                 else:
                     # Only cells have a checksum, so a frame's word alone is never enough for a hit.
-                    require(self._ready_layers < reply.ready_layers <= self._layers.stop, "a frame is out of order")
-                    arrived = self._has_arrived[self._ready_layers : reply.ready_layers].all(axis=0)
-                    receiver.cut(min(reply.intact_blocks, leading(np.asarray(arrived))))
-                    self._ready_layers = reply.ready_layers
+                    require(ready_layers < frame.ready_layers <= self._layers.stop, "a frame is out of order")
+                    arrived = leading(np.asarray(has_arrived[ready_layers : frame.ready_layers].all(axis=0)))
+                    ready_layers = frame.ready_layers
+                    self.has_ended = ready_layers == self._layers.stop
+                    yield Reached(ready_layers, self._start + min(frame.intact_blocks, arrived))
         except FAULTS:
-            self._is_broken = True
-            receiver.cut(0)
+            yield Reached(self._layers.stop, self._start)
 
-    def _receive_cells(self, receiver: Receiver, reply: fast.Frame) -> None:
-        layers, positions = (
-            range(reply.first_layer, reply.first_layer + reply.layer_count),
-            int64s(reply.positions),
+    def _receive_cells(self, frame: fast.Frame, take_buffer: Callable[[int], Mapping]) -> Fetched:
+        layers, positions = range(frame.first_layer, frame.first_layer + frame.layer_count), int64s(frame.positions)
+        are_ours = layers and layers[0] in self._layers and layers[-1] in self._layers
+        are_ours = are_ours and len(positions) <= self._count and positions.view(np.uint64).max() < self._count
+        require(are_ours, "the daemon sent pages that were not asked for")
+        buffer = take_buffer(len(layers) * len(positions) * cell_bytes(self._family))
+        tags: Grid = self._tags.layers(layers).blocks(positions)
+        return Fetched(
+            layers, positions + self._start, self._wire.receive_cells(buffer.array, self._family, tags), buffer
         )
-        is_ours = (
-            layers
-            and layers[0] in self._layers
-            and layers[-1] in self._layers
-            and positions.view(np.uint64).max() < self.count
-        )
-        require(is_ours, "the daemon sent pages that were not asked for")
-        buffer = receiver.route.host_buffer(len(layers) * len(positions) * cell_bytes(self._family))
-        cells = self._connection.wire.receive_cells(buffer.mapping.array, self._family, len(layers), len(positions))
-        receiver.accept(
-            layers,
-            positions,
-            Cells(cells, cell_check(self._family, self._tags.layers(layers).blocks(positions)), buffer),
-        )
-        self._has_arrived[layers.start : layers.stop, positions] = True
 
 
 class Prefetch(Lease):
-    """Moves nothing here: its one step waits while the daemon fills its own memory."""
+    """Moves nothing here: it waits while the daemon fills its own memory."""
 
-    def __init__(self, count: int, prefetch: Callable[[], int]) -> None:
-        super().__init__()
-        self.count = count
+    def __init__(self, wanted: Wanted, count: int, prefetch: Callable[[], int]) -> None:
+        super().__init__(wanted.start + count)
+        self._wanted = wanted
         self._prefetch = prefetch
 
-    def steps(self, receiver: Receiver, layers: range, readers: Executor) -> Iterator[Step]:
-        yield Step(layers.start, readers, lambda: receiver.cut(self._prefetch()))
+    @property
+    def fetch(self) -> "Prefetch":  # type: ignore[override]
+        return self
+
+    def pieces(self, take_buffer: Callable[[int], Mapping]) -> Pieces:
+        yield Reached(self._wanted.layers.stop, self._wanted.start + self._prefetch())
 
 
 def release(connection: Connection, message: fast.Release) -> None:

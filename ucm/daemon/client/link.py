@@ -24,6 +24,7 @@ class Link:
     def __init__(self, address: Address, settings: Settings, revive: Callable[[], object] | None) -> None:
         self.address = address
         self.why_away = ""
+        self.on_return: Callable[[], None] = lambda: None
         self._settings = settings
         self._revive = revive
         self._revive_at = 0.0
@@ -50,11 +51,13 @@ class Link:
             try:
                 if self._last.is_alive:
                     self._last.ask_on_own(ping=pb.Empty())
+                    self._last.forget_idle_regions()
                 else:
                     self._last.end()
                     self._last = Contact(self.address, self._settings, self._tls)
                     self.why_away = ""
                     _log.info("the daemon at %s is back", self.address)
+                    self.on_return()
             except FAULTS as error:
                 self._last.end()
                 if not self.why_away and not self._closed.is_set():

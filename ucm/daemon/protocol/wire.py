@@ -19,10 +19,9 @@ from ucm.base import forking
 from ucm.base.arrays import Bytes, Grid, Keys
 from ucm.base.family import Family
 from ucm.daemon.protocol.messages import MAX_MESSAGE_BYTES, RefusalError, require
+from ucm.storage_backends.nvme.cells import Cells, sealed
 from ucm.storage_backends.nvme.format import block_tags, cell_bytes, cell_tags
-from ucm.storage_backends.nvme.read import Check
-from ucm.storage_backends.nvme.write import sealed
-from ucm.transfer.table import CopyTable, Runs
+from ucm.transfer.table import CopyTable, one_run
 
 _Message = TypeVar("_Message", bound=Message)
 
@@ -75,21 +74,23 @@ class Wire:
             self._send(sealed(self._fit(total_bytes), pages, tags, family).data)
         else:
             self._move(
-                functools.partial(_native.send_cells, self.socket.fileno(), pages, tags, family.page_bytes, size),
+                functools.partial(_native.send_cells, self.socket.fileno(), pages, tags, family.page_bytes),
                 total_bytes,
             )
 
-    def receive_cells(self, buffer: Bytes, family: Family, layers: int, count: int) -> Grid:
-        size = cell_bytes(family)
+    def receive_cells(self, buffer: Bytes, family: Family, tags: Grid) -> Cells:
+        """One for each tag."""
+        size, layers, count = cell_bytes(family), len(tags.by_layer), len(tags.by_block)
         self.receive_into(buffer[: layers * count * size].data)
-        return Grid(buffer.ctypes.data + np.arange(layers) * (count * size), np.arange(count) * size)
+        addresses = Grid(buffer.ctypes.data + np.arange(layers) * (count * size), np.arange(count) * size)
+        return Cells.at(addresses, tags, family)
 
     def receive_pages(self, family: Family, pages: Grid, tags: Grid) -> bool:
         """False if a cell was damaged."""
-        check, layers, count = cell_check(family, tags), len(pages.by_layer), len(pages.by_block)
-        cells = self.receive_cells(self._fit(layers * count * check.cell_bytes), family, layers, count)
-        _native.copy(CopyTable(pages, cells, Runs.contiguous(family.page_bytes), to_pages=True), check)
-        return bool(check.intact.all())
+        buffer = self._fit(len(pages.by_layer) * len(pages.by_block) * cell_bytes(family))
+        cells = self.receive_cells(buffer, family, tags)
+        _native.copy(CopyTable(pages, cells.pages, one_run(family.page_bytes), to_pages=True), cells)
+        return bool(cells.intact.all())
 
     def interrupt(self) -> None:
         """From any thread."""
@@ -123,10 +124,6 @@ class Wire:
 
 def wire_tags(family: Family, sent_keys: Keys) -> Grid:
     return cell_tags(block_tags(sent_keys, 0), np.arange(family.layers))
-
-
-def cell_check(family: Family, tags: Grid) -> Check:
-    return Check(tags, cell_bytes(family), np.ones(len(tags.by_block), np.bool_))
 
 
 def is_same_user(connected: socket.socket) -> bool:

@@ -114,7 +114,7 @@ class _Daemon:
             self._ends_at = time.monotonic() + max(self._idle_exit_s, _FIRST_CLIENT_S)
             while not stop.wait(_HOUSEKEEPING_S) and not self._has_idled():
                 self._service.pins.sweep()
-                self._service.keep_house()
+                self._service.runtime.tiers.keep_house()
                 self._rpc.cancel_stalled()
         finally:
             self._drain()

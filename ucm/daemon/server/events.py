@@ -2,12 +2,12 @@
 
 import contextlib
 import queue
+import threading
 from collections.abc import Callable, Iterator
 
-import numpy as np
 from grpc import StatusCode
 
-from ucm.base.arrays import Keys, Rows
+from ucm.base.arrays import Keys
 from ucm.base.family import Family
 from ucm.daemon.protocol.messages import blocks_message, require
 from ucm.daemon.protocol.v1 import store_pb2 as pb
@@ -30,12 +30,12 @@ class _Watcher:
 
 class Events:
     def __init__(self, tiers: Tiers) -> None:
-        self._tiers = tiers
-        self._watchers: list[_Watcher] = []  # under the store's lock
-        tiers.index.on_change = self._tell
+        self._lock = threading.Lock()
+        self._watchers: list[_Watcher] = []
+        tiers.watch(self._tell, lambda: bool(self._watchers))
 
     def watch(self, tenant: Tenant, is_wanted: Callable[[], bool]) -> Iterator[pb.Event]:
-        with self._tiers.lock:
+        with self._lock:
             has_room = sum(each.tenant == tenant for each in self._watchers) < MAX_WATCHERS_PER_TENANT
             require(has_room, f"a tenant may have {MAX_WATCHERS_PER_TENANT} watchers", StatusCode.RESOURCE_EXHAUSTED)
             self._watchers.append(watcher := _Watcher(tenant))
@@ -52,13 +52,11 @@ class Events:
                         blocks = blocks_message(family, keys[start : start + _KEYS_PER_EVENT])
                         yield pb.Event(kind=pb.Event.STORED if stored else pb.Event.EVICTED, blocks=blocks)
         finally:
-            with self._tiers.lock:
+            with self._lock:
                 self._watchers.remove(watcher)
 
-    def _tell(self, rows: Rows, stored: bool) -> None:
-        index = self._tiers.index
-        for family_id in np.unique(index.family_ids[rows]) if self._watchers else []:
-            family, keys = index.families[family_id], index.keys[rows[index.family_ids[rows] == family_id]]
+    def _tell(self, family: Family, keys: Keys, stored: bool) -> None:
+        with self._lock:
             for watcher in self._watchers:
                 watcher.fell_behind |= watcher.added_keys - watcher.taken_keys > _MAX_WAITING_KEYS
                 if not watcher.fell_behind and (watcher.tenant.is_admin or watcher.tenant.name == family.tenant):

@@ -1,36 +1,52 @@
 """A client's load or save as the daemon runs it, on the thread that serves that client."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-import numpy as np
 from grpc import StatusCode
 
-from ucm.base.arrays import Packed
+from ucm.base.arrays import Grid, Int64s, Packed
 from ucm.base.keys import KEY_BYTES
 from ucm.daemon.protocol.messages import Batch, require, stored_keys_of
 from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.store.books.index import DISK, HOST
 from ucm.store.load import Load
-from ucm.store.local.placer import TierPlacer
-from ucm.store.request import Part, Tile
+from ucm.store.local.reservation import TierReservation
 from ucm.store.runtime import MAX_TRANSFERS, Runtime
+from ucm.transfer.executors.streams import SteppedExecutor
 from ucm.transfer.gate import Gate
+from ucm.transfer.pages import Pages
+from ucm.transfer.plan import Part
+from ucm.transfer.table import Stream
 
 MAX_FAMILIES = 1024  # for each tenant
 MAX_FAMILIES_EVER = 16384
 
 
-def part_of(batch: Batch, parent: bytes = b"") -> Part:
-    family, no_pages = batch.family, np.zeros(len(batch.keys), np.int64)
-    parent_key = stored_keys_of(parent, family) if parent else None
-    return Part(family, tuple(range(family.layers)), 0, None, 0, batch.keys, no_pages, parent_key)
-
-
 def start_prefetch(runtime: Runtime, batch: Batch) -> Load:
-    part = part_of(batch if runtime.settings.host_size else batch._replace(keys=batch.keys[:0]))
-    return Load(runtime, runtime.route_to("cpu"), HOST | DISK, [part], range(batch.family.layers), promote=True)
+    part = Part.of(batch.family, batch.keys if runtime.settings.host_size else batch.keys[:0])
+    return Load(runtime, runtime.cpu, HOST | DISK, [part], range(batch.family.layers), promote=True)
+
+
+class Tile(NamedTuple):
+    """Some layers of some blocks, in the daemon's memory."""
+
+    layers: range
+    positions: Int64s
+    packed: Grid
+
+
+class _Tiles(Pages):
+    """Stands for pages in a load, and only notes what would be copied to them."""
+
+    is_plain = False
+
+    def __init__(self) -> None:
+        self.noted: list[Tile] = []
+
+    def copy(self, stream: Stream, layers: range, page_ids: Int64s, packed: Grid, to_pages: bool) -> None:
+        self.noted.append(Tile(layers, page_ids, packed))
 
 
 class Outflow:
@@ -39,35 +55,22 @@ class Outflow:
     def __init__(self, runtime: Runtime, batch: Batch, layers: range, send: Callable[[Tile], None]) -> None:
         self._send = send
         self._layers = layers
-        self._tasks: deque[Callable[[], None]] = deque()
-        self._failure: OSError | None = None
-        route, is_whole = runtime.route_to("cpu"), len(layers) == batch.family.layers
-        self._load = Load(runtime, route, HOST | DISK, [part_of(batch)], layers, promote=is_whole, outlet=self)
-
-    def start(self, task: Callable[[], None]) -> None:
-        self._tasks.append(task)
-
-    def emit(self, tile: Tile) -> None:
-        try:
-            self._send(tile)
-        except OSError as error:
-            self._failure = error
+        self._tiles, self._executor = _Tiles(), SteppedExecutor(runtime.cpu.streams)
+        part, is_whole = Part.of(batch.family, batch.keys, self._tiles), len(layers) == batch.family.layers
+        self._load = Load(runtime, self._executor, HOST | DISK, [part], layers, promote=is_whole)
 
     def progress(self) -> Iterator[pb.GetReply]:
         """Runs a step before each message."""
-        pipeline = self._load.pipeline
-        while self._tasks:
-            self._tasks.popleft()()
-            if self._failure:
-                raise self._failure
-            if self._tasks:
-                yield pb.GetReply(ready_layers=pipeline.first_missing_layer(), intact_blocks=pipeline.intact)
-        yield pb.GetReply(ready_layers=self._layers.stop, intact_blocks=pipeline.intact)
+        for ready_layers in self._executor.steps():
+            while self._tiles.noted:
+                self._send(self._tiles.noted.pop(0))
+            if ready_layers < self._layers.stop:
+                yield pb.GetReply(ready_layers=ready_layers, intact_blocks=self._load.job.intact)
+        yield pb.GetReply(ready_layers=self._layers.stop, intact_blocks=self._load.wait())
 
     def close(self) -> None:
         self._load.cancel()
-        while self._tasks:  # they do nothing now, and the last one releases the blocks
-            self._tasks.popleft()()
+        self._executor.close(0)
 
 
 class Inflow:
@@ -78,8 +81,9 @@ class Inflow:
         sent = [key.tobytes() for key in batch.sent_keys]
         require(len({*sent, parent}) > len(sent), "a key appears twice in one save, or is its own parent")
         runtime.tiers.check_fits(batch.family)
-        with runtime.tiers.lock:
-            counts = {family: n for family, n in runtime.tiers.index.counts() if family.tenant == batch.family.tenant}
+        counts = {
+            family: n for family, n in runtime.tiers.family_counts().items() if family.tenant == batch.family.tenant
+        }
         has_room = sum(map(bool, counts.values())) < MAX_FAMILIES and len(counts) < MAX_FAMILIES_EVER
         limits = f"a tenant may have {MAX_FAMILIES} families at once, and {MAX_FAMILIES_EVER} until a restart"
         require(has_room or batch.family in counts, limits, StatusCode.RESOURCE_EXHAUSTED)
@@ -89,14 +93,14 @@ class Inflow:
         self._runtime = runtime
         self._gate = Gate()
         require(runtime.admit(self), f"{MAX_TRANSFERS} transfers are in flight", StatusCode.RESOURCE_EXHAUSTED)
-        timeout_s = runtime.settings.save_timeout_s
-        self._placer = TierPlacer(runtime.tiers, [part_of(batch, parent)], HOST | DISK, self._gate, timeout_s)
+        part = Part.of(batch.family, batch.keys, None, stored_keys_of(parent, batch.family) if parent else None)
+        self._reservation = TierReservation(runtime.tiers, [part], HOST | DISK, self._gate)
 
     def reserve(self, ahead_blocks: int = 0) -> bool:
         """Sets `room`, unless all blocks are stored. False if the rest is dropped."""
         require(self.room is None, "publish the last room first", StatusCode.FAILED_PRECONDITION)
-        self._placer.ahead_blocks = min(self._placer.ahead_blocks, ahead_blocks)
-        rooms = self._placer.reserve(None if ahead_blocks else time.monotonic()) if self._gate.is_open else None
+        self._reservation.ahead_blocks = min(self._reservation.ahead_blocks, ahead_blocks)
+        rooms = self._reservation.take(None if ahead_blocks else time.monotonic()) if self._gate.is_open else None
         self.room = rooms[0].blocks if rooms else None
         self._runtime.tiers.counters.add("dropped_saves", rooms is None)
         return rooms is not None
@@ -104,11 +108,11 @@ class Inflow:
     def publish(self) -> None:
         with self._gate as is_open:
             if is_open:
-                self._placer.publish()
+                self._reservation.publish()
         self.room = None
 
     def close(self) -> None:
-        self._placer.release()
+        self._reservation.release()
         self._runtime.dismiss(self)
 
     def cancel(self) -> None:

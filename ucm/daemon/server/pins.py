@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from ucm.base.arrays import Keys, Rows, leading
+from ucm.base.arrays import Keys, Rows
 from ucm.daemon.protocol.messages import require
 from ucm.store.local.tiers import Tiers
 
@@ -30,13 +30,11 @@ class Pins:
 
     def add(self, keys: Keys, tenant: str, owner: object, ttl_s: float) -> tuple[bytes, int]:
         """The pin's name, and how many leading blocks it holds."""
-        index = self._tiers.index
-        with self._lock, self._tiers.lock:
+        with self._lock:
             sizes = [len(pin.rows) for pin in self._pins.values() if pin.tenant == tenant]
             has_room = len(sizes) < MAX_PINS_PER_TENANT and sum(sizes) + len(keys) <= MAX_PINNED_KEYS_PER_TENANT
             require(has_room, f"a tenant may have {MAX_PINS_PER_TENANT} pins", StatusCode.RESOURCE_EXHAUSTED)
-            rows = index.find(keys)
-            index.pin(rows := rows[: leading(index.tiers[rows] != 0)])
+            rows = self._tiers.pin_stored(keys)
             self._pins[name := secrets.token_bytes(16)] = _Pin(rows, tenant, owner, time.monotonic() + ttl_s)
         return name, len(rows)
 

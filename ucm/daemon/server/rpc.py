@@ -17,11 +17,9 @@ from ucm.daemon.protocol.address import Address
 from ucm.daemon.protocol.messages import RefusalError, frames, layers_of, require
 from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.daemon.server.access import Access, Shares, Tenant
-from ucm.daemon.server.flows import Inflow, Outflow
+from ucm.daemon.server.flows import Inflow, Outflow, Tile
 from ucm.daemon.server.service import Service
-from ucm.store.request import Tile
-from ucm.transfer.device import CPU
-from ucm.transfer.table import CopyTable, Runs
+from ucm.transfer.table import CopyTable, one_run
 
 STORE = pb.DESCRIPTOR.services_by_name["Store"]
 MAX_RPCS = 256
@@ -133,7 +131,7 @@ class StoreRpc:
                 pages = Grid(
                     data.ctypes.data + np.arange(len(some)) * data.strides[0], np.arange(len(positions)) * page_bytes
                 )
-                CPU.copy(CopyTable(pages, sources, Runs.contiguous(page_bytes), to_pages=True))
+                _native.copy(CopyTable(pages, sources, one_run(page_bytes), to_pages=True))
                 layers = {"first_layer": tile.layers[some.start], "layer_count": len(some)}
                 waiting.append(
                     pb.GetReply(

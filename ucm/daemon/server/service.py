@@ -54,12 +54,6 @@ class Service:
         finally:
             self.metrics.seconds(call).observe(time.perf_counter() - started_at)
 
-    def keep_house(self) -> None:
-        """What an embedded store leaves until its next call."""
-        with (tiers := self.runtime.tiers).lock:
-            tiers.expire()
-        tiers.demand.settle()
-
     def admit(self, tenant: Tenant, blocks: pb.Blocks) -> Batch:
         """For a new transfer."""
         require(not self.is_draining, "the daemon is shutting down", StatusCode.UNAVAILABLE)
@@ -100,7 +94,7 @@ class Service:
     def hint(self, tenant: Tenant, request: pb.HintRequest) -> pb.Count:
         require(0 <= request.ttl_s <= MAX_TTL_S, f"ttl_s must be from 0 to {MAX_TTL_S}")
         family, keys, _ = batch_of(request.blocks, tenant.name)
-        return pb.Count(blocks=self.runtime.tiers.hint(family, keys, request.ttl_s, request.ended))
+        return pb.Count(blocks=self.runtime.hint(family, keys, request.ttl_s, request.ended))
 
     def configure(self, tenant: Tenant, request: pb.ConfigureRequest) -> pb.Empty:
         require(tenant.is_admin, "only an administrator may configure the store", StatusCode.PERMISSION_DENIED)

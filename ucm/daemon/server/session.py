@@ -4,31 +4,26 @@ import contextlib
 import logging
 import math
 import socket
-import time
 from typing import Any
 
-import numpy as np
 from grpc import StatusCode
 
-from ucm.daemon.protocol.messages import Batch, RefusalError, frames, int64s, layers_of, require
+from ucm.daemon.protocol.messages import Batch, RefusalError, frames, layers_of, require
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.daemon.protocol.wire import Wire, is_same_user, wire_tags
 from ucm.daemon.server.access import Access, Shares, Tenant
-from ucm.daemon.server.flows import Inflow, Outflow, start_prefetch
+from ucm.daemon.server.flows import Inflow, Outflow, Tile
+from ucm.daemon.server.loan import Loan
 from ucm.daemon.server.service import Service
 from ucm.storage_backends.memory import SharedMapping
 from ucm.storage_backends.nvme.format import cell_bytes
-from ucm.store.books.index import DISK, HOST
-from ucm.store.local.lease import TierLease
-from ucm.store.request import Tile
 
 _log = logging.getLogger(__name__)
 
 GREETING_TIMEOUT_S = 3
 
 _MAX_GREETING_BYTES = 1024
-_LEASE_PER_LOAD_TIMEOUT = 3
 _ANSWER_FIELDS = {field.message_type.name: field.name for field in fast.Answer.DESCRIPTOR.fields if field.message_type}
 
 
@@ -42,17 +37,16 @@ class Session:
         assert isinstance(self._runtime.tiers.arena, SharedMapping)
         self._arena = self._runtime.tiers.arena
         self._tenant = Tenant("")
-        self._shares_arena = self._follows_resizes = False
+        self._shares_arena = False
         self._patience_s: float = GREETING_TIMEOUT_S
         self._inflow: Inflow | None = None
         self._is_inflow_shared = False
-        self._lease: tuple[TierLease, Batch, range] | None = None
-        self._lease_ends_at = math.inf
+        self._loan: Loan | None = None
         self.is_in_call = False
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.is_in_call or self._inflow or self._lease)
+        return bool(self.is_in_call or self._inflow or self._loan)
 
     def run(self, shares: Shares) -> None:
         try:
@@ -79,8 +73,8 @@ class Session:
                 self._release(fast.Release())
 
     def _keep_waiting(self, silent_s: float) -> bool:
-        if time.monotonic() > self._lease_ends_at:
-            self._release(fast.Release())
+        if self._loan:
+            self._loan.expire_if_due()
         return silent_s < self._patience_s
 
     def _serve(self, call: fast.Call) -> None:
@@ -108,10 +102,9 @@ class Session:
     def _greet(self, greeting: fast.Greeting) -> None:
         connected, disk = self.wire.socket, self._runtime.tiers.disk
         require(greeting.instance == self._instance, "this is another daemon", StatusCode.FAILED_PRECONDITION)
-        self._follows_resizes = greeting.follows_resizes
         self._shares_arena = is_same_user(connected)
         welcome = fast.Welcome(max_block_bytes=self._arena.size_bytes, has_disk=disk is not None)
-        if self._shares_arena and greeting.wants_arena and self._can_map():
+        if self._shares_arena and greeting.wants_arena:
             welcome.arena_bytes, welcome.arena_resizes = self._arena.version
             welcome.folders.update(
                 {str(each.folder.path): each.folder.store_id for each in disk.tier.drives} if disk else {}
@@ -127,39 +120,27 @@ class Session:
         return self._service.pin(self._tenant, request, self)
 
     def _begin(self, blocks: pb.Blocks, is_shared: bool) -> Batch:
-        require(not (self._inflow or self._lease), "release the last transfer first", StatusCode.FAILED_PRECONDITION)
+        require(not (self._inflow or self._loan), "release the last transfer first", StatusCode.FAILED_PRECONDITION)
         require(self._shares_arena or not is_shared, "the arena is not shared with you", StatusCode.PERMISSION_DENIED)
         return self._service.admit(self._tenant, blocks)
 
     def _describe_arena(self, arena: fast.Arena) -> None:
-        """After the offsets are chosen, so that it covers them. A refused client closes its connection."""
+        """After the offsets are chosen, so that it covers them."""
         arena.size_bytes, arena.resizes = self._arena.version
-        require(self._can_map(), "the arena was resized; connect again", StatusCode.FAILED_PRECONDITION)
-
-    def _can_map(self) -> bool:
-        return self._follows_resizes or not self._arena.version[1]
 
     def _load(self, request: fast.Load) -> fast.Lease | None:
         batch, layers = self._begin(request.get.blocks, request.shared), layers_of(request.get)
         if request.shared:
-            lease = TierLease(self._runtime.tiers, batch.family, batch.keys, HOST | DISK)
-            if lease.count == len(batch.keys) or not self._runtime.lower:
-                return self._lend(lease, batch, layers)
-            lease.end(0)  # the rest may be in a remote tier, which only the daemon reaches
+            loan = Loan(self._runtime, batch, layers)
+            if loan.is_whole or not self._runtime.has_other_tiers:
+                self._loan = loan
+                reply = loan.lend(self._arena.address, request.fills_rooms)
+                self._describe_arena(reply.arena)
+                return reply
+            # The rest may be in a remote tier, which only the daemon reaches.
+            loan.end(fast.Release(), is_counted=False)
         self._stream(batch, layers)
         return None
-
-    def _lend(self, lease: TierLease, batch: Batch, layers: range) -> fast.Lease:
-        reply = fast.Lease(blocks=lease.count, valid_s=_LEASE_PER_LOAD_TIMEOUT * self._runtime.settings.load_timeout_s)
-        self._lease, self._lease_ends_at = (lease, batch, layers), time.monotonic() + reply.valid_s
-        self._describe_arena(reply.arena)
-        for positions, addresses in lease.in_memory:
-            reply.positions, reply.offsets = positions.tobytes(), (addresses - self._arena.address).tobytes()
-        for run in lease.runs:
-            arrays = {"slots": run.slots.tobytes(), "tags": run.tags.tobytes(), "positions": run.positions.tobytes()}
-            place = {"cells_offset": run.segment.cells_offset, "segment_blocks": run.segment.count}
-            reply.runs.add(path=str(run.region.path), direct=run.region.direct, **place, **arrays)
-        return reply
 
     def _stream(self, batch: Batch, layers: range) -> None:
         family, tags = batch.family, wire_tags(batch.family, batch.sent_keys)
@@ -209,24 +190,10 @@ class Session:
         return pb.Empty()
 
     def _release(self, request: fast.Release) -> pb.Empty:
-        damaged, inflow, held = int64s(request.damaged), self._inflow, self._lease
-        self._inflow, self._lease, self._lease_ends_at = None, None, math.inf
+        inflow, loan = self._inflow, self._loan
+        self._inflow = self._loan = None
         if inflow:
             inflow.close()
-        if held:
-            lease, batch, layers = held
-            try:
-                self._confirm_damage(lease, layers, damaged)
-            finally:
-                lease.end(request.intact_blocks)
-            self._runtime.tiers.counters.add("failed_loads", request.intact_blocks < len(batch.keys))
-            if lease.runs and request.intact_blocks and len(layers) == batch.family.layers:
-                start_prefetch(self._runtime, batch._replace(keys=batch.keys[: request.intact_blocks]))
+        if loan:
+            loan.end(request)
         return pb.Empty()
-
-    def _confirm_damage(self, lease: TierLease, layers: range, positions: Any) -> None:
-        """The client may only have met a file that was being renamed."""
-        route = self._runtime.route_to("cpu")
-        for run in lease.runs if len(positions) else []:
-            for some in run.reads(layers) if np.isin(run.positions, positions).any() else []:
-                lease.report_damage(run, run.positions[~route.read(run, some).verify()])

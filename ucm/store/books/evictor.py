@@ -12,11 +12,12 @@ from ucm.base.metrics import PolicyStats
 from ucm.base.settings import Settings
 from ucm.eviction import POLICIES
 from ucm.eviction.auto import Auto
-from ucm.eviction.leaves import whole_tails
+from ucm.eviction.leaves import ABSENT, whole_tails
 from ucm.eviction.policy import BytesFreedBy, Marks, Policy, Request, Tuning, marks_of
 from ucm.store.books.index import TIER_NAMES, BlockIndex
 
 _MAX_ENDED_BLOCKS = 1 << 18  # beyond it, hints have no effect until some have gone
+_MAX_GATHERED_USES = 32
 
 
 @dataclass(eq=False)
@@ -42,6 +43,7 @@ class Evictor:
         self._ended = OrderedDict[int, None]()  # rows, in the order of their hints
         self._epochs = np.zeros(1, np.uint8)  # of each row's last use; one lasts until a tier's worth has been used
         self._epoch, self._epoch_bytes = 1, 0
+        self._used: list[Rows] = []  # in the order of their uses, of which the policies have not heard yet
         self.configure(settings, capacity_bytes)
         index.on_grow.append(self._grow)
 
@@ -51,6 +53,7 @@ class Evictor:
 
     def configure(self, settings: Settings, capacity_bytes: int) -> None:
         """Blocks whose policy changes stay, in the order of their last use."""
+        self._tell_uses()
         before = [(group, group.policy.oldest_first()) for group in self._groups.values()]
         self._tuning = Tuning(capacity_bytes, round(settings.ttft_target_s * settings.prefill_tokens_per_s))
         self._own = getattr(settings, f"{TIER_NAMES[self._bit]}_policy") or settings.policy
@@ -66,6 +69,7 @@ class Evictor:
                     self._add(group, moving)
 
     def request(self, family: Family, marks: Marks, rows: Rows) -> None:
+        self._tell_uses()
         is_here = self._index.is_in(rows, self._bit) & self._index.are_of(rows, family)
         group = self._group_of(family)
         group.requested_blocks += len(rows)
@@ -76,15 +80,18 @@ class Evictor:
         group.policy.request(Request(marks, np.where(is_here, rows, NO_ROW), family.block_bytes, family.block_tokens))
 
     def add(self, rows: Rows) -> None:
+        self._tell_uses()
         for group, own in self._split(rows):
             self._add(group, own)
 
     def touch(self, rows: Rows) -> None:
-        for group, own in self._split(rows):
-            group.policy.touch(own)
-            self._count_use(group, own)
+        """The rows need not be in the tier. Uses gather, since a policy hears of many as fast as of one."""
+        self._used.append(rows)
+        if len(self._used) == _MAX_GATHERED_USES or len(self._groups) > 1:  # groups count each use's bytes
+            self._tell_uses()
 
     def remove(self, rows: Rows) -> None:
+        self._tell_uses()
         self.revive(rows)
         for group, own in self._split(rows):
             self._remove(group, own)
@@ -94,10 +101,12 @@ class Evictor:
         self._ended |= dict.fromkeys(rows[::-1][: _MAX_ENDED_BLOCKS - len(self._ended)].tolist())
 
     def revive(self, rows: Rows) -> None:
-        for row in rows.tolist() if self._ended else []:
-            self._ended.pop(row, None)
+        if self._ended:
+            for row in rows.tolist():
+                self._ended.pop(row, None)
 
     def evict(self, wanted_bytes: int, bytes_freed_by: BytesFreedBy) -> Rows:
+        self._tell_uses()
         victims = [self._take_ended(wanted_bytes, bytes_freed_by)]
         for group in sorted(self._groups.values(), key=lambda group: group.used_bytes / (group.held_bytes + 1)):
             if (wanted_bytes := wanted_bytes - sum(map(bytes_freed_by, victims[-1].tolist()))) <= 0:
@@ -115,6 +124,15 @@ class Evictor:
                 own = replace(own, ranking=auto.leader, switches=auto.switches, shadow_hit_ratios=auto.hit_ratios())
             stats[tier_name if name == self._own else f"{tier_name}/{name}"] = own
         return stats
+
+    def _tell_uses(self) -> None:
+        """Before anything else that changes a policy, or asks it."""
+        if self._used:
+            rows, self._used = np.concatenate(self._used), []
+            for group in self._groups.values():
+                if len(own := rows[group.policy.leaves.ranks[rows] != ABSENT]):
+                    group.policy.touch(own)
+                    self._count_use(group, own)
 
     def _take_ended(self, wanted_bytes: int, bytes_freed_by: BytesFreedBy) -> Rows:
         """Blocks that others follow are left to the policy, unless some of those are only busy for now."""

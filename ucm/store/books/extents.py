@@ -28,15 +28,19 @@ class Extents:
         """Where the last piece in use ends."""
         return int(self._starts[-1])
 
-    def take(self, piece_bytes: int, count: int) -> Int64s:
-        """The offsets of `count` pieces, or of as many as fit."""
-        fitting = self._usable_bytes() // piece_bytes
+    def take(self, piece_bytes: int, count: int, align_bytes: int = 1) -> Int64s:
+        """The offsets of `count` pieces, or of as many as fit. A piece is a whole number of `align_bytes`."""
+        firsts = self._starts + -self._starts % align_bytes
+        fitting = np.maximum(0, np.minimum(self._ends, self.limit_bytes) - firsts) // piece_bytes
         before = np.cumsum(fitting) - fitting
         taken = np.clip(count - before, 0, fitting)
-        offsets: Int64s = np.repeat(self._starts - before * piece_bytes, taken) + np.arange(taken.sum()) * piece_bytes
-        starts = self._starts + taken * piece_bytes
+        offsets: Int64s = np.repeat(firsts - before * piece_bytes, taken) + np.arange(taken.sum()) * piece_bytes
+        skips = (taken > 0) & (firsts > self._starts)
+        skipped, skipped_bytes = self._starts[skips], (firsts - self._starts)[skips]
+        starts = np.where(taken, firsts + taken * piece_bytes, self._starts)
         left = starts < self._ends
         self._starts, self._ends = starts[left], self._ends[left]
+        self.give_back(skipped, skipped_bytes)
         return offsets
 
     def leftover_bytes(self, piece_bytes: int) -> int:

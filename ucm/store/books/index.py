@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ucm import _native
-from ucm.base.arrays import NO_ROW, Int64s, Keys, Mask, Rows, add_at, grown
+from ucm.base.arrays import NO_ROW, Bytes, Int64s, Keys, Mask, Rows, add_at, grown
 from ucm.base.family import Family
 from ucm.store.books.broken_chains import BrokenChains
 
@@ -49,8 +49,15 @@ class BlockIndex:
     def find(self, keys: Keys) -> Rows:
         """NO_ROW for a key that is not known."""
         rows = np.empty(len(keys), np.int32)
-        _native.find_keys(self._slots, self.keys, self._seed, keys, rows)
+        _native.find_keys((self._slots, self.keys, self._seed), keys, rows)
         return rows
+
+    def stored_prefix(self, family: Family, keys: Keys, reachable: int) -> tuple[Rows, Bytes]:
+        """The rows of the leading blocks that a reachable tier has, and the fastest such tier of each."""
+        rows, fastest = self.find(keys), np.empty(len(keys), np.uint8)
+        family_id = self._family_ids.get(family, -1)
+        count = _native.stored_prefix(self.tiers, self.family_ids, rows, family_id, reachable, fastest)
+        return rows[:count], fastest[:count]
 
     def reserve(self, count: int) -> None:
         """Room for this many more rows, so that the columns are not copied again and again."""
@@ -63,7 +70,7 @@ class BlockIndex:
             self._grow(len(self.keys) + max(len(keys), len(self.keys) // 4, 256))
         rows = np.empty(len(keys), np.int32)
         spare = self._free_rows[self._free_count - len(keys) : self._free_count][::-1].copy()
-        self._free_count -= _native.intern_keys(self._slots, self.keys, self._seed, keys, spare, rows)
+        self._free_count -= _native.intern_keys((self._slots, self.keys, self._seed), keys, spare, rows)
         self.pin(rows)
         return rows
 
@@ -160,10 +167,12 @@ class BlockIndex:
                 parents[row] = NO_ROW
 
     def _free_unused(self, rows: Rows) -> None:
+        if 0 not in self.tiers[rows].tobytes():
+            return
         unused = (self.tiers[rows] == 0) & (self.pins[rows] == 0) & (self.children[rows] == 0)
         if len(rows := rows[unused & (rows != NO_ROW)]):
             rows = np.unique(rows)
-            _native.remove_keys(self._slots, self.keys, self._seed, rows)
+            _native.remove_keys((self._slots, self.keys, self._seed), rows)
             self.write_states[rows] = 0
             self._push_free(rows)
 
@@ -179,6 +188,6 @@ class BlockIndex:
         if len(self._slots) < 2 * row_count:
             rows = np.sort(self._slots[self._slots != NO_ROW])
             self._slots = np.zeros(1 << (2 * row_count - 1).bit_length(), np.int32)
-            _native.intern_keys(self._slots, self.keys, self._seed, self.keys[rows], rows, np.empty_like(rows))
+            _native.intern_keys((self._slots, self.keys, self._seed), self.keys[rows], rows, np.empty_like(rows))
         for grow in self.on_grow:
             grow(row_count)

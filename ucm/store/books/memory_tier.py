@@ -7,6 +7,7 @@ import numpy as np
 from ucm.base.arrays import Int64s, Mask, Packed, Rows, add_at, grown, round_up
 from ucm.base.family import Family
 from ucm.base.metrics import Counters, TierStats
+from ucm.base.sizes import SECTOR_BYTES
 from ucm.store.books.evictor import Evictor
 from ucm.store.books.extents import Extents
 from ucm.store.books.index import DISK, GPU, HOST, BlockIndex
@@ -14,7 +15,7 @@ from ucm.store.books.index import DISK, GPU, HOST, BlockIndex
 ALIGN_BYTES = 16  # blocks start where a kernel can use its widest words
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Slots:
     """Places in a memory tier that a transfer holds."""
 
@@ -76,11 +77,12 @@ class MemoryTier:
         """Room for as many leading blocks as eviction can make. The caller keeps the rows pinned."""
         slot_bytes = round_up(family.block_bytes, ALIGN_BYTES)
         wanted = min(len(rows), self.size_bytes // slot_bytes)
-        offsets = self.extents.take(slot_bytes, wanted)
+        align_bytes = SECTOR_BYTES if family.has_sector_pages else ALIGN_BYTES
+        offsets = self.extents.take(slot_bytes, wanted, align_bytes)
         while missing := wanted - len(offsets):
             if not self.evict(max(1, missing * slot_bytes - self.extents.free_bytes)):
                 break
-            offsets = np.append(offsets, self.extents.take(slot_bytes, missing))
+            offsets = np.append(offsets, self.extents.take(slot_bytes, missing, align_bytes))
         self.busy_slots += len(offsets)
         return Slots(self, family, positions[: len(offsets)], rows[: len(offsets)], offsets)
 
@@ -102,11 +104,12 @@ class MemoryTier:
 
     def hold(self, family: Family, positions: Int64s, rows: Rows) -> Slots:
         """The blocks' bytes stay as they are until `release`, even if the blocks are deleted."""
-        assert self._offsets[rows].all(), "a block that is not here has no bytes to hold"
+        places = self._offsets[rows]
+        assert np.count_nonzero(places) == len(rows), "a block that is not here has no bytes to hold"
         add_at(self._readers, rows, 1)
         self._index.pin(rows)
         self.busy_slots += len(rows)
-        return Slots(self, family, positions, rows, self._offsets[rows] - 1)
+        return Slots(self, family, positions, rows, places - 1)
 
     def release(self, slots: Slots) -> None:
         add_at(self._readers, slots.rows, -1)

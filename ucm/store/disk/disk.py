@@ -22,6 +22,7 @@ from ucm.store.disk.io import DiskIO
 from ucm.store.disk.reclaim import Reclaimer
 from ucm.store.disk.tier import DiskTier
 from ucm.store.disk.write_behind import WriteBehind
+from ucm.transfer.executors.files import FilesExecutor
 
 _Result = TypeVar("_Result")
 
@@ -31,7 +32,13 @@ _FLUSH_TIMEOUTS_PER_SAVE_TIMEOUT = 12
 
 class Disk:
     def __init__(
-        self, settings: Settings, host: MemoryTier, index: BlockIndex, lock: threading.Condition, counters: Counters
+        self,
+        settings: Settings,
+        host: MemoryTier,
+        index: BlockIndex,
+        lock: threading.Condition,
+        counters: Counters,
+        files: FilesExecutor,
     ) -> None:
         self._index = index
         self._lock = lock
@@ -44,8 +51,7 @@ class Disk:
             for drive in drives:
                 undo.callback(drive.close)
             self.tier = DiskTier(drives, index, Evictor(DISK, index, settings, settings.disk_size), counters)
-            self.io = DiskIO(self.tier, lock, counters)
-            undo.callback(self.io.workers.stop, self._stop_timeout_s)
+            self.io = DiskIO(self.tier, lock, counters, files)
             self._reclaimer = reclaimer = Reclaimer(self.io, index, lock, counters, settings.save_timeout_s)
             with folder.explained(self._paths):
                 self.tier.recover()
@@ -91,7 +97,7 @@ class Disk:
 
     def close(self) -> bool:
         """False if threads hang on a dead drive. They may still write, so the folders then stay locked."""
-        if not (self.writer.thread.stop(self._stop_timeout_s) and self.io.workers.stop(self._stop_timeout_s)):
+        if not (self.writer.thread.stop(self._stop_timeout_s) and self.writer.await_writes(self._stop_timeout_s)):
             return False
         for drive in self.tier.drives:
             drive.close()

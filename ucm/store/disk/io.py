@@ -3,75 +3,66 @@
 import contextlib
 import errno
 import logging
-import os
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 import numpy as np
 
-from ucm import _native
 from ucm.base.arrays import Int64s, Keys, Mask, Rows
 from ucm.base.family import Family
 from ucm.base.metrics import Counters
-from ucm.base.workers import VERY_NICE, Workers
 from ucm.storage_backends.nvme.drive import Drive
 from ucm.storage_backends.nvme.format import block_tags
-from ucm.storage_backends.nvme.read import HostReadBuffer, Run
 from ucm.storage_backends.nvme.region import Region
-from ucm.storage_backends.nvme.write import pieces, write_piece
 from ucm.store.disk.tier import DiskTier, Ledger, Placed
-from ucm.transfer.table import CopyTable, Runs
+from ucm.transfer.executors.files import FilesExecutor
+from ucm.transfer.executors.native import NativeJob
+from ucm.transfer.job import OnEnd
 
 _log = logging.getLogger(__name__)
 
-_THREADS_PER_DRIVE = 4
-_MAX_THREADS = 16
+_CHECKED_TOGETHER = 16  # runs; progress shows between them
 _INDEX_LAG_S = 1.0  # a commit takes a millisecond, and recovery finds in the regions what the index lacks
 
 
 @dataclass(frozen=True)
 class SegmentWrite:
     placed: Placed
-    pieces: list[Future[None]]
+    job: NativeJob
 
 
 class DiskIO:
     """Takes the store's lock for the books, and never holds it across I/O."""
 
-    def __init__(self, tier: DiskTier, lock: threading.Condition, counters: Counters) -> None:
+    def __init__(self, tier: DiskTier, lock: threading.Condition, counters: Counters, files: FilesExecutor) -> None:
         self.tier = tier
         self.progress_at = time.monotonic()
-        threads = min(_THREADS_PER_DRIVE, len(os.sched_getaffinity(0))) * len(tier.drives)
-        self.workers = Workers("write", min(_MAX_THREADS, max(2, threads)), VERY_NICE)
+        self._files = files
         self._lock = lock
         self._counters = counters
-        self._read_buffer = HostReadBuffer()
         self._index_due_at = 0.0
 
-    def start_segment(self, drive: Drive, family: Family, keys: Keys, addresses: Int64s) -> SegmentWrite:
+    def start_segment(
+        self, drive: Drive, family: Family, keys: Keys, addresses: Int64s, on_end: OnEnd | None = None
+    ) -> SegmentWrite:
         """Starts to write as many of the blocks, from host memory, as the drive's active region holds."""
         region, segment = drive.append(family, len(keys))
         with self._lock:
             placed = self.tier.open_segment(drive, region, segment)
             placed.ledger.users += 1
         tags = block_tags(keys[: segment.count], region.generation)
-        submit = self.workers.submit
-        return SegmentWrite(
-            placed, [submit(write_piece, region, segment, piece, addresses, tags) for piece in pieces(segment)]
-        )
+        return SegmentWrite(placed, self._files.write(region, segment, addresses[: segment.count], tags, on_end))
 
     def await_cells(self, write: SegmentWrite) -> None:
         """Raises the error of any piece, but only when no piece is reading its source any more."""
-        wait(write.pieces)
+        write.job.wait()
         self.progress_at = time.monotonic()
         with self._lock:
             write.placed.ledger.users -= 1
         with self._guarding(write.placed.ledger):
-            for piece in write.pieces:
-                piece.result()
+            write.job.raise_error()
             if write.placed.ledger.region not in self.tier.ledgers:
                 raise FileNotFoundError(errno.ENOENT, "the region was deleted during the write")
         self._counters.add("disk_bytes_written", write.placed.segment.end - write.placed.segment.offset)
@@ -135,12 +126,13 @@ class DiskIO:
             present = np.flatnonzero(self.tier.has(rows))
             runs = self.tier.hold(present, rows[present])
         try:
-            for run in runs:
-                targets = None if addresses is None else addresses[run.positions]
-                intact[run.positions] = good = self._read_run(run, targets)
+            for start in range(0, len(runs), _CHECKED_TOGETHER):
+                self._files.check(runs[start : start + _CHECKED_TOGETHER], None, addresses)
                 self.progress_at = time.monotonic()
+            for run in runs:
+                intact[run.positions] = run.intact
                 with self._lock:
-                    self.tier.drop_damaged(run, rows[run.positions[~good]])
+                    self.tier.drop_damaged(run, rows[run.positions[~run.intact]])
         finally:
             with self._lock:
                 self.tier.release(runs)
@@ -156,18 +148,6 @@ class DiskIO:
                 return
             self.tier.close_ledger(ledger)
         ledger.drive.retire(ledger.region, keep_file)
-
-    def _read_run(self, run: Run, targets: Int64s | None) -> Mask:
-        family, intact = run.segment.family, np.ones(len(run.positions), np.bool_)
-        for layers in run.reads(range(family.layers)):
-            cells = run.read(layers, self._read_buffer)
-            if targets is None:
-                cells.verify()
-            else:
-                pages, runs = family.pages_at(targets).layers(layers), Runs.contiguous(family.page_bytes)
-                _native.copy(CopyTable(pages, cells.addresses, runs, to_pages=True), cells.check)
-            intact &= cells.check.intact
-        return intact
 
     def _write_header(self, placed: Placed) -> None:
         with self._lock:

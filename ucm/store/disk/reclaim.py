@@ -10,10 +10,10 @@ import numpy as np
 from ucm.base.arrays import Rows
 from ucm.base.family import Family
 from ucm.base.metrics import Counters
-from ucm.base.sizes import MIB
+from ucm.base.sizes import MIB, SECTOR_BYTES
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.drive import Drive
-from ucm.storage_backends.nvme.format import MAX_SEGMENT_BLOCKS, SECTOR_BYTES, Segment
+from ucm.storage_backends.nvme.format import MAX_SEGMENT_BLOCKS, Segment
 from ucm.store.books.index import BlockIndex
 from ucm.store.disk.io import DiskIO
 from ucm.store.disk.tier import Ledger

@@ -2,6 +2,7 @@
 
 import array
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,17 +11,10 @@ import numpy as np
 from ucm.base.arrays import NO_ROW, Int64s, Keys, Mask, Rows, grown
 from ucm.base.family import Family
 from ucm.base.metrics import Counters
+from ucm.base.sizes import SECTOR_BYTES
 from ucm.storage_backends.nvme.drive import Drive
-from ucm.storage_backends.nvme.format import (
-    ENTRY_BYTES,
-    SECTOR_BYTES,
-    Header,
-    Segment,
-    block_tags,
-    cell_bytes,
-    stored_block_bytes,
-)
-from ucm.storage_backends.nvme.read import MAX_GAP_BYTES, MAX_SPAN_BYTES, Run
+from ucm.storage_backends.nvme.format import ENTRY_BYTES, Header, Segment, block_tags, cell_bytes, stored_block_bytes
+from ucm.storage_backends.nvme.read import MAX_GAP_BYTES, MAX_SPAN_BYTES, Run, parts_between
 from ucm.storage_backends.nvme.region import Region
 from ucm.store.books.evictor import Evictor
 from ucm.store.books.index import DISK, BlockIndex
@@ -37,6 +31,7 @@ class Ledger:
     number: int
     drive: Drive
     region: Region
+    version: int  # of its segments' format
     members: "array.array[int]" = field(default_factory=lambda: array.array("i"))  # rows, slot by slot
     live_bytes: int = 0
     has_erasures: bool = False  # since its last revision: an old index may still list those blocks
@@ -99,7 +94,7 @@ class DiskTier:
 
     def open_segment(self, drive: Drive, region: Region, segment: Segment) -> Placed:
         if region not in self.ledgers:
-            ledger = Ledger(next(self._numbers), drive, region)
+            ledger = Ledger(next(self._numbers), drive, region, segment.version)
             self.ledgers[region] = self._by_number[ledger.number] = ledger
         members = self.ledgers[region].members
         members.frombytes(bytes(members.itemsize * segment.count))
@@ -122,12 +117,12 @@ class DiskTier:
             tags = block_tags(self._index.keys[rows[chosen]], region.generation)
             far_apart = (np.diff(slots) - 1) * size > MAX_GAP_BYTES
             too_long = np.diff((slots - slots[0]) // max(1, MAX_SPAN_BYTES // size)) > 0
-            for part in _split(far_apart | too_long):
-                runs.append(Run(region, placed.segment, slots[part], tags[part], positions[chosen[part]]))
+            for part in parts_between(far_apart | too_long):
+                runs.append(Run.of(region, placed.segment, slots[part], tags[part], positions[chosen[part]]))
                 placed.ledger.users += 1
         return runs
 
-    def release(self, runs: list[Run]) -> None:
+    def release(self, runs: Sequence[Run]) -> None:
         for run in runs:
             if ledger := self.ledgers.get(run.region):
                 ledger.users -= 1
@@ -235,11 +230,11 @@ class DiskTier:
         places = self._places[rows]
         order = np.lexsort((places["member"], places["ledger"]))
         groups = []
-        for part in _split((np.diff(places["ledger"][order]) != 0) | (np.diff(places["sector"][order]) != 0)):
+        for part in parts_between((np.diff(places["ledger"][order]) != 0) | (np.diff(places["sector"][order]) != 0)):
             first = order[part.start]
             number, member, sector, slot, count = places[first].item()
             family = self._index.families[self._index.family_ids[rows[first]]]
-            segment = Segment(family, sector * SECTOR_BYTES, count)
+            segment = Segment(family, sector * SECTOR_BYTES, count, self._by_number[number].version)
             groups.append((Placed(self._by_number[number], segment, member - slot), order[part]))
         return groups
 
@@ -260,9 +255,3 @@ def _places_of(segments: list[Placed]) -> np.ndarray:
 def _differ(keys: Keys, others: Keys) -> Mask:
     differ: Mask = (keys != others).view(np.uint32)[:, 0] != 0  # a key's four answers as one word
     return differ
-
-
-def _split(breaks: Mask) -> list[slice]:
-    """The parts of a list that has a break behind item i where `breaks[i]` is true."""
-    bounds = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(breaks) + 1]
-    return [slice(*pair) for pair in itertools.pairwise(bounds)]

@@ -7,7 +7,6 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 
 import numpy as np
 
@@ -111,6 +110,10 @@ class WriteBehind:
     def wake(self) -> None:
         self.thread.start(self._pump)
 
+    def await_writes(self, timeout_s: float) -> bool:
+        """Once the thread has stopped. False if one hangs."""
+        return all(write.job.is_idle(timeout_s) for write, _, _ in self._in_flight)
+
     def drain(self) -> None:
         """Writes all that is queued now. Saves that arrive meanwhile cannot keep it from ending."""
         target = self._queued_total
@@ -194,7 +197,7 @@ class WriteBehind:
         return refused
 
     def _pump(self) -> None:
-        while self._in_flight and all(piece.done() for piece in self._in_flight[0][0].pieces):
+        while self._in_flight and self._in_flight[0][0].job.is_idle():
             self._finish_oldest()
         # Behind a write in flight, small saves gather into one segment.
         for _ in range(self._max_in_flight() - len(self._in_flight)):
@@ -233,9 +236,8 @@ class WriteBehind:
         slots, parents = self._take(family, min(drive.room_for(family), segment_blocks(family)))
         with self._lock:
             keys = self._index.keys[slots.rows]
-        write = self._io.start_segment(drive, family, keys, self._host.address + slots.offsets)
+        write = self._io.start_segment(drive, family, keys, self._host.address + slots.offsets, lambda _: self.wake())
         self._in_flight.append((write, slots, parents))
-        _when_all_done(write, self.wake)
 
     def _take(self, family: Family, count: int) -> tuple[Slots, Rows]:
         """Up to `count` blocks of the family from the front of the queue."""
@@ -288,9 +290,3 @@ class WriteBehind:
             self._host.release(slots)
             self._index.unpin(parents)
             self._lock.notify_all()
-
-
-def _when_all_done(write: SegmentWrite, callback: Callable[[], None]) -> None:
-    finished = itertools.count(1)
-    for piece in write.pieces:
-        piece.add_done_callback(lambda _: callback() if next(finished) == len(write.pieces) else None)

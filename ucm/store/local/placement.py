@@ -9,8 +9,8 @@ from ucm.base.arrays import NO_ROW, Rows, leading
 from ucm.store.books.index import DISK, GPU, HOST
 from ucm.store.books.memory_tier import Slots
 from ucm.store.local.tiers import Tiers
-from ucm.store.request import Part
 from ucm.transfer.gate import Gate
+from ucm.transfer.plan import Part
 
 
 class Placement:

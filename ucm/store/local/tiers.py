@@ -5,16 +5,18 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ucm.base.arrays import Bytes, Int64s, Keys, Mask, Rows
+from ucm.base.arrays import Bytes, Int64s, Keys, Mask, Rows, leading
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.family import Family
 from ucm.base.metrics import Counters, PolicyStats, Stats
 from ucm.base.settings import Settings, check_target
 from ucm.base.sizes import format_size
+from ucm.base.workers import Workers
 from ucm.eviction.policy import marks_of
 from ucm.storage_backends.memory import Mapping, SharedMapping
 from ucm.store.books.demand import Demand
@@ -25,7 +27,8 @@ from ucm.store.books.memory_tier import ALIGN_BYTES, MemoryTier, Slots
 from ucm.store.books.quotas import Quotas, charge_bytes
 from ucm.store.disk.disk import Disk
 from ucm.store.local.budgets import needs_staging
-from ucm.transfer.device import GpuMemory
+from ucm.transfer.executors.files import FilesExecutor
+from ucm.transfer.executors.staging import Memory
 
 
 class Sharing(NamedTuple):
@@ -41,8 +44,11 @@ class Tiers:
     Public methods take `lock`, which is notified whenever room may have come free.
     """
 
-    def __init__(self, settings: Settings, gpu_pool: GpuMemory | None, sharing: Sharing | None) -> None:
+    def __init__(
+        self, settings: Settings, gpu_pool: Memory | None, sharing: Sharing | None, files: FilesExecutor, is_alone: bool
+    ) -> None:
         self.settings = settings
+        self.is_alone = is_alone  # and not in front of a daemon
         self.lock = threading.Condition()
         self.counters = Counters()
         self.index = BlockIndex()
@@ -65,9 +71,18 @@ class Tiers:
             self.arena = SharedMapping(arena_bytes) if sharing else Mapping(arena_bytes)
             self._add_memory(HOST, self.arena.address, arena_bytes, settings)
         if settings.disk_size:
-            self.disk = Disk(settings, self.memory[HOST], self.index, self.lock, self.counters)
+            self.disk = Disk(settings, self.memory[HOST], self.index, self.lock, self.counters, files)
+        self._evictors = {bit: tier.evictor for bit, tier in self.memory.items()}
+        if self.disk:
+            self._evictors[DISK] = self.disk.tier.evictor
+        self.memory_bits = sum(self.memory)
+        self._learner = Workers("learn", 1 if self.memory else 0)
         if self.arena:
             self.arena.populate()
+
+    @property
+    def folders(self) -> list[Path]:
+        return [drive.folder.path for drive in self.disk.tier.drives] if self.disk else []
 
     def check_fits(self, family: Family) -> None:
         for tier in self.memory.values():
@@ -80,10 +95,12 @@ class Tiers:
         if self.disk:
             self.disk.check_fits(family)
 
-    def locate(self, family: Family, keys: Keys, tiers: int) -> Bytes:
+    def locate(self, family: Family, keys: Keys, tiers: int, is_lookup: bool) -> Bytes:
         """For each block, the fastest of these tiers that has it, or 0."""
         with self.lock:
             self.expire()
+            if is_lookup:
+                self.demand.note(family, keys)
             rows = self.index.find(keys)
             bits: Bytes = (self.index.tiers[rows] & tiers) * self.index.are_of(rows, family)
         return bits & -bits
@@ -107,16 +124,55 @@ class Tiers:
         return published
 
     def touch(self, rows: Rows) -> None:
+        """Needs the lock."""
+        self.note_use(rows)
+        for evictor in self._evictors.values():
+            evictor.touch(rows)
+
+    def learn_soon(self) -> None:
+        """Tells the policies of the latest lookups while a load's reads are in flight, and not at its end."""
+        self._learner.start(self.demand.settle)
+
+    def keep_house(self) -> None:
+        """What would otherwise wait until the next call."""
         with self.lock:
-            self.note_use(rows)
-            for bit, evictor in self._evictors().items():
-                evictor.touch(rows[self.index.is_in(rows, bit)])
+            self.expire()
+        self.demand.settle()
+
+    def wake_savers(self) -> None:
+        """Those that wait for room then look whether they were cancelled."""
+        with self.lock:
+            self.lock.notify_all()
+
+    def pin_stored(self, keys: Keys) -> Rows:
+        """Pins the leading blocks that are stored."""
+        with self.lock:
+            rows = self.index.find(keys)
+            rows = rows[: leading(self.index.tiers[rows] != 0)]
+            self.index.pin(rows)
+        return rows
+
+    def family_counts(self) -> dict[Family, int]:
+        """The number of stored blocks of each family that was ever stored."""
+        with self.lock:
+            return dict(self.index.counts())
+
+    def watch(self, tell: Callable[[Family, Keys, bool], None], is_watching: Callable[[], bool]) -> None:
+        """`tell` hears, under the lock, which blocks were stored or are gone."""
+        index = self.index
+
+        def on_change(rows: Rows, stored: bool) -> None:
+            if is_watching():
+                for family_id in np.unique(index.family_ids[rows]):
+                    tell(index.families[family_id], index.keys[rows[index.family_ids[rows] == family_id]], stored)
+
+        index.on_change = on_change
 
     def note_use(self, rows: Rows) -> None:
         """Needs the lock. For quotas and hints, and not the policies. The rows need not be stored yet."""
         self.quotas.touch(rows)
         self._expiry.touch(rows)
-        for evictor in self._evictors().values():
+        for evictor in self._evictors.values():
             evictor.revive(rows)
 
     def hint(self, family: Family, keys: Keys, ttl_s: float, ended: bool) -> int:
@@ -126,8 +182,12 @@ class Tiers:
             rows = rows[(self.index.tiers[rows] != 0) & self.index.are_of(rows, family)]
             if ttl_s:
                 self._expiry.set(rows, ttl_s)
-            for bit, evictor in self._evictors().items() if ended else []:
-                evictor.end(rows[self.index.is_in(rows, bit | HOST * (bit == DISK))])  # or on their way there
+            if ended:
+                for tier, evictor in self._evictors.items():
+                    holders = tier
+                    if tier == DISK:
+                        holders |= HOST  # a block in the arena may be on its way to the disk
+                    evictor.end(rows[self.index.is_in(rows, holders)])
         return len(rows)
 
     def expire(self) -> None:
@@ -138,7 +198,7 @@ class Tiers:
     def set_policies(self, settings: Settings) -> None:
         self.demand.settle()
         with self.lock:
-            for bit, evictor in self._evictors().items():
+            for bit, evictor in self._evictors.items():
                 size_bytes = settings.disk_size if bit == DISK else self.memory[bit].size_bytes
                 evictor.configure(self._settings_for(bit, settings), size_bytes)
 
@@ -182,7 +242,7 @@ class Tiers:
                 io_paths = self.disk.io_paths() | io_paths
                 queued["disk_blocks"] = self.disk.writer.queued_blocks
             policies: dict[str, PolicyStats] = {}
-            for bit, evictor in self._evictors().items():
+            for bit, evictor in self._evictors.items():
                 policies |= evictor.stats(TIER_NAMES[bit]) if TIER_NAMES[bit] in tiers else {}
             blocks, bytes_by_model = self.holdings(lambda _: True)
             broken_chains = index.broken_chains()
@@ -203,12 +263,16 @@ class Tiers:
 
     def holdings(self, is_wanted: Callable[[Family], bool]) -> tuple[int, dict[str, int]]:
         """The number of blocks of some families, and their bytes by model."""
-        with self.lock:
-            counts = [(family, blocks) for family, blocks in self.index.counts() if blocks and is_wanted(family)]
+        counts = [(family, blocks) for family, blocks in self.family_counts().items() if blocks and is_wanted(family)]
         bytes_by_model = Counter[str]()
         for family, blocks in counts:
             bytes_by_model[family.model] += blocks * family.block_bytes
         return sum(blocks for _, blocks in counts), dict(bytes_by_model)
+
+    def close(self) -> bool:
+        """False if a thread hangs on a dead drive."""
+        self._learner.stop(self.settings.load_timeout_s)
+        return not self.disk or self.disk.close()
 
     def free_memory(self) -> None:
         """Only once no thread can run a transfer any more."""
@@ -230,14 +294,10 @@ class Tiers:
 
     def _request(self, family: Family, keys: Keys) -> None:
         marks, rows = marks_of(keys), self.index.find(keys)
-        for evictor in self._evictors().values():
+        for evictor in self._evictors.values():
             evictor.request(family, marks, rows)
         if self.disk:
             self.disk.writer.request(family, marks, rows)
-
-    def _evictors(self) -> dict[int, Evictor]:
-        in_memory = {bit: tier.evictor for bit, tier in self.memory.items()}
-        return in_memory | {DISK: self.disk.tier.evictor} if self.disk else in_memory
 
     def _settings_for(self, bit: int, settings: Settings) -> Settings:
         """Staging has nothing to learn."""

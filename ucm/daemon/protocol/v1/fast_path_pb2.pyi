@@ -72,16 +72,14 @@ class Answer(_message.Message):
     def __init__(self, code: _Optional[int] = ..., error: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., empty: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., count: _Optional[_Union[_store_pb2.Count, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.LookupReply, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinReply, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.StatsReply, _Mapping]] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("token", "instance", "wants_arena", "follows_resizes")
+    __slots__ = ("token", "instance", "wants_arena")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     WANTS_ARENA_FIELD_NUMBER: _ClassVar[int]
-    FOLLOWS_RESIZES_FIELD_NUMBER: _ClassVar[int]
     token: str
     instance: bytes
     wants_arena: bool
-    follows_resizes: bool
-    def __init__(self, token: _Optional[str] = ..., instance: _Optional[bytes] = ..., wants_arena: _Optional[bool] = ..., follows_resizes: _Optional[bool] = ...) -> None: ...
+    def __init__(self, token: _Optional[str] = ..., instance: _Optional[bytes] = ..., wants_arena: _Optional[bool] = ...) -> None: ...
 
 class Arena(_message.Message):
     __slots__ = ("size_bytes", "resizes")
@@ -113,17 +111,19 @@ class Welcome(_message.Message):
     def __init__(self, arena_bytes: _Optional[int] = ..., folders: _Optional[_Mapping[str, bytes]] = ..., max_block_bytes: _Optional[int] = ..., has_disk: _Optional[bool] = ..., arena_resizes: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("get", "shared")
+    __slots__ = ("get", "shared", "fills_rooms")
     GET_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    FILLS_ROOMS_FIELD_NUMBER: _ClassVar[int]
     get: _store_pb2.GetRequest
     shared: bool
-    def __init__(self, get: _Optional[_Union[_store_pb2.GetRequest, _Mapping]] = ..., shared: _Optional[bool] = ...) -> None: ...
+    fills_rooms: bool
+    def __init__(self, get: _Optional[_Union[_store_pb2.GetRequest, _Mapping]] = ..., shared: _Optional[bool] = ..., fills_rooms: _Optional[bool] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("streamed", "blocks", "positions", "offsets", "runs", "valid_s", "arena")
+    __slots__ = ("streamed", "blocks", "positions", "offsets", "runs", "valid_s", "arena", "room_positions", "room_offsets")
     class Run(_message.Message):
-        __slots__ = ("path", "direct", "cells_offset", "segment_blocks", "slots", "tags", "positions")
+        __slots__ = ("path", "direct", "cells_offset", "segment_blocks", "slots", "tags", "positions", "format_version")
         PATH_FIELD_NUMBER: _ClassVar[int]
         DIRECT_FIELD_NUMBER: _ClassVar[int]
         CELLS_OFFSET_FIELD_NUMBER: _ClassVar[int]
@@ -131,6 +131,7 @@ class Lease(_message.Message):
         SLOTS_FIELD_NUMBER: _ClassVar[int]
         TAGS_FIELD_NUMBER: _ClassVar[int]
         POSITIONS_FIELD_NUMBER: _ClassVar[int]
+        FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
         path: str
         direct: bool
         cells_offset: int
@@ -138,7 +139,8 @@ class Lease(_message.Message):
         slots: bytes
         tags: bytes
         positions: bytes
-        def __init__(self, path: _Optional[str] = ..., direct: _Optional[bool] = ..., cells_offset: _Optional[int] = ..., segment_blocks: _Optional[int] = ..., slots: _Optional[bytes] = ..., tags: _Optional[bytes] = ..., positions: _Optional[bytes] = ...) -> None: ...
+        format_version: int
+        def __init__(self, path: _Optional[str] = ..., direct: _Optional[bool] = ..., cells_offset: _Optional[int] = ..., segment_blocks: _Optional[int] = ..., slots: _Optional[bytes] = ..., tags: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., format_version: _Optional[int] = ...) -> None: ...
     STREAMED_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +148,8 @@ class Lease(_message.Message):
     RUNS_FIELD_NUMBER: _ClassVar[int]
     VALID_S_FIELD_NUMBER: _ClassVar[int]
     ARENA_FIELD_NUMBER: _ClassVar[int]
+    ROOM_POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    ROOM_OFFSETS_FIELD_NUMBER: _ClassVar[int]
     streamed: bool
     blocks: int
     positions: bytes
@@ -153,7 +157,9 @@ class Lease(_message.Message):
     runs: _containers.RepeatedCompositeFieldContainer[Lease.Run]
     valid_s: float
     arena: Arena
-    def __init__(self, streamed: _Optional[bool] = ..., blocks: _Optional[int] = ..., positions: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., runs: _Optional[_Iterable[_Union[Lease.Run, _Mapping]]] = ..., valid_s: _Optional[float] = ..., arena: _Optional[_Union[Arena, _Mapping]] = ...) -> None: ...
+    room_positions: bytes
+    room_offsets: bytes
+    def __init__(self, streamed: _Optional[bool] = ..., blocks: _Optional[int] = ..., positions: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., runs: _Optional[_Iterable[_Union[Lease.Run, _Mapping]]] = ..., valid_s: _Optional[float] = ..., arena: _Optional[_Union[Arena, _Mapping]] = ..., room_positions: _Optional[bytes] = ..., room_offsets: _Optional[bytes] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("first_layer", "layer_count", "positions", "ready_layers", "intact_blocks")

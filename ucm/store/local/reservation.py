@@ -1,41 +1,20 @@
-"""Finds room for a save, a batch of blocks at a time."""
+"""A save's room in this process's own tiers."""
 
-from typing import NamedTuple, Protocol
-
-from ucm.base.arrays import Packed
 from ucm.store.disk.write_behind import segment_blocks
 from ucm.store.local.placement import Placement
 from ucm.store.local.tiers import Tiers
-from ucm.store.request import Part
+from ucm.store.source import Room
 from ucm.transfer.gate import Gate
+from ucm.transfer.plan import Part
 
 
-class Room(NamedTuple):
-    part: Part
-    blocks: Packed
+class TierReservation:
+    """All layer groups appear together."""
 
-
-class Placer(Protocol):
-    """Each `reserve` is followed by copies into its rooms, and then by `publish` or `release`."""
-
-    def reserve(self, waiting_since: float | None) -> list[Room] | None:
-        """Room for the next missing blocks: none if all are stored, and None if they find no room in time.
-
-        With no time given, it takes what there is without waiting, for as many blocks as it can.
-        """
-
-    def publish(self) -> None: ...
-
-    def release(self) -> None: ...
-
-
-class TierPlacer:
-    """Places blocks in this process's own tiers. All layer groups appear together."""
-
-    def __init__(self, tiers: Tiers, parts: list[Part], reachable: int, gate: Gate, timeout_s: float) -> None:
+    def __init__(self, tiers: Tiers, parts: list[Part], reachable: int, gate: Gate) -> None:
         self._tiers = tiers
         self._gate = gate
-        self._timeout_s = timeout_s
+        self._timeout_s = tiers.settings.save_timeout_s
         self._placements = [Placement(tiers, part, reachable) for part in parts]
         block_bytes = sum(part.family.block_bytes for part in parts)
         fitting_blocks = max(1, self._placements[0].tier.size_bytes // block_bytes)
@@ -43,7 +22,7 @@ class TierPlacer:
         # A segment's worth at a time, so that the disk writes one while the next is copied.
         self._batch_blocks = min(fitting_blocks, *(segment_blocks(part.family) for part in parts))
 
-    def reserve(self, waiting_since: float | None) -> list[Room] | None:
+    def take(self, waiting_since: float | None) -> list[Room] | None:
         ahead, progress_at = waiting_since is None, waiting_since or 0.0
         self._tiers.demand.settle()
         with self._tiers.lock:

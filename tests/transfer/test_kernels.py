@@ -7,8 +7,8 @@ import torch
 from tests.support.faults import run_python
 from ucm import _native
 from ucm.base.arrays import Grid, round_up
-from ucm.storage_backends.nvme.read import Check
-from ucm.transfer import kernels
+from ucm.storage_backends.nvme.cells import Cells
+from ucm.transfer.executors import kernels
 from ucm.transfer.table import CopyTable, Runs
 
 GUARD_BYTES = 64
@@ -52,7 +52,9 @@ def test_a_copy_moves_its_bytes_and_no_others(executor, to_pages, runs, run_byte
         Runs(np.arange(runs) * pages.stride(2), run_bytes),
         to_pages,
     )
-    kernels.copy(table, device) if executor == "kernel" else _native.copy(table)
+    kernels.copy(table, lambda numbers: torch.from_numpy(numbers).to(device)) if executor == "kernel" else _native.copy(
+        table
+    )
     assert torch.equal(paged, expected[0]) and torch.equal(packed, expected[1])
 
 
@@ -61,16 +63,18 @@ def test_a_copy_moves_its_bytes_and_no_others(executor, to_pages, runs, run_byte
 def test_a_check_passes_only_sound_cells_with_the_right_tag(executor, page_bytes):
     cell_bytes, tags = round_up(page_bytes, 16) + 16, np.arange(7) - 3
     pages, cells = random_bytes(7 * page_bytes, "cpu"), torch.zeros(7, cell_bytes, dtype=torch.uint8)
-    _native.seal_cells(cells.numpy(), pages.data_ptr() + np.arange(7) * page_bytes, tags, page_bytes, cell_bytes)
+    sources = Grid(np.array([pages.data_ptr()]), np.arange(7) * page_bytes)
+    _native.seal_cells(cells.numpy(), sources, Grid(np.array([0]), tags), page_bytes)
     cells[1, 0] ^= 1
     cells[2, page_bytes - 1] ^= 128
     cells[3, -1] ^= 4
     cells[4], tags[4] = 0, 0  # as an unwritten part of a file reads
     tags[5] += 1 << 40
-    cells = cells.to(KERNEL_DEVICE if executor == "kernel" else "cpu")
-    grid = Grid(np.array([cells.data_ptr()]), np.arange(7) * cell_bytes)
-    check = Check(Grid(np.array([0]), tags), cell_bytes, np.ones(7, bool))
-    kernels.check_cells(grid, check, cells.device) if executor == "kernel" else _native.check_cells(grid, check)
+    device = KERNEL_DEVICE if executor == "kernel" else "cpu"
+    apart = [part.contiguous().to(device) for part in cells.split([cell_bytes - 16, 16], dim=1)]
+    grids = [Grid(np.array([part.data_ptr()]), np.arange(7) * part.shape[1]) for part in apart]
+    check = Cells(*grids, Grid(np.array([0]), tags), page_bytes, np.ones(7, bool))
+    kernels.check_cells(check, device) if executor == "kernel" else _native.check_cells(check)
     assert np.flatnonzero(check.intact).tolist() == [0, 6]
 
 
@@ -90,7 +94,7 @@ def test_every_kernel_variant_compiles_for_sm_90(tmp_path):
         import itertools, triton
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource
-        from ucm.transfer import kernels
+        from ucm.transfer.executors import kernels
 
         def build(kernel, types, constants, warps):
             source = ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants)

@@ -1,10 +1,11 @@
-"""The remotes as one lower tier: looked up on a local miss, and written behind each save."""
+"""The remotes as one source: looked up on a local miss, and written behind each save."""
 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,19 +14,19 @@ from ucm.base.family import Family
 from ucm.base.metrics import Stats
 from ucm.base.settings import Settings
 from ucm.base.workers import Workers
+from ucm.storage_backends.nvme.cells import sealed
 from ucm.storage_backends.nvme.format import block_tags, cell_tags
-from ucm.storage_backends.nvme.write import sealed
 from ucm.storage_backends.remote import Remote, open_remote, without_secrets
 from ucm.store.books.index import HOST, REMOTE
 from ucm.store.books.memory_tier import Slots
-from ucm.store.lease import Lease
-from ucm.store.local.placer import Placer
 from ucm.store.local.tiers import Tiers
 from ucm.store.remote.guard import Guard
-from ucm.store.remote.lease import ClusterLease
+from ucm.store.remote.lease import FETCH_THREADS, RemoteLease
 from ucm.store.remote.values import batches, names_of, prefix_of, value_bytes
-from ucm.store.request import Part
-from ucm.transfer.device import Device
+from ucm.store.source import Lease, Reservation, Wanted
+from ucm.transfer.gate import Gate
+from ucm.transfer.job import Executor
+from ucm.transfer.plan import Part
 
 _UPLOAD_THREADS = 4
 _MAX_UPLOADS_FOR_REPAIR = 256
@@ -42,7 +43,9 @@ def open_remotes(settings: Settings) -> dict[str, Remote]:
     return remotes
 
 
-class Cluster:
+class RemoteSource:
+    learns_from_lookups = False
+
     def __init__(self, remotes: dict[str, Remote], tiers: Tiers, settings: Settings) -> None:
         self._guards = [
             Guard(without_secrets(url), remote, tiers.counters, settings.network_timeout_s)
@@ -50,11 +53,12 @@ class Cluster:
         ]
         self._tiers = tiers
         self._settings = settings
+        self._fetchers = Workers("fetch", FETCH_THREADS, on_demand=True)
         self._uploaders = Workers("upload", _UPLOAD_THREADS)
         self._uploads: set[threading.Event] = set()  # each holds its blocks, so the arena's size bounds them
         tiers.on_saved, tiers.on_saved_again = self._queue, self._queue_repair
 
-    def locate(self, family: Family, keys: Keys, is_lookup: bool) -> Bytes:
+    def locate(self, family: Family, keys: Keys, reachable: int, is_lookup: bool) -> Bytes:
         stored, names = np.zeros(len(keys), np.bool_), names_of(family, keys)
         for guard in self._guards:
             if (start := leading(stored)) < len(keys):
@@ -62,27 +66,29 @@ class Cluster:
                 stored[start:] |= guard.attempt(ask, self._settings.network_timeout_s) or False
         return stored * np.uint8(REMOTE)
 
-    def lease(self, part: Part, start: int, layers: range, device: Device) -> Lease:
-        counters, timeout_s = self._tiers.counters, self._settings.load_timeout_s
-        return ClusterLease(self._guards, part.family, part.keys[start:], counters, timeout_s)
+    def lease(self, wanted: Wanted) -> Lease:
+        if all(guard.why_down for guard in self._guards):
+            return Lease(wanted.start)
+        return RemoteLease(self._guards, self._fetchers, wanted, self._tiers.counters, self._settings.load_timeout_s)
 
-    def placers(self, parts: list[Part], device: Device) -> list[Placer]:
+    def reserve(self, parts: list[Part], reachable: int, gate: Gate, executor: Executor) -> list[Reservation]:
         return []
 
     def pin(self, family: Family, keys: Keys) -> Callable[[], None]:
         return lambda: None  # remotes evict as they please
 
-    def hint(self, family: Family, keys: Keys, ttl_s: float, ended: bool) -> None:
-        """Other hosts may want the blocks, and remotes have `remote_ttl_s`."""
+    def hint(self, family: Family, keys: Keys, ttl_s: float, ended: bool) -> int:
+        return 0  # other hosts may want the blocks, and remotes have `remote_ttl_s`
 
-    def check_fits(self, family: Family) -> None:
+    def attach(self, families: Sequence[Family], executor: Executor) -> None:
         """A remote's own limits show as failed uploads."""
 
-    def delete(self, family: Family, keys: Keys) -> None:
+    def delete(self, family: Family, keys: Keys) -> int:
         self.flush(closing=False)
         names = names_of(family, keys)
         for guard in self._guards:
             guard.insist("delete from", lambda remote: remote.delete(names), _CLEAR_TIMEOUT_S)
+        return 0  # remotes do not say
 
     def clear(self, model: str | None, tenant: str | None) -> int:
         self.flush(closing=False)
@@ -98,19 +104,26 @@ class Cluster:
             for ended in uploads:
                 ended.wait()
 
-    def check(self) -> int:
+    def check(self, on_progress: Callable[[int], None]) -> int:
         return 0
 
-    def stats(self, own: Stats) -> Stats:
+    def configure(self, changes: dict[str, Any]) -> None:
+        """None of a remote's settings can change."""
+
+    def stats(self, earlier: Stats) -> Stats:
         paths = {
             guard.name: f"skipped, because {guard.why_down}" if guard.why_down else "in use" for guard in self._guards
         }
-        return replace(own, io_paths=own.io_paths | paths, queued=own.queued | {"uploads": len(self._uploads)})
+        return replace(
+            earlier, io_paths=earlier.io_paths | paths, queued=earlier.queued | {"uploads": len(self._uploads)}
+        )
 
-    def close(self) -> None:
-        self._uploaders.stop(self._settings.save_timeout_s)
+    def close(self) -> bool:
+        has_stopped = self._uploaders.stop(self._settings.save_timeout_s)
+        self._fetchers.stop(0)
         for guard in self._guards:
             guard.close()
+        return has_stopped
 
     def _queue(self, family: Family, rows: Rows) -> None:
         """Under the store's lock."""

@@ -5,6 +5,7 @@ Both run on torch's current stream. Loops are `while`, because Triton 3.6 cannot
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ucm.base.arrays import Grid
-from ucm.storage_backends.nvme.read import Check
+from ucm.base.arrays import Int64s, round_up
+from ucm.storage_backends.nvme.cells import Cells
+from ucm.storage_backends.nvme.format import TRAILER_BYTES
 from ucm.transfer.table import CopyTable
 
 # A few programs fill a PCIe link, and leave the other multiprocessors to the model.
-_COPY_PROGRAMS = 16
+COPY_PROGRAMS = 12
 COPY_WARPS = 8
 COPY_TILE_BYTES = 32768
 CHECK_LANES = 256
@@ -60,7 +62,7 @@ def copy_kernel(
 
 @triton.jit(do_not_specialize=["count", "cell_words"])
 def check_kernel(
-    table: tl.tensor,  # int64: `count` cell addresses, then their tags
+    table: tl.tensor,  # int64: `count` page addresses, then their trailers' addresses, then their tags
     constants: tl.tensor,  # int32, from `_crc_constants`
     intact: tl.tensor,
     count: tl.tensor,
@@ -73,12 +75,15 @@ def check_kernel(
     """
     cell = tl.program_id(0)
     address = tl.load(table + cell)
+    trailer = tl.load(table + count + cell)
+    page_words = cell_words - 4
     lane = tl.arange(0, LANES)
     rounds = (cell_words + LANES - 1) // LANES
     at = lane + cell_words - rounds * LANES  # leading zeros change nothing, so the padding goes first
     sums = tl.zeros([LANES], tl.int32)
     while rounds > 0:
-        word = tl.load(address.to(tl.pointer_type(tl.int32)) + at, mask=at >= 0, other=0)
+        place = tl.where(at < page_words, address + 4 * at, trailer + 4 * (at - page_words))
+        word = tl.load(place.to(tl.pointer_type(tl.int32)), mask=at >= 0, other=0)
         word = tl.where((at == 0) | (at == cell_words - 1), word ^ -1, word)
         for byte in tl.static_range(4):
             word ^= tl.load(constants + 256 * byte + ((sums >> (8 * byte)) & 255))
@@ -88,19 +93,18 @@ def check_kernel(
     shifted = tl.zeros([LANES], tl.int32)
     for bit in tl.static_range(32):
         shifted ^= tl.load(constants + 1024 + bit * LANES + lane) * ((sums >> bit) & 1)
-    tag = tl.load((address + cell_words.to(tl.int64) * 4 - 16).to(tl.pointer_type(tl.int64)))
-    good = (tl.xor_sum(shifted, axis=0) == 0) & (tag == tl.load(table + count + cell))
+    tag = tl.load(trailer.to(tl.pointer_type(tl.int64)))
+    good = (tl.xor_sum(shifted, axis=0) == 0) & (tag == tl.load(table + 2 * count + cell))
     tl.store(intact + cell, good.to(tl.int8))
 
 
-def copy(table: CopyTable, device: torch.device) -> None:
+def copy(table: CopyTable, upload: Callable[[Int64s], torch.Tensor]) -> None:
     pages, runs = table.pages.flat(), table.runs
     if count := len(pages):
         flat = np.concatenate([pages, table.packed.flat(), runs.offsets])
         shape = copy_constants(int(np.bitwise_or.reduce(flat)), runs.run_bytes)
         sizes = count, len(runs.offsets), runs.run_bytes // shape["WORD_BYTES"]
-        uploaded = torch.from_numpy(flat).to(device, non_blocking=True)
-        copy_kernel[(_COPY_PROGRAMS,)](uploaded, *sizes, table.to_pages, **shape, num_warps=COPY_WARPS)
+        copy_kernel[(COPY_PROGRAMS,)](upload(flat), *sizes, table.to_pages, **shape, num_warps=COPY_WARPS)
 
 
 def copy_constants(address_bits: int, run_bytes: int) -> dict[str, Any]:
@@ -112,13 +116,13 @@ def copy_constants(address_bits: int, run_bytes: int) -> dict[str, Any]:
     return {"WORD": word, "WORD_BYTES": word_bytes, "ROWS": tile_words // columns, "COLUMNS": columns}
 
 
-def check_cells(cells: Grid, check: Check, device: torch.device) -> None:
-    addresses = cells.flat()
-    table = torch.from_numpy(np.concatenate([addresses, check.tags.flat()])).to(device)
-    count = len(addresses)
+def check_cells(cells: Cells, device: torch.device) -> None:
+    """It waits for the answer."""
+    table = torch.from_numpy(np.concatenate([cells.pages.flat(), cells.trailers.flat(), cells.tags.flat()])).to(device)
+    count, cell_words = len(table) // 3, (round_up(cells.page_bytes, TRAILER_BYTES) + TRAILER_BYTES) // 4
     passed = torch.empty(count, dtype=torch.int8, device=device)
-    check_kernel[(count,)](table, _crc_constants(device), passed, count, check.cell_bytes // 4, CHECK_LANES)
-    check.intact[:] &= passed.cpu().numpy().reshape(-1, len(check.intact)).all(axis=0)
+    check_kernel[(count,)](table, _crc_constants(device), passed, count, cell_words, CHECK_LANES)
+    cells.intact[~passed.cpu().numpy().reshape(-1, len(cells.intact)).all(axis=0)] = False
 
 
 @functools.cache

@@ -1,11 +1,11 @@
-"""The store's lower tier, when that is a daemon."""
+"""A daemon, as one of a store's sources."""
 
 import contextlib
 import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,14 +21,14 @@ from ucm.base.sizes import format_size
 from ucm.daemon.client.contact import FAULTS
 from ucm.daemon.client.leases import Prefetch, SharedLease, StreamedLease
 from ucm.daemon.client.link import Link
-from ucm.daemon.client.placer import DaemonPlacer, Saves
+from ucm.daemon.client.reservation import DaemonReservation, Saves
 from ucm.daemon.protocol.messages import MAX_KEYS, RefusalError, blocks_message, stats_of
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.protocol.v1 import store_pb2 as pb
-from ucm.store.lease import Lease
-from ucm.store.local.placer import Placer
-from ucm.store.request import Part
-from ucm.transfer.device import Device
+from ucm.store.source import Lease, Reservation, Wanted
+from ucm.transfer.gate import Gate
+from ucm.transfer.job import Executor
+from ucm.transfer.plan import Part
 
 _log = logging.getLogger(__name__)
 
@@ -38,49 +38,54 @@ _LOOKUP_TIMEOUTS = 1.2
 _COUNTED_TWICE = ("lookup_blocks", "lookup_hit_blocks", "failed_loads", "load_timeouts", "dropped_saves")
 
 
-class DaemonTier:
+class DaemonSource:
+    learns_from_lookups = True
+
     def __init__(self, link: Link, settings: Settings) -> None:
         self._link = link
         self._quick_s = _LOOKUP_TIMEOUTS * settings.network_timeout_s
         self._saves = Saves()
         self._counters = Counters()
+        self._executors: set[Executor] = set()
+        link.on_return = self._prepare_executors
 
-    def locate(self, family: Family, keys: Keys, is_lookup: bool) -> Bytes:
+    def locate(self, family: Family, keys: Keys, reachable: int, is_lookup: bool) -> Bytes:
         tiers, call = np.zeros(len(keys), np.uint8), "lookup" if is_lookup else "contains"
         if answer := self._try(self._quick_s, **{call: blocks_message(family, keys[:MAX_KEYS])}):
             tiers[:MAX_KEYS] = np.frombuffer(answer.lookup.tiers, np.uint8)
         return tiers
 
-    def lease(self, part: Part, start: int, layers: range, device: Device) -> Lease:
-        keys, contact = part.keys[start : start + MAX_KEYS], self._link.contact
+    def lease(self, wanted: Wanted) -> Lease:
+        part, layers, contact = wanted.part, wanted.layers, self._link.contact
+        keys = part.keys[wanted.start : wanted.start + MAX_KEYS]
         blocks = blocks_message(part.family, keys)
         if not contact:
-            return Lease()
+            return Lease(wanted.start)
         if not part.pages:
-            return Prefetch(len(keys), lambda: (self._try(math.inf, prefetch=blocks) or fast.Answer()).count.blocks)
-        if arena := contact.arena:
-            device.pin(arena)
-        get = pb.GetRequest(blocks=blocks, first_layer=layers.start, layer_count=len(layers))
+            return Prefetch(
+                wanted, len(keys), lambda: (self._try(math.inf, prefetch=blocks) or fast.Answer()).count.blocks
+            )
+        arena, get = contact.arena, pb.GetRequest(blocks=blocks, first_layer=layers.start, layer_count=len(layers))
         try:
             with contextlib.ExitStack() as undo:
                 undo.callback((connection := contact.take(self._quick_s)).close)
                 asked_at = time.monotonic()
-                lent = connection.ask(load=fast.Load(get=get, shared=arena is not None)).lease
-                if arena and not lent.streamed:
-                    device.pin(arena := contact.current_arena(arena, lent.arena))
+                lent = connection.ask(load=fast.Load(get=get, shared=bool(arena), fills_rooms=wanted.may_stay)).lease
+                if arena and not lent.streamed and lent.arena.resizes != arena.version[1]:
+                    arena = contact.current_arena(arena, lent.arena)
+                    self._prepare_executors()
                 undo.pop_all()
         except FAULTS as error:
             self._count_fault(error)
-            return Lease()
+            return Lease(wanted.start)
         connection.patience_s = contact.settings.load_timeout_s
         if lent.streamed or not arena:
-            return StreamedLease(connection, part.family, part.family.stored_keys(keys), layers)
-        return SharedLease(connection, arena, part.family, lent, asked_at)
+            return StreamedLease(connection, wanted, len(keys))
+        return SharedLease(connection, arena, wanted, lent, asked_at)
 
-    def placers(self, parts: list[Part], device: Device) -> list[Placer]:
-        return [
-            DaemonPlacer(self._link, self._saves, part, device, self._count_fault) for part in parts if len(part.keys)
-        ]
+    def reserve(self, parts: list[Part], reachable: int, gate: Gate, executor: Executor) -> list[Reservation]:
+        parts = [part for part in parts if len(part.keys)]
+        return [DaemonReservation(self._link, self._saves, part, executor, self._count_fault) for part in parts]
 
     def pin(self, family: Family, keys: Keys) -> Callable[[], None]:
         contact, name = self._link.contact, b""
@@ -99,25 +104,28 @@ class DaemonTier:
 
         return release
 
-    def hint(self, family: Family, keys: Keys, ttl_s: float, ended: bool) -> None:
-        self._try(
-            self._quick_s, hint=pb.HintRequest(blocks=blocks_message(family, keys[:MAX_KEYS]), ttl_s=ttl_s, ended=ended)
-        )
+    def hint(self, family: Family, keys: Keys, ttl_s: float, ended: bool) -> int:
+        request = pb.HintRequest(blocks=blocks_message(family, keys[:MAX_KEYS]), ttl_s=ttl_s, ended=ended)
+        return (self._try(self._quick_s, hint=request) or fast.Answer()).count.blocks
 
     def configure(self, changes: dict[str, Any]) -> None:
         texts = {name: "\n".join(value) if name in LISTS else str(value) for name, value in changes.items()}
         self._insist("configure", configure=pb.ConfigureRequest(settings=texts))
 
-    def check_fits(self, family: Family) -> None:
-        if (contact := self._link.contact) and family.block_bytes > contact.max_block_bytes:
+    def attach(self, families: Sequence[Family], executor: Executor) -> None:
+        block_bytes = max((family.block_bytes for family in families), default=0)
+        if (contact := self._link.contact) and block_bytes > contact.max_block_bytes:
             raise InvalidArgumentError(
-                f"one block takes {format_size(family.block_bytes)}, but the daemon's host_size (or staging_size) "
+                f"one block takes {format_size(block_bytes)}, but the daemon's host_size (or staging_size) "
                 f"is only {format_size(contact.max_block_bytes)}"
             )
+        if executor not in self._executors:
+            self._executors.add(executor)
+            self._prepare_executors()
 
-    def delete(self, family: Family, keys: Keys) -> None:
-        for start in range(0, len(keys), MAX_KEYS):
-            self._insist("delete", delete=blocks_message(family, keys[start : start + MAX_KEYS]))
+    def delete(self, family: Family, keys: Keys) -> int:
+        batches = (blocks_message(family, keys[start : start + MAX_KEYS]) for start in range(0, len(keys), MAX_KEYS))
+        return sum(self._insist("delete", delete=blocks).count.blocks for blocks in batches)
 
     def clear(self, model: str | None, tenant: str | None) -> int:
         return self._insist("clear", clear=pb.ClearRequest(model=model, tenant=tenant)).count.blocks
@@ -132,33 +140,40 @@ class DaemonTier:
                 self._link.contact,
             )
             earlier = ((family, key) for instance, family, key in saves if contact and instance != contact.instance)
-            if not closing and not all(self.locate(family, key, is_lookup=False)[0] for family, key in earlier):
+            if not closing and not all(self.locate(family, key, 0, is_lookup=False)[0] for family, key in earlier):
                 raise DiskError(
                     f"the daemon at {self._link.address} was restarted, and lost saves that were not flushed"
                 )
 
-    def check(self) -> int:
+    def check(self, on_progress: Callable[[int], None]) -> int:
         return self._insist("check", check=pb.Empty()).count.blocks
 
-    def stats(self, own: Stats) -> Stats:
+    def stats(self, earlier: Stats) -> Stats:
         contact, answer = self._link.contact, self._try(math.inf, stats=pb.Empty())
         path = {
             str(self._link.address): contact.describe() if contact and answer else f"skipped: {self._link.why_away}"
         }
-        theirs, counters = stats_of(answer.stats) if answer else own, Counter(own.counters)
+        theirs, counters = stats_of(answer.stats) if answer else earlier, Counter(earlier.counters)
         counters["daemon_errors"] = self._counters.snapshot()["daemon_errors"]
         for name, value in theirs.counters.items() if answer else []:
             counters[name] = max(counters[name], value) if name in _COUNTED_TWICE else counters[name] + value
         return replace(
             theirs,
-            tiers=own.tiers | theirs.tiers,
-            io_paths=path | theirs.io_paths | own.io_paths,
+            tiers=earlier.tiers | theirs.tiers,
+            io_paths=path | theirs.io_paths | earlier.io_paths,
             counters=dict(counters),
-            policies=own.policies | theirs.policies,
+            policies=earlier.policies | theirs.policies,
         )
 
-    def close(self) -> None:
+    def close(self) -> bool:
         self._link.close()
+        return True
+
+    def _prepare_executors(self) -> None:
+        """In the background, since a GPU takes seconds to register a large arena. Loads do not wait for it."""
+        if (contact := self._link.contact) and (arena := contact.arena):
+            for executor in list(self._executors):
+                executor.prepare(arena, contact.folders, wait=False)
 
     def _ask(self, patience_s: float, call: dict[str, Any]) -> fast.Answer:
         if not (contact := self._link.contact):

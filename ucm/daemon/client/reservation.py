@@ -18,9 +18,9 @@ from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.daemon.protocol.wire import wire_tags
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import cell_bytes
-from ucm.store.local.placer import Room
-from ucm.store.request import Part
-from ucm.transfer.device import Device
+from ucm.store.source import Room
+from ucm.transfer.job import Executor
+from ucm.transfer.plan import Part
 
 BUFFER_BYTES = 32 * MIB  # a segment, which is what the daemon reserves at a time
 
@@ -50,22 +50,22 @@ class Saves:
             self._free.append(buffer)
 
 
-class DaemonPlacer:
+class DaemonReservation:
     def __init__(
-        self, link: Link, saves: Saves, part: Part, device: Device, on_fault: Callable[[Exception], None]
+        self, link: Link, saves: Saves, part: Part, executor: Executor, on_fault: Callable[[Exception], None]
     ) -> None:
         self._contact = link.contact
         self._arena = self._contact.arena if self._contact else None
         self._saves = saves
         self._part = part
-        self._device = device
+        self._executor = executor
         self._on_fault = on_fault
         self._connection: Connection | None = None
         self._room: Packed | None = None
         self._buffer: Mapping | None = None
         self._ahead: threading.Semaphore | None = None
 
-    def reserve(self, waiting_since: float | None) -> list[Room] | None:
+    def take(self, waiting_since: float | None) -> list[Room] | None:
         if not self._contact or not self._contact.is_alive:
             return None
         request, family = fast.Reserve(shared=self._arena is not None), self._part.family
@@ -124,7 +124,7 @@ class DaemonPlacer:
         if memory is None:
             offsets = np.arange(len(positions)) * self._part.family.block_bytes
             memory = self._buffer = self._saves.take(len(positions) * self._part.family.block_bytes)
-        self._device.pin(memory)
+        self._executor.prepare(memory, [], wait=False)
         self._room = Packed(positions, memory.address + offsets)
         return [Room(self._part, self._room)]
 

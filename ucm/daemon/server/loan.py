@@ -1,0 +1,87 @@
+"""What the daemon lends to a client that copies by itself, out of the arena and the files."""
+
+import contextlib
+import time
+
+import numpy as np
+
+from ucm.base.arrays import Int64s
+from ucm.daemon.protocol.messages import Batch, int64s
+from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
+from ucm.daemon.server.flows import start_prefetch
+from ucm.store.books.index import DISK, HOST
+from ucm.store.local.lease import Promotion, TierLease
+from ucm.store.runtime import Runtime
+
+_LEASE_PER_LOAD_TIMEOUT = 3
+_KEPT_SHARE = 8  # of the host tier, which a client that freezes with its rooms leaves to the others
+
+
+class Loan:
+    """The blocks are taken back when the lease runs out. Rooms are not, since a frozen client may yet write to them."""
+
+    def __init__(self, runtime: Runtime, batch: Batch, layers: range) -> None:
+        self._runtime = runtime
+        self._batch = batch
+        self._layers = layers
+        self._deletions = runtime.tiers.deletions  # from before the lease
+        self._lease = TierLease(runtime.tiers, batch.family, batch.keys, HOST | DISK)
+        self._promotion: Promotion | None = None
+        self._valid_s = _LEASE_PER_LOAD_TIMEOUT * runtime.settings.load_timeout_s
+        self._ends_at = time.monotonic() + self._valid_s
+        self._has_expired = False
+        self.is_whole = self._lease.stop == len(batch.keys)
+
+    def lend(self, arena_address: int, fills_rooms: bool) -> fast.Lease:
+        lease = self._lease
+        reply = fast.Lease(blocks=lease.stop, valid_s=self._valid_s)
+        for positions, addresses in lease.in_memory:
+            reply.positions, reply.offsets = positions.tobytes(), (addresses - arena_address).tobytes()
+        for run in lease.runs:
+            arrays = {"slots": run.slots.tobytes(), "tags": run.tags.tobytes(), "positions": run.positions.tobytes()}
+            lent = reply.runs.add(path=str(run.region.path), direct=run.region.direct, **arrays)
+            lent.cells_offset, lent.segment_blocks = run.segment.cells_offset, run.segment.count
+            lent.format_version = run.segment.version
+        if lease.runs and fills_rooms and (places := self._reserve_rooms()) is not None:
+            positions = np.flatnonzero(places)
+            reply.room_positions, reply.room_offsets = (
+                positions.tobytes(),
+                (places[positions] - arena_address).tobytes(),
+            )
+        return reply
+
+    def expire_if_due(self) -> None:
+        if not self._has_expired and time.monotonic() > self._ends_at:
+            self._has_expired = True
+            self._lease.end(0)
+
+    def end(self, release: fast.Release, is_counted: bool = True) -> None:
+        runtime, batch = self._runtime, self._batch
+        intact = 0 if self._has_expired else min(release.intact_blocks, self._lease.stop)
+        try:
+            if release.damaged and not self._has_expired:
+                self._confirm_damage(int64s(release.damaged))
+        finally:
+            if not self._has_expired:
+                self._lease.end(intact)
+            if self._promotion:
+                self._promotion.end(intact)
+        if is_counted and intact < len(batch.keys):
+            runtime.tiers.counters.add("failed_loads")
+        if self._promotion and intact and self._promotion.blocks < sum(len(run.slots) for run in self._lease.runs):
+            start_prefetch(runtime, batch._replace(keys=batch.keys[:intact]))  # for those that were lent no room
+
+    def _reserve_rooms(self) -> Int64s | None:
+        tiers, (family, keys, _) = self._runtime.tiers, self._batch
+        if tiers.is_staging or len(self._layers) < family.layers:
+            return None
+        tier_blocks = tiers.memory[HOST].size_bytes // family.block_bytes
+        most_blocks = tier_blocks - tier_blocks // _KEPT_SHARE
+        self._promotion = Promotion(tiers, family, keys, [self._lease], HOST, self._deletions, most_blocks)
+        return self._promotion.places.get(HOST)
+
+    def _confirm_damage(self, positions: Int64s) -> None:
+        """The client may only have met a file that was being renamed."""
+        if runs := [run for run in self._lease.runs if np.isin(run.positions, positions).any()]:
+            with contextlib.suppress(OSError):  # a lack of descriptors says nothing about the blocks
+                self._runtime.cpu.files.check(runs, self._layers)
