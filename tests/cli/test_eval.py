@@ -166,7 +166,7 @@ def test_questions_share_their_context_and_come_last(tokenizer, monkeypatch, tem
     if not template:
         monkeypatch.setattr(tokenizer, "chat_template", None)
     case = needle_case(random.Random(0), 1100, lambda text: len(tokenizer.tokenize(text)))
-    probes = Encoder(tokenizer, 1, 1).trial(case).probes
+    probes = Encoder(tokenizer, 1, 1, 8192).trial(case).probes
     assert len(probes) == 4 and 1100 <= len(probes[0].parts[0]) < 1180
     for probe in probes:
         context, question = map(tokenizer.decode, probe.parts)
@@ -176,7 +176,7 @@ def test_questions_share_their_context_and_come_last(tokenizer, monkeypatch, tem
 
 @pytest.mark.parametrize("kind", dialogs.KINDS)
 def test_a_dialog_asks_for_what_was_said_well_before(tokenizer, kind):
-    probes = Encoder(tokenizer, 1, 1).trial(dialogs.dialog_case(random.Random(1), kind, 8)).probes
+    probes = Encoder(tokenizer, 1, 1, 8192).trial(dialogs.dialog_case(random.Random(1), kind, 8)).probes
     for probe in probes:
         history = tokenizer.decode([token for part in probe.parts[:-1] for token in part]).lower()
         assert f"{probe.question.answer_prefix} {probe.question.answers[0]}".lower() in history
@@ -269,6 +269,22 @@ def test_a_broken_line_is_named(ucm_eval, tmp_path, task, line, cause):
     (path := tmp_path / "cases.jsonl").write_text(f"\n{line}")
     with pytest.raises(InvalidArgumentError, match=f"cases.jsonl, line 2: {cause}"):
         ucm_eval(task, "--data", path)
+
+
+@pytest.mark.parametrize("task", ["needle", "dialog"])
+def test_a_context_far_past_the_models_positions_is_refused_unread(ucm_eval, data, tokenizer, monkeypatch, task):
+    text, asked = "many words " * 200_000, {"question": "b", "answer": "c"}
+    turn = {"user": text, "assistant": "a", "questions": [asked]}
+    lengths, tokenize = [], type(tokenizer)._encode_plus
+
+    def counting(self, text, **options):
+        lengths.append(len(text))
+        return tokenize(self, text, **options)
+
+    monkeypatch.setattr(type(tokenizer), "_encode_plus", counting)
+    with pytest.raises(InvalidArgumentError, match="line 1: it needs over"):
+        ucm_eval(task, "--data", data({"context": text, **asked} if task == "needle" else {"turns": [turn]}))
+    assert 0 < sum(lengths) < len(text) / 10
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def evaluate(task: str, data: Path | None, plot: Path | None, model: str, as_jso
             shape = Shape(flags["cases"] or _DEFAULT_CASES, flags["seed"], *sizes, kinds, flags["turns"])
             cases = generated_cases(task, shape, lambda text: len(tokenizer.tokenize(text)))
         loaded = models.load_model(model, flags["device"], flags["dtype"])
-        trials = checked_trials(cases, Encoder(tokenizer, *sizes), loaded, flags["max_new_tokens"])
+        trials = checked_trials(cases, Encoder(tokenizer, *sizes, models.most_tokens(loaded)), flags["max_new_tokens"])
         outcomes = run_trials(trials, contenders, loaded, tokenizer, store, flags["max_new_tokens"])
 
     trials = trials[: len(outcomes[0])]

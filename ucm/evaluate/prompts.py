@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ucm.base.errors import InvalidArgumentError
+from ucm.connectors import models
 from ucm.evaluate.cases import Case, Dialog, Passage, Question, Reading
 
 _CUT = "\0"  # marks where a part begins; no case holds it, and it is gone before tokenizing
@@ -41,6 +42,7 @@ class Encoder:
     tokenizer: Any
     context_tokens: int  # these two cut a passage into windows
     scored_tokens: int
+    limit_tokens: int  # the model's positions
 
     def trial(self, case: Case) -> Trial:
         if isinstance(case, Passage):
@@ -64,6 +66,10 @@ class Encoder:
 
     def _ask(self, messages: list[Message], question: Question, turns_since_shift: int | None = None) -> Probe:
         pieces = self._render(messages, question.answer_prefix).split(_CUT)
+        if models.is_far_past(self.tokenizer, pieces, self.limit_tokens):
+            raise InvalidArgumentError(
+                f"it needs over {2 * self.limit_tokens:,} tokens, and the model takes {self.limit_tokens:,}"
+            )
         # Tokenized whole and cut afterwards: a piece on its own may begin with other tokens.
         encoded = self.tokenizer(
             "".join(pieces),

@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from ucm.base.errors import InvalidArgumentError
-from ucm.connectors.models import most_tokens
 from ucm.evaluate.cases import Case
 from ucm.evaluate.contenders import Contender
 from ucm.evaluate.measure import Outcome, measure
@@ -17,8 +16,8 @@ from ucm.report.terminal import progress
 from ucm.store.store import Store
 
 
-def checked_trials(cases: dict[str, Case], encoder: Encoder, model: Any, max_new_tokens: int) -> list[Trial]:
-    limit = most_tokens(model)
+def checked_trials(cases: dict[str, Case], encoder: Encoder, max_new_tokens: int) -> list[Trial]:
+    limit = encoder.limit_tokens
     trials = []
     for place, case in cases.items():
         try:
