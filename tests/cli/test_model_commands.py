@@ -113,7 +113,7 @@ def test_bench_measures_every_part_and_cleans_up(tmp_path):
     assert len(report["figures"]) == 41 and all(figure["value"] > 0 for figure in report["figures"])
     limited = [each for each in report["figures"] if each["baseline_name"] == "stated limit"]
     assert [each["meets_target"] for each in limited if each["unit"] in ("B", "MiB")] == [True, True]  # Not the times.
-    assert not report["skipped"] and not list(drive.iterdir())
+    assert list(report["skipped"]) == ["gpu"] and not list(drive.iterdir())
 
 
 @pytest.mark.parametrize(("example", "says"), [("engine.py", "loaded 4 of 4"), ("chat.py", "reused 0 of")])

@@ -15,6 +15,10 @@ from ucm.base.settings import Settings
 _Name = TypeVar("_Name")
 
 
+class PartUnavailableError(ucm.InvalidArgumentError):
+    """The part cannot be measured here. It is skipped, unless it was asked for by name."""
+
+
 @dataclass(frozen=True)
 class Job:
     settings: Settings

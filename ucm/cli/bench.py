@@ -12,13 +12,13 @@ import click
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.settings import Settings
 from ucm.base.sizes import MIB, format_size, parse_size
-from ucm.bench.figures import Figure, Job
+from ucm.bench.figures import Figure, Job, PartUnavailableError
 from ucm.cli.options import json_flag, model_flags, scratch_folder, setting_flags
 from ucm.connectors import models
 from ucm.report.terminal import print_json, print_table, printable, progress
 from ucm.storage_backends.memory import available_bytes
 
-_PARTS = ("host", "disk", "contention", "lookup", "memory", "daemon", "model", "sparse-layer", "sparse-model")
+_PARTS = ("host", "disk", "gpu", "contention", "lookup", "memory", "daemon", "model", "sparse-layer", "sparse-model")
 _SIZE_MULTIPLE_BYTES = 8 * MIB
 _COPIES_IN_MEMORY = 4  # the pages, the arena, and both sides of memcpy
 
@@ -35,7 +35,7 @@ _COPIES_IN_MEMORY = 4  # the pages, the arena, and both sides of memcpy
 def bench(settings: Settings, parts: tuple[str, ...], size: str, as_json: bool, **choices: Any) -> None:
     """Measure this machine, each figure beside its limit.
 
-    PART is host, disk, contention, lookup, memory, daemon, model, sparse-layer or sparse-model.
+    PART is host, disk, gpu, contention, lookup, memory, daemon, model, sparse-layer or sparse-model.
     It works in a scratch folder inside each --disk-path, or in ~/.cache/ucm, and sets the tiers' sizes itself.
     """
     total_bytes = _checked_size(size)
@@ -52,7 +52,7 @@ def bench(settings: Settings, parts: tuple[str, ...], size: str, as_json: bool, 
                         for figure in measure(job):
                             figures.append(figure)
                             advance(1)
-                except models.ModelUnavailableError as error:
+                except (models.ModelUnavailableError, PartUnavailableError) as error:
                     if parts:
                         raise
                     skipped[part] = str(error)
@@ -61,11 +61,12 @@ def bench(settings: Settings, parts: tuple[str, ...], size: str, as_json: bool, 
 
 def _measures() -> dict[str, tuple[Callable[[Job], Iterator[Figure]], int | None]]:
     """Each part, and its number of figures if they come one by one."""
-    from ucm.bench import contention, daemon, first_token, footprint, lookup, sparse, transfers
+    from ucm.bench import contention, daemon, first_token, footprint, gpu, lookup, sparse, transfers
 
     return {
         "host": (transfers.host, 6),
         "disk": (transfers.disk, 6),
+        "gpu": (gpu.gpu, 6),
         "contention": (contention.contention, 6),
         "lookup": (lookup.lookup, None),
         "memory": (footprint.memory, 2),
