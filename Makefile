@@ -6,7 +6,7 @@ ENGINES = build/engines
 ENGINE_PIP = install --quiet --disable-pip-version-check --no-compile
 ENGINE_TESTS = env -u PYTHONDONTWRITEBYTECODE # or every server would compile its engine anew
 
-.PHONY: demo test test-engines test-vllm test-vllm-0.32 test-sglang lint faults bench bench-vllm bench-peers
+.PHONY: demo test test-engines test-vllm test-vllm-0.32 test-sglang lint faults bench bench-vllm bench-peers gpu-check
 
 demo: $(VENV)/.ucm
 	$(VENV)/bin/ucm demo
@@ -16,6 +16,10 @@ bench: $(VENV)/.ucm
 
 bench-peers: $(VENV)/.ucm
 	$(VENV)/bin/python tools/compare
+
+# In the environment that is active, since it must install nothing.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(OPTIONS)
 
 faults: $(VENV)/.ucm $(VENV)/.test
 	$(VENV)/bin/python -m tests.simulation
