@@ -23,6 +23,7 @@ from ucm.storage_backends.nvme.format import (
     encode_header,
 )
 from ucm.storage_backends.nvme.index import SegmentIndex
+from ucm.storage_backends.nvme.lives import LifeLog
 from ucm.storage_backends.nvme.region import Region, generation_of, regions_in
 from ucm.storage_backends.nvme.scan import scan
 
@@ -46,6 +47,7 @@ class Drive:
         if not self.direct:
             _log.warning("%s uses %s", folder.path, describe_io(self.direct))
         self.index = SegmentIndex(folder.path / INDEX_NAME)
+        self.lives = LifeLog(folder.path)
         self.active: Region | None = None
         self.regions: dict[Region, int] = {}  # those with segments, and the bytes of their headers
         self.scanned_segments = 0  # found at opening in a region, but not in the index
@@ -65,7 +67,11 @@ class Drive:
     def free_bytes(self) -> int:
         """What new regions may take. Negative after a cut in the budget."""
         index_bytes = max(self.index.file_bytes, _EMPTY_INDEX_BYTES + _INDEX_EXPANSION * self._header_bytes)
-        return self.budget_bytes - self._taken_bytes - index_bytes
+        return self.budget_bytes - self._taken_bytes - index_bytes - self.lives.most_bytes
+
+    @property
+    def generations(self) -> list[int]:
+        return [region.generation for region in self.regions]
 
     def recover(self) -> Iterator[tuple[Region, list[Header]]]:
         """Yields every region that holds segments, oldest first. Nothing is ever appended to these."""
@@ -88,7 +94,11 @@ class Drive:
             region.trim()
             self._admit(region)
             self._unsynced.add(region)  # a process that was killed may have left it so
+            last_end = 0
             for header, was_indexed in found:
+                if last_end < header.segment.offset:  # cells with no header, which may be anyone's
+                    region.unwanted.append(np.array([[last_end, header.segment.offset]]))
+                last_end = header.segment.end
                 self._count_header(region, header.segment)
                 self.lost_blocks += header.damaged_blocks
                 if not was_indexed:
@@ -131,6 +141,7 @@ class Drive:
         if self._spares:
             with contextlib.suppress(FileNotFoundError):
                 os.rename(self._spares.pop().path, region.path)
+                region.is_reused = True
         self._shed_spares(size_bytes)
         try:
             region.allocate(size_bytes)
@@ -160,7 +171,9 @@ class Drive:
         self._taken_bytes -= region.size_bytes + _FILE_BYTES
         self._unsynced.discard(region)
         region.close()
-        self.index.forget(region.index_prefix)
+        # Before the file goes, or an opening after a kill would take it for lost.
+        limit_bytes = max(self._index_limit_bytes(), self.index.file_bytes, _EMPTY_INDEX_BYTES)
+        self.index.forget_at_once(region.generation_prefix, limit_bytes)
         if keep_file and self.free_bytes - self._spare_bytes() >= region.size_bytes:
             spare = self._next_region()
             spare.size_bytes = region.size_bytes
@@ -169,11 +182,15 @@ class Drive:
                 self._spares.append(spare)
         region.path.unlink(missing_ok=True)
 
-    def write_header(self, region: Region, header: Header) -> None:
+    def write_header(self, region: Region, header: Header, is_first: bool) -> None:
         """Makes the segment's blocks, whose cells must be written already, visible to a later recovery."""
         encoded = encode_header(header, self.folder.store_id, region.generation)
         sectors = self._header_buffer.array[: round_up(len(encoded), SECTOR_BYTES)]
         sectors[: len(encoded)], sectors[len(encoded) :] = np.frombuffer(encoded, np.uint8), 0
+        if is_first and region.is_reused and len(sectors) > SECTOR_BYTES:
+            # A kill can cut a buffered write short, and old bytes behind the stamp would look like damaged entries.
+            region.write(sectors[SECTOR_BYTES:], header.segment.offset + SECTOR_BYTES)
+            sectors = sectors[:SECTOR_BYTES]
         region.write(sectors, header.segment.offset)
         self._unsynced.add(region)
         self.index.put(region.index_prefix, header.segment.offset, encoded)
@@ -186,24 +203,41 @@ class Drive:
 
     def commit_index(self) -> None:
         self._shed_spares(0)
-        limit_bytes = self.budget_bytes - self._taken_bytes - self._spare_bytes()
-        if limit_bytes >= max(self.index.file_bytes, _EMPTY_INDEX_BYTES):
-            self.index.commit(min(limit_bytes, 1 << 40) // SECTOR_BYTES * SECTOR_BYTES)
+        if (limit_bytes := self._index_limit_bytes()) >= max(self.index.file_bytes, _EMPTY_INDEX_BYTES):
+            self.index.commit(limit_bytes)
+
+    def record_lives(self, records: np.ndarray) -> None:
+        self.lives.append(records)
+        if self.lives.has_doubled:
+            self.lives.compact(self.generations)
+        self._shed_spares(0)
+
+    def wipe(self) -> Iterator[Region]:
+        """Takes out of each region what is unwanted there, and yields it. No header may list that any more."""
+        for region in self.regions:
+            if region.unwanted or region.is_reused:
+                self._unsynced.add(region)
+                with contextlib.suppress(FileNotFoundError):
+                    region.wipe()
+                yield region
 
     def sync(self) -> None:
         for region in list(self._unsynced):
             self._unsynced.remove(region)  # after a failed sync, a second one would report false success
             with contextlib.suppress(FileNotFoundError):  # deleted by hand: loads will find out
                 region.sync()
+        self.lives.sync()
         self.folder.sync()
 
     def delete_spares(self) -> None:
         while self._spares:
-            self._delete(self._spares.pop())
+            self._spares[-1].path.unlink(missing_ok=True)
+            self._spares.pop()
 
     def close(self) -> None:
         self.seal()
-        self.delete_spares()
+        with contextlib.suppress(OSError):  # the next opening deletes them
+            self.delete_spares()
         self.commit_index()
         self.index.close()
         for region in self.regions:
@@ -238,6 +272,10 @@ class Drive:
     def _index_header(self, region: Region, header: Header) -> None:
         encoded = encode_header(header, self.folder.store_id, region.generation)
         self.index.put(region.index_prefix, header.segment.offset, encoded)
+
+    def _index_limit_bytes(self) -> int:
+        left_bytes = self.budget_bytes - self._taken_bytes - self._spare_bytes() - self.lives.most_bytes
+        return min(left_bytes, 1 << 40) // SECTOR_BYTES * SECTOR_BYTES
 
     def _spare_bytes(self) -> int:
         return sum(spare.size_bytes + _FILE_BYTES for spare in self._spares)

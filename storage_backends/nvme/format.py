@@ -81,6 +81,17 @@ class Segment:
             return Grid(layers, slots * page_bytes + table_bytes), Grid(layers, slots * TRAILER_BYTES)
         return Grid(layers, slots * size), Grid(layers, slots * size + (size - TRAILER_BYTES))
 
+    def spans_of(self, slots: Int64s) -> Int64s:
+        """The starts and stops in the file that cover these distinct slots' pages, and no other slot's cells."""
+        if len(slots) == self.count:
+            return np.array([[self.cells_offset, self.end]])
+        slots = np.sort(slots)
+        is_apart = np.diff(slots) > 1
+        firsts, ends = slots[np.r_[True, is_apart]], slots[np.r_[is_apart, True]] + 1
+        (starts, _), (stops, _) = self.offsets_of(firsts), self.offsets_of(ends)
+        spans: Int64s = starts.by_layer[:, None, None] + np.column_stack([starts.by_block, stops.by_block])
+        return spans.reshape(-1, 2)
+
 
 @dataclass(frozen=True)
 class Header:
@@ -154,8 +165,14 @@ def decode_header(data: bytes, store_id: bytes, generation: int, offset: int) ->
     entries = np.frombuffer(data, _ENTRY, count, len(fixed))
     live, damaged_blocks = entries["crc"] == _entry_crcs(entries, fixed), 0
     if np.count_nonzero(live) < count or np.count_nonzero(entries["crc"]) < count:
-        erased = ~entries.view(np.uint8).reshape(count, -1).any(axis=1)
+        entry_bytes = entries.view(np.uint8).reshape(count, -1)
+        erased = ~entry_bytes.any(axis=1)
         live &= ~erased
+        # A kill can stop a buffered write between two sectors. The entry that lies across them is then half zeros.
+        for border in range(round_up(len(fixed), SECTOR_BYTES), segment.header_bytes, SECTOR_BYTES):
+            slot, cut = divmod(border - len(fixed), ENTRY_BYTES)
+            if cut and not (entry_bytes[slot, :cut].any() and entry_bytes[slot, cut:].any()):
+                erased[slot] = not live[slot]
         damaged_blocks = count - int((live | erased).sum())
     return Header(segment, entries["key"], entries["parent"], live, damaged_blocks)
 

@@ -51,6 +51,12 @@ class SegmentIndex:
         self._changes = {key: value for key, value in self._changes.items() if not key.startswith(prefix)}
         self._changes[prefix] = b""
 
+    def forget_at_once(self, prefix: bytes, limit_bytes: int) -> None:
+        """Other changes go on waiting for `commit`."""
+        self._changes = {key: value for key, value in self._changes.items() if not key.startswith(prefix)}
+        if self.file_bytes and self._ask(b"write", b"%d" % limit_bytes, prefix, b"") == FULL:
+            self.discard()
+
     def prefixes(self) -> set[bytes]:
         """Of all regions that have a record."""
         return set(self._ask(b"prefixes"))

@@ -7,8 +7,11 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from ucm import _native
-from ucm.base.arrays import Bytes
+from ucm.base.arrays import Bytes, Int64s
+from ucm.storage_backends.nvme.wipe import wipe
 
 _NAME = re.compile(r"region-([0-9a-f]{16})-([0-9a-f]{8})\.ucm")
 
@@ -26,6 +29,8 @@ class Region:
         self.direct = direct
         self.size_bytes = 0
         self.used_bytes = 0
+        self.is_reused = False  # then its unused end still has the bytes of an earlier generation
+        self.unwanted: list[Int64s] = []  # starts and stops of what `wipe` takes out
         self.folder = folder
         self._revision = revision
         self._renaming = threading.Lock()
@@ -34,8 +39,13 @@ class Region:
         self.file = _native.new_file(bytes(self.path), mode | (os.O_DIRECT if direct else 0))
 
     @property
+    def generation_prefix(self) -> bytes:
+        """Of its index records in all revisions."""
+        return self.generation.to_bytes(8, "big")
+
+    @property
     def index_prefix(self) -> bytes:
-        return self.generation.to_bytes(8, "big") + self._revision.to_bytes(4, "big")
+        return self.generation_prefix + self._revision.to_bytes(4, "big")
 
     def next_revision(self) -> None:
         path = self._path_at(self._revision + 1)
@@ -67,9 +77,21 @@ class Region:
             with self.opened(os.O_WRONLY) as descriptor:
                 os.ftruncate(descriptor, min(self.used_bytes, os.fstat(descriptor).st_size))
             self.size_bytes = self.used_bytes
+        self.is_reused = False
 
     def write(self, sectors: Bytes, offset: int) -> None:
         _native.write_file(self.file, sectors, offset)
+
+    def wipe(self) -> None:
+        spans = list(self.unwanted)
+        if self.is_reused:
+            spans.append(np.array([[self.used_bytes, self.size_bytes]]))
+        with self.opened(os.O_RDWR) as descriptor:
+            wipe(descriptor, np.concatenate(spans))
+            if self.is_reused and self.used_bytes < self.size_bytes:
+                with contextlib.suppress(OSError):  # an append then finds out whether there is room
+                    os.posix_fallocate(descriptor, self.used_bytes, self.size_bytes - self.used_bytes)
+        self.unwanted, self.is_reused = [], False
 
     def sync(self) -> None:
         with self.opened(os.O_WRONLY) as descriptor:

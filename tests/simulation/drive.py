@@ -94,7 +94,7 @@ class Drive:
                 regions = {name: _File(file.durable[:], file.unsynced[:]) for name, file in listing.items()}
             else:
                 survivors = self._random.choice(self._listings).items()
-                regions = {name: self._after_power_loss(name, file) for name, file in survivors}
+                regions = {name: self._after_power_loss(file) for name, file in survivors}
                 states = [*self._old_indexes, index]
                 *self._old_indexes, index = states[: self._random.randint(1, len(states))]  # later ones are gone
             self._old_indexes = [b"", *self._old_indexes[1:][-1:], index]
@@ -173,12 +173,11 @@ class Drive:
         self.struck[fault] += 1
         return True
 
-    def _after_power_loss(self, name, file):
+    def _after_power_loss(self, file):
         """Each write that was not synced is whole, lost or torn."""
         kept = []
         for write in file.unsynced:
             kept += self._random.choice([[write], [], self._some_of(*write)])
-            self._model.torn(_generation(name))
         return _File(_applied(file.durable, kept))
 
     def _some_of(self, offset, data):

@@ -24,7 +24,6 @@ class Model:
         self._place = {}  # the generation of each block's region
         self._members = defaultdict(set)  # all that were ever placed in a generation
         self._damaged = set()
-        self._torn = set()  # generations that lost writes which were never flushed
 
     def newest(self, names):
         return [self._newest[name] for name in names]
@@ -46,8 +45,8 @@ class Model:
 
     def did_flush(self, has_succeeded):
         with self._lock:
-            doubtful = self._damaged | self._torn
-            self._flushed |= {name for name in self._saved if has_succeeded and self._place.get(name) not in doubtful}
+            if has_succeeded:
+                self._flushed |= {name for name in self._saved if self._place.get(name) not in self._damaged}
             self._saved.clear()
 
     def will_delete(self, names):
@@ -80,11 +79,6 @@ class Model:
         with self._lock:
             self._damaged.add(generation)
             self._flushed -= self._members[generation]
-
-    def torn(self, generation):
-        """What was flushed must survive. Others there may be listed but unreadable, and a save skips those."""
-        with self._lock:
-            self._torn.add(generation)
 
 
 def names_of(stored_keys):

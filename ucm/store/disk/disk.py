@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ucm.base.arrays import Keys
 from ucm.base.errors import DiskError, InvalidArgumentError
 from ucm.base.family import Family
 from ucm.base.metrics import Counters, TierStats
@@ -16,9 +17,11 @@ from ucm.base.sizes import format_size
 from ucm.storage_backends.nvme import folder
 from ucm.storage_backends.nvme.drive import Drive
 from ucm.store.books.evictor import Evictor
+from ucm.store.books.expiry import Expiry
 from ucm.store.books.index import DISK, BlockIndex
 from ucm.store.books.memory_tier import MemoryTier
 from ucm.store.disk.io import DiskIO
+from ucm.store.disk.lives import Lives
 from ucm.store.disk.reclaim import Reclaimer
 from ucm.store.disk.tier import DiskTier
 from ucm.store.disk.write_behind import WriteBehind
@@ -36,6 +39,7 @@ class Disk:
         settings: Settings,
         host: MemoryTier,
         index: BlockIndex,
+        expiry: Expiry,
         lock: threading.Condition,
         counters: Counters,
         files: FilesExecutor,
@@ -51,10 +55,11 @@ class Disk:
             for drive in drives:
                 undo.callback(drive.close)
             self.tier = DiskTier(drives, index, Evictor(DISK, index, settings, settings.disk_size), counters)
-            self.io = DiskIO(self.tier, lock, counters, files)
+            self.io = DiskIO(self.tier, Lives(self.tier, index, expiry, lock), lock, counters, files)
             self._reclaimer = reclaimer = Reclaimer(self.io, index, lock, counters, settings.save_timeout_s)
             with folder.explained(self._paths):
                 self.tier.recover()
+                self.io.lives.recover()
                 for drive in drives:
                     reclaimer.shrink(drive)
                 self.io.update_headers()
@@ -83,9 +88,12 @@ class Disk:
     def flush(self, retry: bool = True) -> None:
         self._on_writer("flush", lambda: self._flush(retry))
 
-    def erase(self, drop: Callable[[], None], whole_model: bool) -> None:
-        """Calls `drop`, which deletes blocks from the books, between writes. Then makes that permanent."""
-        self._on_writer("erase blocks from", lambda: self._erase(drop, whole_model))
+    def erase(self, drop: Callable[[], None], is_wanted: Callable[[Family], bool], keys: Keys | None) -> None:
+        """Calls `drop`, which deletes these families' blocks from the books, or only those with these keys.
+
+        Then makes that permanent, and takes every copy of them out of the files.
+        """
+        self._on_writer("erase blocks from", lambda: self._erase(drop, is_wanted, keys))
 
     def verify(self, on_progress: Callable[[int], None]) -> None:
         """Reads every block, drops the damaged ones, and writes all headers afresh."""
@@ -122,6 +130,7 @@ class Disk:
         failure = self.writer.settle(retry)
         try:
             self.io.update_headers()
+            self.io.lives.record_changes()
         finally:
             self.io.sync()
         if failure:
@@ -135,26 +144,39 @@ class Disk:
             self._reclaimer.shrink(drive)
         self.io.update_headers()
 
-    def _erase(self, drop: Callable[[], None], whole_model: bool) -> None:
-        self.writer.drain()
+    def _erase(self, drop: Callable[[], None], is_wanted: Callable[[Family], bool], keys: Keys | None) -> None:
         with self._lock:
             drop()
-            ledgers = list(self.tier.ledgers.values())
-        for ledger in ledgers:
+            if keys is None:
+                self.writer.refusals.remove_families(is_wanted)
+            else:
+                self.writer.refusals.remove(keys)
+        if keys is None:
+            self.writer.drain()
+        else:
+            self.writer.finish_writes()  # what is still queued of these blocks will not be written
+        for ledger in list(self.tier.ledgers.values()):
             if not ledger.live_bytes:
                 self.io.retire(ledger, keep_file=False)
-            elif whole_model or ledger.has_erasures:
-                ledger.has_erasures = False
+        with self._lock:
+            remains = self.tier.take_remains(is_wanted, keys)
+        for ledger, segment, slots in remains:
+            ledger.region.unwanted.append(segment.spans_of(slots))
+        for ledger in self.tier.ledgers.values():
+            if keys is None or ledger.has_erasures:
                 ledger.drive.distrust_index(ledger.region)
                 with self._lock:
+                    ledger.has_erasures = False
                     self.tier.outdated.update(ledger.doubtful_erasures)
                 ledger.doubtful_erasures = []
         for drive in self.tier.drives:
             drive.delete_spares()
             if not drive.regions:
                 drive.index.discard()
+                drive.lives.discard()
             drive.folder.sync()  # the new names are durable before any header changes
         self.io.update_headers()
+        self.io.wipe()
         self.io.sync()
 
     def _verify(self, on_progress: Callable[[int], None]) -> None:

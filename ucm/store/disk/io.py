@@ -16,6 +16,7 @@ from ucm.base.metrics import Counters
 from ucm.storage_backends.nvme.drive import Drive
 from ucm.storage_backends.nvme.format import block_tags
 from ucm.storage_backends.nvme.region import Region
+from ucm.store.disk.lives import Lives
 from ucm.store.disk.tier import DiskTier, Ledger, Placed
 from ucm.transfer.executors.files import FilesExecutor
 from ucm.transfer.executors.native import NativeJob
@@ -36,8 +37,11 @@ class SegmentWrite:
 class DiskIO:
     """Takes the store's lock for the books, and never holds it across I/O."""
 
-    def __init__(self, tier: DiskTier, lock: threading.Condition, counters: Counters, files: FilesExecutor) -> None:
+    def __init__(
+        self, tier: DiskTier, lives: Lives, lock: threading.Condition, counters: Counters, files: FilesExecutor
+    ) -> None:
         self.tier = tier
+        self.lives = lives
         self.progress_at = time.monotonic()
         self._files = files
         self._lock = lock
@@ -61,20 +65,28 @@ class DiskIO:
         self.progress_at = time.monotonic()
         with self._lock:
             write.placed.ledger.users -= 1
-        with self._guarding(write.placed.ledger):
-            write.job.raise_error()
-            if write.placed.ledger.region not in self.tier.ledgers:
-                raise FileNotFoundError(errno.ENOENT, "the region was deleted during the write")
-        self._counters.add("disk_bytes_written", write.placed.segment.end - write.placed.segment.offset)
+        ledger, segment, _ = write.placed
+        try:
+            with self._guarding(ledger):
+                write.job.raise_error()
+                if ledger.region not in self.tier.ledgers:
+                    raise FileNotFoundError(errno.ENOENT, "the region was deleted during the write")
+        except OSError:
+            ledger.region.unwanted.append(np.array([[segment.offset, segment.end]]))  # some cells may be there
+            raise
+        self._counters.add("disk_bytes_written", segment.end - segment.offset)
 
     def commit_segment(self, placed: Placed) -> None:
         """Writes a filled segment's first header. Without one its blocks are not on disk, and are dropped."""
         try:
-            self._write_header(placed)
+            self.lives.record_at(placed, placed.rows())
+            self._write_header(placed, is_first=True)
         except OSError:
             with self._lock:
                 self.tier.drop(placed.rows())
                 self.tier.outdated.discard(placed)
+            # Some of the header may be there, and list blocks whose cells a delete takes out.
+            placed.ledger.region.unwanted.append(np.array([[placed.segment.offset, placed.segment.end]]))
             raise
 
     def commit_moved(self, placed: Placed, rows: Rows, source: Region) -> None:
@@ -84,9 +96,11 @@ class DiskIO:
             header = tier.header_of(placed, rows)
         has_moved = False
         try:
+            self.lives.record_at(placed, rows)
+            ledger.drive.lives.sync()
             with self._guarding(ledger):
                 ledger.region.sync()  # recovery trusts the later of two headers, so its cells must be there
-                ledger.drive.write_header(ledger.region, header)
+                ledger.drive.write_header(ledger.region, header, is_first=True)
                 ledger.drive.sync()
             has_moved = True
         finally:
@@ -105,7 +119,7 @@ class DiskIO:
         for placed in outdated:
             try:
                 if placed.ledger.region in self.tier.ledgers:
-                    self._write_header(placed)
+                    self._write_header(placed, is_first=False)
             except FileNotFoundError:
                 pass
             except OSError as error:
@@ -133,10 +147,16 @@ class DiskIO:
                 intact[run.positions] = run.intact
                 with self._lock:
                     self.tier.drop_damaged(run, rows[run.positions[~run.intact]])
+                    self.tier.trust(rows[run.positions[run.intact]])
         finally:
             with self._lock:
                 self.tier.release(runs)
         return intact
+
+    def wipe(self) -> None:
+        for drive in self.tier.drives:
+            for _ in drive.wipe():
+                self.progress_at = time.monotonic()
 
     def sync(self) -> None:
         for drive in self.tier.drives:
@@ -149,12 +169,12 @@ class DiskIO:
             self.tier.close_ledger(ledger)
         ledger.drive.retire(ledger.region, keep_file)
 
-    def _write_header(self, placed: Placed) -> None:
+    def _write_header(self, placed: Placed, is_first: bool) -> None:
         with self._lock:
             self.tier.outdated.discard(placed)
             header = self.tier.header_of(placed, placed.rows())
         with self._guarding(placed.ledger):
-            placed.ledger.drive.write_header(placed.ledger.region, header)
+            placed.ledger.drive.write_header(placed.ledger.region, header, is_first)
 
     @contextlib.contextmanager
     def _guarding(self, ledger: Ledger) -> Iterator[None]:

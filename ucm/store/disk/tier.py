@@ -2,7 +2,7 @@
 
 import array
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from ucm.storage_backends.nvme.read import MAX_GAP_BYTES, MAX_SPAN_BYTES, Run, p
 from ucm.storage_backends.nvme.region import Region
 from ucm.store.books.evictor import Evictor
 from ucm.store.books.index import DISK, BlockIndex
+from ucm.store.disk.remains import Remains
 
 # A block's place. With its family, that is enough to work out its segment, so segments need no objects.
 _PLACE = np.dtype([("ledger", "i4"), ("member", "i4"), ("sector", "u4"), ("slot", "u2"), ("count", "u2")])
@@ -73,12 +74,15 @@ class DiskTier:
         self._unconfirmed: set[int] = set()  # recovered ledgers, whose headers may list less than the index did
         self._numbers = itertools.count(1)
         self._places = np.zeros(1, _PLACE)
+        self._is_doubted = np.zeros(1, np.bool_)
+        self._remains = Remains(_PLACE, self._by_number.keys())
         index.on_grow.append(self._grow)
 
     @property
     def memory_bytes(self) -> int:
         members_bytes = sum(4 * len(ledger.members) for ledger in self.ledgers.values())
-        return self._places.nbytes + members_bytes + self.evictor.memory_bytes
+        columns_bytes = self._places.nbytes + self._is_doubted.nbytes
+        return columns_bytes + members_bytes + self._remains.memory_bytes + self.evictor.memory_bytes
 
     def recover(self) -> None:
         self._index.reserve(sum(drive.index.listed_bytes() for drive in self.drives) // ENTRY_BYTES)
@@ -102,7 +106,10 @@ class DiskTier:
 
     def fill(self, placed: Placed, rows: Rows, wanted: Mask) -> None:
         """Enters the wanted slots of a written segment. A block that is on disk already moves here."""
-        self._enter(placed.ledger, placed.segment.family, rows[wanted], _places_of([placed])[wanted])
+        family, places = placed.segment.family, _places_of([placed])
+        self._enter(placed.ledger, family, rows[wanted], places[wanted])
+        if not wanted.all():
+            self._remains.add(family, places[~wanted], self._index.keys[rows[~wanted]])
 
     def header_of(self, placed: Placed, rows: Rows) -> Header:
         keys = self._index.keys
@@ -134,6 +141,26 @@ class DiskTier:
         ledger = self.ledgers.get(region)
         here: Mask = self._places["ledger"][rows] == (ledger.number if ledger else -1)
         return here
+
+    def segments_of(self, rows: Rows) -> Iterator[tuple[Placed, Rows]]:
+        return ((placed, rows[chosen]) for placed, chosen in self._by_segment(rows))
+
+    def are_at(self, rows: Rows, generations: np.ndarray, sectors: np.ndarray) -> Mask:
+        """Whether each block lies in the segment that these name."""
+        generation_by_number = np.zeros(max(self._by_number, default=0) + 1, np.uint64)
+        for number, ledger in self._by_number.items():
+            generation_by_number[number] = ledger.region.generation
+        places = self._places[rows]
+        there: Mask = (generation_by_number[places["ledger"]] == generations) & (places["sector"] == sectors)
+        return there
+
+    def are_doubted(self, rows: Rows) -> Mask:
+        """True for blocks from before the opening that nobody has read. A header can outlive its cells."""
+        return self._is_doubted[rows]
+
+    def trust(self, rows: Rows) -> None:
+        """All layers of these blocks were read, and were intact."""
+        self._is_doubted[rows] = False
 
     def drop_damaged(self, run: Run, rows: Rows) -> None:
         """Drops blocks that failed a read, unless they have been written elsewhere since."""
@@ -168,6 +195,17 @@ class DiskTier:
                 self._unconfirmed.remove(number)
                 self.mark_outdated(self._by_number[number].live_rows())
 
+    def take_remains(
+        self, is_wanted: Callable[[Family], bool], keys: Keys | None
+    ) -> list[tuple[Ledger, Segment, Int64s]]:
+        """The slots that blocks of these families have left, or only those that may hold one of these keys."""
+        found = []
+        for family, places in self._remains.take(is_wanted, keys):
+            for chosen in _groups_by_segment(places):
+                placed = self._placed_at(places[chosen[0]], family)
+                found.append((placed.ledger, placed.segment, np.unique(places["slot"][chosen]).astype(np.int64)))
+        return found
+
     def close_ledger(self, ledger: Ledger) -> None:
         """Forgets a region, with any blocks that are still in it."""
         self.drop(ledger.live_rows())
@@ -196,6 +234,7 @@ class DiskTier:
         if not live.all():
             ledger.has_erasures = True
             ledger.doubtful_erasures += [placed for placed, header in found if not header.live.all()]
+            self._remains.add(first_segment.family, places[~live], None)
             keys, parent_keys, places = keys[live], parent_keys[live], places[live]
         rows = index.pin_keys(keys)
         if len(found) > 1 and (index.pins[rows] > 1).any():
@@ -211,6 +250,7 @@ class DiskTier:
         parents[named] = index.pin_keys(parent_keys[named])
         index.describe(rows, parents, first_segment.family, may_circle=True)
         self._enter(ledger, first_segment.family, rows, places)
+        self._is_doubted[rows] = True
         self.outdated.update(placed for placed, header in found if header.damaged_blocks)
         index.unpin(np.concatenate([rows, parents[named]]))
 
@@ -220,7 +260,9 @@ class DiskTier:
             placed.ledger.live_bytes -= len(chosen) * stored_block_bytes(placed.segment.family)
             placed.ledger.has_erasures = True
             self.outdated.add(placed)
+            self._remains.add(placed.segment.family, self._places[rows[chosen]], self._index.keys[rows[chosen]])
         self._places["ledger"][rows] = 0
+        self._is_doubted[rows] = False
         self.blocks -= len(rows)
 
     def _by_segment(self, rows: Rows) -> list[tuple[Placed, Int64s]]:
@@ -228,18 +270,27 @@ class DiskTier:
         if not len(rows):
             return []
         places = self._places[rows]
-        order = np.lexsort((places["member"], places["ledger"]))
         groups = []
-        for part in parts_between((np.diff(places["ledger"][order]) != 0) | (np.diff(places["sector"][order]) != 0)):
-            first = order[part.start]
-            number, member, sector, slot, count = places[first].item()
-            family = self._index.families[self._index.family_ids[rows[first]]]
-            segment = Segment(family, sector * SECTOR_BYTES, count, self._by_number[number].version)
-            groups.append((Placed(self._by_number[number], segment, member - slot), order[part]))
+        for chosen in _groups_by_segment(places):
+            family = self._index.families[self._index.family_ids[rows[chosen[0]]]]
+            groups.append((self._placed_at(places[chosen[0]], family), chosen))
         return groups
+
+    def _placed_at(self, place: np.void, family: Family) -> Placed:
+        number, member, sector, slot, count = place.item()
+        ledger = self._by_number[number]
+        return Placed(ledger, Segment(family, sector * SECTOR_BYTES, count, ledger.version), member - slot)
 
     def _grow(self, row_count: int) -> None:
         self._places = grown(self._places, row_count)
+        self._is_doubted = grown(self._is_doubted, row_count)
+
+
+def _groups_by_segment(places: np.ndarray) -> list[Int64s]:
+    """The indices of each segment's places, in the order of their slots."""
+    order = np.lexsort((places["member"], places["ledger"]))
+    breaks = (np.diff(places["ledger"][order]) != 0) | (np.diff(places["sector"][order]) != 0)
+    return [order[part] for part in parts_between(breaks)]
 
 
 def _places_of(segments: list[Placed]) -> np.ndarray:

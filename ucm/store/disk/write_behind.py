@@ -22,16 +22,17 @@ from ucm.store.books.index import DISK, HOST, BlockIndex
 from ucm.store.books.memory_tier import MemoryTier, Slots
 from ucm.store.disk.io import DiskIO, SegmentWrite
 from ucm.store.disk.reclaim import Reclaimer
+from ucm.store.disk.refusals import Refusals
 
 _log = logging.getLogger(__name__)
 
 # One layer of a full segment is then 1 MiB for a model of 32 layers, a size that drives read at full speed.
 _SEGMENT_BYTES = 32 * MIB
 _SEGMENTS_IN_FLIGHT_PER_DRIVE = 4
-_MAX_REFUSED_BATCHES = 4096
+_LONG_CHAIN_SHARE = 0.75  # of what the full drives hold
 
 # The index's `write_states`, for a block that is not on disk.
-_IDLE, _QUEUED, _FAILED, _FAILED_AND_REPORTED, _REFUSED = range(5)
+_IDLE, _QUEUED, _FAILED, _FAILED_AND_REPORTED, _REFUSED, _CUT_OFF = range(6)
 
 
 def segment_blocks(family: Family) -> int:
@@ -55,6 +56,7 @@ class WriteBehind:
         counters: Counters,
     ) -> None:
         self.thread = Workers("writer", 1, NICE)
+        self.refusals = Refusals()
         self._failure: Exception | None = None  # the first since `settle` last reported one
         self._failed_blocks = 0
         self._io = io
@@ -66,7 +68,6 @@ class WriteBehind:
         self._counters = counters
         self._queued: deque[tuple[Slots, Rows]] = deque()  # with their parents, pinned so that they stay on disk
         self._in_flight: deque[tuple[SegmentWrite, Slots, Rows]] = deque()
-        self._refused: deque[tuple[Family, Rows]] = deque(maxlen=_MAX_REFUSED_BATCHES)  # for a flush to retry
         self._budget: WriteBudget | None = None
         self._paid_bytes = 0  # of all that was written, or is admitted and about to be
         self._queued_total = 0
@@ -107,6 +108,12 @@ class WriteBehind:
             self._budget.request(marks, stored_block_bytes(family), family)
             self.queue(family, rows[self._index.are_of(rows, family)], just_published=False)
 
+    def verify_soon(self, family: Family, rows: Rows) -> None:
+        """Needs the lock. Ends the doubt about these blocks: the damaged leave the disk, and can be saved anew."""
+        self._index.pin(rows)
+        self._host.busy_slots += 1  # so that saves wait for it, as they do for room
+        self.thread.start(lambda: self._verify(family, rows))
+
     def wake(self) -> None:
         self.thread.start(self._pump)
 
@@ -123,6 +130,11 @@ class WriteBehind:
             else:
                 self._finish_oldest()
 
+    def finish_writes(self) -> None:
+        """Those in flight."""
+        while self._in_flight:
+            self._finish_oldest()
+
     def settle(self, retry: bool) -> Exception | None:
         """Drains the queue, gives failed blocks one more try if asked, and says why any are not on disk."""
         self.drain()
@@ -135,7 +147,8 @@ class WriteBehind:
             self._failure = None
             self._queue_refused()
             self.drain()
-            failure = self._failure or failure or self._why_refused()
+            refusal = self._why_refused()
+            failure = self._failure or failure or refusal
         if self._failed_blocks:
             with self._lock:
                 self._index.write_states[self._index.write_states == _FAILED] = _FAILED_AND_REPORTED
@@ -154,6 +167,7 @@ class WriteBehind:
         count = 0 if is_stranded else budget.admit(marks_of(index.keys[rows]), size_bytes, time.monotonic(), family)
         self._paid_bytes += overhead_bytes + count * size_bytes
         index.write_states[rows[count:]] = _IDLE
+        self.refusals.remove(index.keys[rows[count:]])
         if not self._keep_in_host:
             self._host.drop(rows[count:])
         return rows[:count]
@@ -167,34 +181,57 @@ class WriteBehind:
 
     def _queue_refused(self) -> None:
         with self._lock:
-            for family, rows in self._take_refused():
-                self.queue(family, rows, just_published=False)
+            for family, keys in self.refusals.batches():
+                rows = self._index.find(keys)
+                self.queue(family, rows[self._index.are_of(rows, family)], just_published=False)
 
     def _why_refused(self) -> OSError | None:
-        """A chain that fills the drives by itself loses its tail, as by eviction. Anything else is an error."""
+        """A block that has left host memory is reported once. One that waits there is tried again by each flush."""
         with self._lock:
-            refused, parents = self._take_refused(), self._index.parents.data
-            if not refused:
+            if not self.refusals:
                 return None
-            (family, rows), chain_bytes = refused[0], 0
-            row = int(rows[0])
-            while row := parents[row]:
-                chain_bytes += stored_block_bytes(family)
-            for _, rows in refused:
-                self._index.write_states[rows] = _IDLE
-            live_bytes = sum(ledger.live_bytes for ledger in self._io.tier.ledgers.values())
-        share = family.block_bytes / sum(each.block_bytes for each in {family for family, _ in refused})
-        return None if chain_bytes >= share * live_bytes / 2 else OSError(errno.ENOSPC, "pinned blocks fill disk_size")
+            for family, keys in self.refusals.take():
+                self.refusals.add(family, keys[self._index.is_in(self._index.find(keys), HOST)])
+        return OSError(errno.ENOSPC, "pinned blocks fill disk_size, and left no room for saved ones")
 
-    def _take_refused(self) -> list[tuple[Family, Rows]]:
-        """Those that are still only in host memory, heads first."""
-        index, refused = self._index, []
-        while self._refused:
-            family, rows = self._refused.popleft()
-            waiting = (index.write_states[rows] == _REFUSED) & (index.tiers[rows] & (HOST | DISK) == HOST)
-            if len(rows := rows[waiting & index.are_of(rows, family)]):
-                refused.append((family, rows))
-        return refused
+    def _refuse(self, slots: Slots, parents: Rows) -> None:
+        """A chain that fills the drives by itself loses its tail, as each policy would have it. Others are owed."""
+        with self._lock:
+            keys = self._index.keys[slots.rows[self._host.still_has(slots)]]
+            self._counters.add("disk_blocks_refused", len(slots))
+            if self._index.write_states[parents[0]] == _CUT_OFF or self._fills_drives(slots.family, int(parents[0])):
+                self._counters.add("evicted_blocks_disk", len(keys))
+                self.refusals.remove(keys)
+                self._let_go(slots, parents, _CUT_OFF)
+                return
+            if self._keep_in_host:  # from staging, the save's own count says that they are not stored
+                self.refusals.add(slots.family, keys)
+            self._let_go(slots, parents, _REFUSED)
+
+    def _fills_drives(self, family: Family, last_row: int) -> bool:
+        """Whether the chain up to this row does, with those of its model's other layer groups and ranks."""
+        parents, blocks = self._index.parents.data, 0
+        while last_row != NO_ROW:
+            last_row, blocks = parents[last_row], blocks + 1
+        families = [
+            each for each, count in self._index.counts() if count and each.belongs_to(family.model, family.tenant)
+        ]
+        live_bytes = sum(ledger.live_bytes for ledger in self._io.tier.ledgers.values())
+        return blocks > 0 and blocks * sum(map(stored_block_bytes, families)) >= _LONG_CHAIN_SHARE * live_bytes
+
+    def _verify(self, family: Family, rows: Rows) -> None:
+        tier = self._io.tier
+        with self._lock:
+            doubted = np.unique(rows[tier.are_doubted(rows)])
+        with contextlib.suppress(OSError):
+            self._io.read_blocks(doubted)
+        with self._lock:
+            tier.drop(doubted[tier.are_doubted(doubted)])  # what cannot be read is as good as damaged
+            self.queue(family, rows, just_published=False)
+            self._index.unpin(rows)
+            self._host.busy_slots -= 1
+            self._lock.notify_all()
+        self._pump()
 
     def _pump(self) -> None:
         while self._in_flight and self._in_flight[0][0].job.is_idle():
@@ -205,8 +242,9 @@ class WriteBehind:
                 self._start_next()
         if self._queued and not self._in_flight:
             self.wake()
-        with contextlib.suppress(OSError):  # only evictions and damage are waiting; a later pass retries
+        with contextlib.suppress(OSError):  # only evictions, damage and hints are waiting; a later pass retries
             self._io.update_headers(index_may_lag=True)
+            self._io.lives.record_changes()
 
     def _max_in_flight(self) -> int:
         return _SEGMENTS_IN_FLIGHT_PER_DRIVE * len(self._io.tier.drives)
@@ -215,29 +253,43 @@ class WriteBehind:
         return self._queued_total - self._taken_total >= segment_blocks(self._queued[0][0].family)
 
     def _start_next(self) -> None:
+        if self._skip_deleted():
+            return
         family, drive = self._queued[0][0].family, next(self._drives)
         try:
             with self._lock:
                 # A tail whose head found no room must not push other blocks out.
-                has_room = self._index.write_states[self._queued[0][1][0]] != _REFUSED
+                has_room = self._index.write_states[self._queued[0][1][0]] not in (_REFUSED, _CUT_OFF)
             if has_room and not self._reclaimer.has_room(drive, family):
                 if not self._reclaimer.free_region_quickly(drive, family):
-                    self._finish_all()  # choosing what to move needs all that is on disk
+                    self.finish_writes()  # choosing what to move needs all that is on disk
                 has_room = self._reclaimer.make_room(drive, family)
         except Exception as error:
             self._fail(*self._take(family, len(self._queued[0][0])), error)
             return
         if not has_room:
-            slots, parents = self._take(family, len(self._queued[0][0]))
-            self._counters.add("disk_blocks_refused", len(slots))
-            self._refused.append((family, slots.rows))
-            self._let_go(slots, parents, _REFUSED)
+            self._refuse(*self._take(family, len(self._queued[0][0])))
             return
         slots, parents = self._take(family, min(drive.room_for(family), segment_blocks(family)))
         with self._lock:
+            is_wanted = self._host.still_has(slots)
+            if not is_wanted.all():  # a delete has returned, so their bytes must not reach the files
+                self._let_go(slots[~is_wanted], parents[~is_wanted], _IDLE)
+                slots, parents = slots[is_wanted], parents[is_wanted]
             keys = self._index.keys[slots.rows]
+        if not len(slots):
+            return
         write = self._io.start_segment(drive, family, keys, self._host.address + slots.offsets, lambda _: self.wake())
         self._in_flight.append((write, slots, parents))
+
+    def _skip_deleted(self) -> bool:
+        """True if the whole of the first batch was deleted. No room is made for that."""
+        with self._lock:
+            slots, _ = self._queued[0]
+            if self._host.still_has(slots).any():
+                return False
+            self._let_go(*self._take(slots.family, len(slots)), _IDLE)
+            return True
 
     def _take(self, family: Family, count: int) -> tuple[Slots, Rows]:
         """Up to `count` blocks of the family from the front of the queue."""
@@ -253,10 +305,6 @@ class WriteBehind:
             self._taken_total += len(rows)
         return Slots(self._host, family, np.arange(len(rows)), rows, offsets), parents
 
-    def _finish_all(self) -> None:
-        while self._in_flight:
-            self._finish_oldest()
-
     def _finish_oldest(self) -> None:
         write, slots, parents = self._in_flight.popleft()
         try:
@@ -271,7 +319,10 @@ class WriteBehind:
         except Exception as error:
             self._fail(slots, parents, error)
         else:
-            self._let_go(slots, parents, _IDLE)
+            with self._lock:
+                if self.refusals:
+                    self.refusals.remove(self._index.keys[slots.rows])
+                self._let_go(slots, parents, _IDLE)
 
     def _fail(self, slots: Slots, parents: Rows, error: Exception) -> None:
         if self._failure is None:
@@ -279,7 +330,9 @@ class WriteBehind:
         self._failure = self._failure or error.with_traceback(None)
         self._failed_blocks += len(slots)
         self._counters.add("disk_write_errors")
-        self._let_go(slots, parents, _FAILED)
+        with self._lock:
+            self.refusals.remove(self._index.keys[slots.rows])
+            self._let_go(slots, parents, _FAILED)
 
     def _let_go(self, slots: Slots, parents: Rows, state: int) -> None:
         with self._lock:

@@ -16,7 +16,16 @@ from ucm.store.source import Lease
 class TierLease(Lease):
     """Holds each of the leading stored blocks in the fastest of the `reachable` tiers that has it."""
 
-    def __init__(self, tiers: Tiers, family: Family, keys: Keys, reachable: int, is_counted: bool = True) -> None:
+    def __init__(
+        self,
+        tiers: Tiers,
+        family: Family,
+        keys: Keys,
+        reachable: int,
+        is_counted: bool = True,
+        layers: range = range(0),
+    ) -> None:
+        self._reads_all_layers = len(layers) == family.layers
         self._is_counted = is_counted
         self._tiers = tiers
         self._family = family
@@ -38,9 +47,12 @@ class TierLease(Lease):
 
     def end(self, intact: int) -> None:
         tiers = self._tiers
-        if not self._is_counted:
-            intact = 0
         with tiers.lock:
+            if tiers.disk and self.runs and self._reads_all_layers:
+                read = np.concatenate([run.positions for run in self.runs])
+                tiers.disk.tier.trust(self._rows[read[read < intact]])
+            if not self._is_counted:
+                intact = 0
             for slots in self._held:
                 slots.tier.release(slots)
                 blocks = len(slots) if intact >= self.stop else np.count_nonzero(slots.positions < intact)

@@ -32,7 +32,8 @@ class LocalSource:
         return self._tiers.locate(family, keys, reachable, is_lookup)
 
     def lease(self, wanted: Wanted) -> Lease:
-        return TierLease(self._tiers, wanted.part.family, wanted.part.keys, wanted.reachable, wanted.is_counted)
+        family, keys = wanted.part.family, wanted.part.keys
+        return TierLease(self._tiers, family, keys, wanted.reachable, wanted.is_counted, wanted.layers)
 
     def reserve(self, parts: list[Part], reachable: int, gate: Gate, executor: Executor) -> list[Reservation]:
         if not reachable & self._tiers.memory_bits:
@@ -53,10 +54,10 @@ class LocalSource:
             executor.prepare(self._tiers.arena, self._tiers.folders, wait=True)
 
     def delete(self, family: Family, keys: Keys) -> int:
-        return self._tiers.delete(keys)
+        return self._tiers.delete(lambda each: each.namespace == family.namespace, keys)
 
     def clear(self, model: str | None, tenant: str | None) -> int:
-        return self._tiers.delete(is_wanted=lambda family: family.belongs_to(model, tenant))
+        return self._tiers.delete(lambda family: family.belongs_to(model, tenant))
 
     def flush(self, closing: bool) -> None:
         if disk := self._tiers.disk:

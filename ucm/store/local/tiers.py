@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,11 @@ from ucm.store.books.memory_tier import ALIGN_BYTES, MemoryTier, Slots
 from ucm.store.books.quotas import Quotas, charge_bytes
 from ucm.store.disk.disk import Disk
 from ucm.store.local.budgets import needs_staging
+from ucm.store.local.outbox import Outbox
 from ucm.transfer.executors.files import FilesExecutor
-from ucm.transfer.executors.staging import Memory
+
+if TYPE_CHECKING:
+    from ucm.store.local.pool import GpuPool
 
 
 class Sharing(NamedTuple):
@@ -45,7 +48,12 @@ class Tiers:
     """
 
     def __init__(
-        self, settings: Settings, gpu_pool: Memory | None, sharing: Sharing | None, files: FilesExecutor, is_alone: bool
+        self,
+        settings: Settings,
+        gpu_pool: "GpuPool | None",
+        sharing: Sharing | None,
+        files: FilesExecutor,
+        is_alone: bool,
     ) -> None:
         self.settings = settings
         self.is_alone = is_alone  # and not in front of a daemon
@@ -58,8 +66,7 @@ class Tiers:
         self.disk: Disk | None = None
         self._gpu_pool = gpu_pool
         self.deletions = 0
-        self.on_saved: Callable[[Family, Rows], None] | None = None  # called under the lock
-        self.on_saved_again: Callable[[Family, Keys], None] | None = None
+        self.outbox: Outbox | None = None
         over_quota = functools.partial(self._evict_everywhere, counter="evicted_blocks_quota")
         self.quotas = Quotas(sharing.quotas_bytes if sharing else {}, self.index, self.memory, over_quota)
         self.demand = Demand(self.lock, self._request)
@@ -70,8 +77,9 @@ class Tiers:
         if arena_bytes := settings.staging_size if needs_staging(settings) else settings.host_size:
             self.arena = SharedMapping(arena_bytes) if sharing else Mapping(arena_bytes)
             self._add_memory(HOST, self.arena.address, arena_bytes, settings)
+            self.memory[HOST].keeps_quotas = bool(self.quotas.limits_bytes) and not settings.disk_size
         if settings.disk_size:
-            self.disk = Disk(settings, self.memory[HOST], self.index, self.lock, self.counters, files)
+            self.disk = Disk(settings, self.memory[HOST], self.index, self._expiry, self.lock, self.counters, files)
         self._evictors = {bit: tier.evictor for bit, tier in self.memory.items()}
         if self.disk:
             self._evictors[DISK] = self.disk.tier.evictor
@@ -79,6 +87,8 @@ class Tiers:
         self._learner = Workers("learn", 1 if self.memory else 0)
         if self.arena:
             self.arena.populate()
+        with self.lock:
+            self.expire()  # those whose time ran out while the store was closed
 
     @property
     def folders(self) -> list[Path]:
@@ -137,6 +147,8 @@ class Tiers:
         """What would otherwise wait until the next call."""
         with self.lock:
             self.expire()
+            if self.disk and self._expiry.has_changes:
+                self.disk.writer.wake()
         self.demand.settle()
 
     def wake_savers(self) -> None:
@@ -182,6 +194,8 @@ class Tiers:
             rows = rows[(self.index.tiers[rows] != 0) & self.index.are_of(rows, family)]
             if ttl_s:
                 self._expiry.set(rows, ttl_s)
+                if self.disk:
+                    self.disk.writer.wake()
             if ended:
                 for tier, evictor in self._evictors.items():
                     holders = tier
@@ -207,8 +221,8 @@ class Tiers:
             self.index.unpin(rows)
             self.lock.notify_all()
 
-    def delete(self, keys: Keys | None = None, is_wanted: Callable[[Family], bool] | None = None) -> int:
-        """Deletes these keys, or all of some families, or everything. Returns how many blocks that was."""
+    def delete(self, is_wanted: Callable[[Family], bool], keys: Keys | None = None) -> int:
+        """Deletes all blocks of some families, or only those with these keys. Returns how many that was."""
         deleted = 0
 
         def drop() -> None:
@@ -219,7 +233,7 @@ class Tiers:
             deleted = len(rows)
 
         if self.disk:
-            self.disk.erase(drop, whole_model=keys is None)
+            self.disk.erase(drop, is_wanted, keys)
         else:
             with self.lock:
                 drop()
@@ -288,6 +302,8 @@ class Tiers:
 
     def _evict_everywhere(self, rows: Rows, counter: str) -> None:
         self.counters.add(counter, len(rows))
+        if self.disk:
+            self.disk.writer.refusals.remove(self.index.keys[rows])
         self._drop(rows)
         if self.disk:
             self.disk.writer.wake()
@@ -305,4 +321,10 @@ class Tiers:
 
     def _add_memory(self, bit: int, address: int, size_bytes: int, settings: Settings) -> None:
         evictor = Evictor(bit, self.index, self._settings_for(bit, settings), size_bytes)
-        self.memory[bit] = MemoryTier(bit, address, size_bytes, self.index, evictor, self.counters)
+        move_bytes = functools.partial(self._move_bytes, bit)
+        self.memory[bit] = MemoryTier(bit, address, size_bytes, self.index, evictor, self.counters, move_bytes)
+
+    def _move_bytes(self, bit: int, sources: Int64s, targets: Int64s, sizes: Int64s) -> None:
+        memory = self._gpu_pool if bit == GPU else self.arena
+        assert memory is not None
+        memory.move(sources, targets, sizes)
