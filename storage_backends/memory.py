@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ucm.base.arrays import Bytes, round_up
+from ucm.base.arrays import Bytes, Int64s, round_up
 from ucm.base.sizes import MIB
 
 HUGE_PAGE_BYTES = 2 * MIB
@@ -45,6 +45,11 @@ class Mapping:
     def populate(self) -> None:
         """Takes the memory now, so that neither a shortage nor page faults fall on a request."""
         _touch_pages(self.array)
+
+    def move(self, sources: Int64s, targets: Int64s, sizes: Int64s) -> None:
+        """Between offsets, one move after another. Each may overlap itself."""
+        for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True):
+            ctypes.memmove(self.address + target, self.address + source, size)
 
 
 class SharedMapping(Mapping):

@@ -7,6 +7,8 @@ from typing import Protocol
 
 from ucm.base.errors import InvalidArgumentError
 
+ANY_FOLDER = "*"
+
 # Each scheme's module, and the extra that installs its client.
 _SCHEMES = {
     **dict.fromkeys(("valkey", "valkeys", "redis", "rediss"), ("valkey", "valkey")),
@@ -33,7 +35,8 @@ class Remote(Protocol):
 
     def delete(self, names: Sequence[str]) -> None: ...
 
-    def clear(self, prefix: str) -> int: ...
+    def clear(self, prefix: str) -> int:
+        """The prefix is whole folders, of which one may be ANY_FOLDER. Returns how many values it deleted."""
 
     def close(self) -> None: ...
 

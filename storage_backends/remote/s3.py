@@ -1,5 +1,6 @@
 """S3, or a server that speaks it. Credentials come from where boto3 looks; the bucket's lifecycle is the budget."""
 
+import fnmatch
 import re
 import threading
 import time
@@ -15,6 +16,7 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 from ucm.base import checks
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.workers import Workers
+from ucm.storage_backends.remote import ANY_FOLDER
 
 _REQUESTS_IN_FLIGHT = 16
 _OPTIONS = {"endpoint": "endpoint_url", "region": "region_name"}
@@ -114,8 +116,9 @@ class S3Remote:
     def clear(self, prefix: str) -> int:
         deleted, place = 0, dict[str, str]()
         while True:
-            page = self._list(prefix, **place)
-            names = [each["Key"].removeprefix(self._prefix) for each in page.get("Contents", [])]
+            page = self._list(prefix.partition(ANY_FOLDER)[0], **place)
+            listed = [each["Key"].removeprefix(self._prefix) for each in page.get("Contents", [])]
+            names = fnmatch.filter(listed, f"{prefix}*")
             self.delete(names)
             deleted += len(names)
             if not page.get("IsTruncated"):

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ucm.base.errors import InvalidArgumentError
-from ucm.storage_backends.remote import mounts
+from ucm.storage_backends.remote import ANY_FOLDER, mounts
 
 _SWEEPS_PER_TTL = 8
 
@@ -70,14 +70,23 @@ class SharedFolder:
 
     def clear(self, prefix: str) -> int:
         self.ping()
-        self._forget_misses([f"{prefix}*"])
-        paths = list(self._files(prefix))
+        prefixes = self._expanded(prefix)
+        self._forget_misses([f"{each}*" for each in prefixes])
+        paths = [path for each in prefixes for path in self._files(each)]
         for path in paths:
             path.unlink(missing_ok=True)
         return len(paths)
 
     def close(self) -> None:
         """Nothing stays open."""
+
+    def _expanded(self, prefix: str) -> list[str]:
+        before, wildcard, after = prefix.partition(ANY_FOLDER)
+        if not wildcard:
+            return [prefix]
+        self._forget_misses([before + wildcard])
+        _, folders, _ = next(os.walk(self._root / before, onerror=_raise_unless_gone), ("", [], []))
+        return [before + folder + after for folder in folders]
 
     def _forget_misses(self, names: Sequence[str]) -> None:
         """NFS trusts a miss until it sees that the folder has changed. Opening a folder makes it ask the server."""

@@ -11,7 +11,7 @@ from tests.support import servers
 from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import eventually
 from ucm.storage_backends.remote import open_remote
-from ucm.store.remote.values import names_of
+from ucm.store.remote.values import names_of, prefix_of
 
 
 @pytest.fixture(scope="module", params=["shared_folder", "valkey_single", "valkey_cluster", "seaweed"])
@@ -87,6 +87,18 @@ def test_clear_and_delete_reach_the_remote(open_store, url):
     assert elsewhere.attach(other_spec).lookup(other_spec.keys(range(64))) == 0
 
 
+def test_a_clear_takes_the_tenants_and_the_model_that_it_names(open_store, url):
+    remote, store = open_remote(url, 5, 60), open_store(remote=url)
+    owners = [(tenant, model) for tenant in ("", "a", "b") for model in ("m", "n")]
+    names = [prefix_of(*owner) + "00/00" for owner in owners]
+    remote.put(names, [memoryview(b"value")] * len(names))
+    for model, tenant in [("m", "a"), ("n", None), (None, "b"), (None, None)]:
+        left = [owner for owner in owners if tenant not in (None, owner[0]) or model not in (None, owner[1])]
+        assert store.runtime.clear(model, tenant) == len(owners) - len(left)
+        assert sum(remote.contains(names)) == len(owners := left)
+    remote.close()
+
+
 def test_a_server_that_dies_under_load_costs_only_hits(open_store, running, url):
     if not running[1]:
         pytest.skip("a folder has no server to kill")
@@ -104,14 +116,16 @@ def test_a_server_that_dies_under_load_costs_only_hits(open_store, running, url)
     running[1][-1].kill()
     eventually(lambda: store.stats().counters["remote_blocks_dropped"] > 100)
     assert worker.is_alive() and "skipped" in str(store.stats().io_paths)
-    stop.set(), worker.join(), store.flush()
+    stop.set(), worker.join()
+    with pytest.raises(ucm.DiskError, match=r"cannot flush to \S+://"):
+        store.flush()
     assert set(counts) == {12} and store.stats().pinned_blocks == 0
     running[1][-1].start()
     engine, elsewhere = Engine(store), Engine(open_store(remote=url))
 
     def hits_elsewhere():
-        engine.save(keys := engine.keys(12, time.time())), store.flush()
-        return elsewhere.load(keys) == 12
+        engine.save(keys := engine.keys(12, time.time()))
+        return servers.succeeds(store.flush) and elsewhere.load(keys) == 12
 
     eventually(hits_elsewhere)
 
@@ -146,15 +160,18 @@ def node(tmp_path):
     node.kill()
 
 
-def test_a_full_valkey_is_still_read_and_gets_the_blocks_on_a_later_save(open_store, node):
+def test_a_full_valkey_is_still_read_and_gets_the_blocks_on_a_later_flush(open_store, node):
     with open_store(remote=(url := f"valkey://127.0.0.1:{node.port}")) as store:
         Engine(store).save(keys := SPEC.keys(range(64)))
     node.client.config_set("maxmemory", 1)
     engine = Engine(store := open_store(remote=url))
-    engine.save(later := engine.keys(4, "later")), store.flush()
+    engine.save(later := engine.keys(4, "later"))
+    for _ in range(2):
+        with pytest.raises(ucm.DiskError, match=f"{url}: 4 blocks are not on it .*maxmemory"):
+            store.flush()
     assert store.stats().counters["remote_blocks_dropped"] == 4 and engine.load(keys) == 4
     node.client.config_set("maxmemory", 0)
-    engine.save(later), store.flush()
+    store.flush()
     assert Engine(open_store(remote=url)).load(later) == 4
 
 

@@ -157,6 +157,7 @@ def test_records_of_any_length(store, length):
     assert records.get("name") is None
     assert records.put("name", value) and records.get("name") == value
     assert "name" not in store.records(spec_with(model="other"))
+    assert records.put("name", b"second") and records.get("name") == b"second"
     records.delete("name")
     assert "name" not in records and store.stats().blocks == 0
 

@@ -2,7 +2,7 @@
 
 import secrets
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,13 @@ MAX_RECORD_BYTES = 64 * GIB
 
 _CHUNK_BYTES = 16 * KIB
 _MANIFEST = struct.Struct("<Q24s")  # the length, and a random name for this value's chunks
+_PUT_TRIES = 4
+
+
+class _Value(NamedTuple):
+    length: int
+    name: bytes
+    chunk_keys: list[bytes]
 
 
 class Records:
@@ -33,53 +40,65 @@ class Records:
         self._chunks = _opaque_spec(spec, _CHUNK_BYTES)
 
     def put(self, key: bytes | str, value: Any) -> bool:
-        """Stores a contiguous buffer, unless the key has a whole value already. False if there is no room."""
+        """Stores a contiguous buffer, in place of the key's value. False if there is no room: the key then has none."""
         try:
             data = np.frombuffer(value, np.uint8)
         except (TypeError, ValueError, BufferError) as error:
             raise InvalidArgumentError(f"a record must be bytes or a contiguous array: {error}") from error
         if len(data) > MAX_RECORD_BYTES:
             raise InvalidArgumentError(f"a record may hold {format_size(MAX_RECORD_BYTES)} at most")
-        if key in self:
-            return True
-        self.delete(key)
         name = secrets.token_bytes(24)
         keys = self._chunk_keys(len(data), name)
         padded = np.zeros(len(keys) * _CHUNK_BYTES, np.uint8)
         padded[: len(data)] = data
+        manifest = np.frombuffer(bytearray(_MANIFEST.pack(len(data), name)), np.uint8)
         chunks = self._attach(self._chunks, padded)
-        chunks.save(keys, range(len(keys))).wait()
-        with chunks.pin(keys) as pin:
-            manifest = np.frombuffer(bytearray(_MANIFEST.pack(len(data), name)), np.uint8)
-            if pin.count == len(keys):
+        # A save leaves a stored manifest as it is, and another put may have made one since the delete.
+        for _ in range(_PUT_TRIES):
+            if found := self._find(key):
+                self._delete(key, found.chunk_keys)
+            chunks.save(keys, range(len(keys))).wait()
+            with chunks.pin(keys) as pin:
+                if pin.count < len(keys):
+                    return False
                 self._attach(self._manifests, manifest).save(self._manifests.adopt_keys([key]), [0]).wait()
-        return key in self
+                found = self._find(key)
+            if found is None or found.name == name:
+                return found is not None
+        return False
 
     def get(self, key: bytes | str) -> memoryview | None:
         """The whole value, or None."""
         if (found := self._find(key)) is None:
             return None
-        length, keys = found
+        length, _, keys = found
         padded = np.empty(len(keys) * _CHUNK_BYTES, np.uint8)
         intact = self._attach(self._chunks, padded).load(keys, range(len(keys))).wait()
         return padded[:length].data if intact == len(keys) else None
 
     def delete(self, key: bytes | str) -> None:
-        if found := self._find(key):
-            KVView(self._runtime, self._manifests).delete(self._manifests.adopt_keys([key]))
-            KVView(self._runtime, self._chunks).delete(found[1])
+        """Also where no value is found: that may be a tier out of reach, which must raise."""
+        found = self._find(key)
+        self._delete(key, found.chunk_keys if found else [])
 
     def __contains__(self, key: bytes | str) -> bool:
         found = self._find(key)
-        return found is not None and _is_stored(KVView(self._runtime, self._chunks), found[1])
+        return found is not None and _is_stored(KVView(self._runtime, self._chunks), found.chunk_keys)
 
-    def _find(self, key: bytes | str) -> tuple[int, list[bytes]] | None:
+    def _delete(self, key: bytes | str, chunk_keys: list[bytes]) -> None:
+        try:
+            KVView(self._runtime, self._manifests).delete(self._manifests.adopt_keys([key]))
+        finally:
+            if chunk_keys:
+                KVView(self._runtime, self._chunks).delete(chunk_keys)
+
+    def _find(self, key: bytes | str) -> _Value | None:
         manifest, keys = np.empty(_MANIFEST.size, np.uint8), self._manifests.adopt_keys([key])
         kv = self._attach(self._manifests, manifest)
         if not (_is_stored(kv, keys) and kv.load(keys, [0]).wait()):
             return None
         length, name = _MANIFEST.unpack(manifest.data)
-        return length, self._chunk_keys(length, name)
+        return _Value(length, name, self._chunk_keys(length, name))
 
     def _chunk_keys(self, length: int, name: bytes) -> list[bytes]:
         return [digest_of(name, b"%d" % start) for start in range(0, length, _CHUNK_BYTES)]

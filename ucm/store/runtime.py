@@ -62,18 +62,20 @@ class Runtime:
             undo.callback(self._close_executors, settings.load_timeout_s)
             pool = None
             if settings.gpu_size:
+                from ucm.store.local.pool import GpuPool
                 from ucm.transfer.executors import choice
 
                 self.pool_device = choice.current_accelerator()
-                pool = self._accelerator(self.pool_device).accelerator.allocate(settings.gpu_size)
+                pool = GpuPool(self._accelerator(self.pool_device).accelerator, settings.gpu_size)
             self.tiers = Tiers(settings, pool, sharing, self.cpu.files, is_alone=not daemon)
             undo.pop_all()
         # Fastest first.
         self.sources: list[Source] = [LocalSource(self.tiers)] if self.tiers.memory else []
         if daemon:
             self.sources.append(daemon)
-        if remotes:
-            self.sources.append(RemoteSource(remotes, self.tiers, settings))
+        self._remotes = RemoteSource(remotes, self.tiers, self.cpu.files, settings) if remotes else None
+        if self._remotes:
+            self.sources.append(self._remotes)
         self.savers = Workers("save", _SAVE_THREADS, NICE)
         self.publishers = Workers("publish", _SAVE_THREADS)  # they never wait for room, since they free it
 
@@ -151,12 +153,20 @@ class Runtime:
                 turns.callback(lambda source=source: counts.append(source.clear(model, tenant)))  # type: ignore[misc]
         return max(counts)
 
-    def flush(self, closing: bool) -> None:
+    def flush(self, closing: bool, tenant: str | None = None, since: float | None = None) -> None:
+        """A daemon says who is asking, and since when that caller has saved without a flush."""
         for transfer in self.transfers():
             transfer.settle()
         with contextlib.ExitStack() as turns:
             for source in self.sources:
-                turns.callback(source.flush, closing)
+                if source is not self._remotes:
+                    turns.callback(source.flush, closing)
+            if self._remotes:
+                turns.callback(self._remotes.flush, closing, tenant, since)
+
+    def flush_own_tiers(self) -> None:
+        self.check_usable()
+        self.sources[0].flush(closing=False)
 
     def stats(self) -> Stats:
         paths = {name: executor.describe() for name, executor in list(self._accelerators.items())}

@@ -38,7 +38,7 @@ class Store:
         return Records(self.runtime, spec)
 
     def flush(self) -> None:
-        """Returns when all committed saves are durable on disk, or raises DiskError to say why not."""
+        """Returns when all committed saves are on the disk and on each remote, or raises DiskError to say why not."""
         self.runtime.check_usable()
         self.runtime.flush(closing=False)
 

@@ -43,6 +43,19 @@ class Extents:
         self.give_back(skipped, skipped_bytes)
         return offsets
 
+    def holes(self) -> tuple[Int64s, Int64s]:
+        """The starts and ends of the free extents within the limit."""
+        is_within = self._starts < self.limit_bytes
+        return self._starts[is_within], np.minimum(self._ends[is_within], self.limit_bytes)
+
+    def take_at(self, starts: Int64s, ends: Int64s) -> None:
+        """Takes these free bytes."""
+        all_starts = np.sort(np.concatenate([self._starts, ends]))
+        all_ends = np.sort(np.concatenate([self._ends, starts]))
+        assert (all_starts <= all_ends).all(), "a piece was taken twice"
+        left = all_starts < all_ends
+        self._starts, self._ends = all_starts[left], all_ends[left]
+
     def leftover_bytes(self, piece_bytes: int) -> int:
         return int((self._usable_bytes() % piece_bytes).sum())
 

@@ -1,18 +1,28 @@
 """A tier in one range of memory: the GPU pool or the host arena. It does the books, and touches no byte."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 
-from ucm.base.arrays import Int64s, Mask, Packed, Rows, add_at, grown, round_up
+from ucm.base.arrays import NO_ROW, Int64s, Mask, Packed, Rows, add_at, grown, round_up
 from ucm.base.family import Family
 from ucm.base.metrics import Counters, TierStats
-from ucm.base.sizes import SECTOR_BYTES
+from ucm.base.sizes import MIB, SECTOR_BYTES
+from ucm.store.books.compaction import Pieces, cheapest_windows, emptiest_zone, shortest_slide
 from ucm.store.books.evictor import Evictor
 from ucm.store.books.extents import Extents
 from ucm.store.books.index import DISK, GPU, HOST, BlockIndex
 
 ALIGN_BYTES = 16  # blocks start where a kernel can use its widest words
+
+# Blocks move under the store's lock. Where joining holes would move more than this, evicting some more is cheaper.
+_LEAST_ZONE_BYTES = 32 * MIB
+_ZONE_PER_WANTED_BYTE = 8
+
+# From offsets, to offsets, of sizes, one move after another. A move that goes down may overlap itself.
+MoveBytes: TypeAlias = Callable[[Int64s, Int64s, Int64s], None]
 
 
 @dataclass(slots=True)
@@ -37,16 +47,30 @@ class Slots:
 
 
 class MemoryTier:
-    """Writers reserve, then publish or cancel. Readers hold, then release. All under the store's lock."""
+    """Writers reserve, then publish or cancel. Readers hold, then release. All under the store's lock.
+
+    A block that nobody holds may move, so that holes left by small blocks make room for a large one.
+    """
 
     def __init__(
-        self, bit: int, address: int, size_bytes: int, index: BlockIndex, evictor: Evictor, counters: Counters
+        self,
+        bit: int,
+        address: int,
+        size_bytes: int,
+        index: BlockIndex,
+        evictor: Evictor,
+        counters: Counters,
+        move_bytes: MoveBytes,
     ) -> None:
         self.bit = bit
         self.name = {GPU: "gpu", HOST: "host"}[bit]
         self.address = address
         self.evictor = evictor
         self.busy_slots = 0  # held or reserved: room that a transfer in flight will give back
+        self.stalled_slots = 0  # those of them whose client has gone silent
+        self.waiting_saves = 0
+        self.keeps_quotas = False  # it is the tenants' only tier, so none may lose blocks for the sake of speed
+        self._move_bytes = move_bytes
         self._tiers_below = {GPU: HOST | DISK, HOST: DISK}[bit]
         self._index = index
         self._counters = counters
@@ -75,14 +99,12 @@ class MemoryTier:
 
     def reserve(self, family: Family, positions: Int64s, rows: Rows) -> Slots:
         """Room for as many leading blocks as eviction can make. The caller keeps the rows pinned."""
-        slot_bytes = round_up(family.block_bytes, ALIGN_BYTES)
-        wanted = min(len(rows), self.size_bytes // slot_bytes)
-        align_bytes = SECTOR_BYTES if family.has_sector_pages else ALIGN_BYTES
-        offsets = self.extents.take(slot_bytes, wanted, align_bytes)
+        wanted = min(len(rows), self.size_bytes // round_up(family.block_bytes, ALIGN_BYTES))
+        offsets = self._take(family, wanted)
         while missing := wanted - len(offsets):
-            if not self.evict(max(1, missing * slot_bytes - self.extents.free_bytes)):
+            if not self._make_room(family, missing):
                 break
-            offsets = np.append(offsets, self.extents.take(slot_bytes, missing, align_bytes))
+            offsets = np.append(offsets, self._take(family, missing))
         self.busy_slots += len(offsets)
         return Slots(self, family, positions[: len(offsets)], rows[: len(offsets)], offsets)
 
@@ -152,10 +174,13 @@ class MemoryTier:
         self.cancel(replace(copies, offsets=np.where(moves, held.offsets, copies.offsets)))
         return bool(moves.any())
 
-    def evict(self, wanted_bytes: int) -> bool:
+    def evict(self, wanted_bytes: int, tenant: str | None = None) -> bool:
         index, below = self._index, self._tiers_below
         readers, pins, tiers = self._readers.data, index.pins.data, index.tiers.data
         family_ids, slot_bytes = index.family_ids.data, _slot_bytes(index.family_bytes).tolist()
+        if tenant is not None:
+            families = zip(index.families, slot_bytes, strict=True)
+            slot_bytes = [size if family.tenant == tenant else 0 for family, size in families]
 
         def bytes_freed_by(row: int) -> int:
             # A pin keeps a block in the store, not in this tier.
@@ -166,6 +191,91 @@ class MemoryTier:
         self._counters.add(f"evicted_blocks_{self.name}", len(victims))
         self._vacate(victims)
         return len(victims) > 0
+
+    def _take(self, family: Family, count: int) -> Int64s:
+        return self.extents.take(round_up(family.block_bytes, ALIGN_BYTES), count, _align_bytes(family))
+
+    def _make_room(self, family: Family, count: int) -> bool:
+        """One step towards room for `count` blocks, of which none fits now. False if no step is left."""
+        slot_bytes, free_bytes = round_up(family.block_bytes, ALIGN_BYTES), self.extents.free_bytes
+        wanted_bytes = count * slot_bytes
+        if wanted_bytes > free_bytes and self.evict(wanted_bytes - free_bytes):
+            return True
+        if slot_bytes > free_bytes:
+            return False
+        zone_bytes = max(_LEAST_ZONE_BYTES, _ZONE_PER_WANTED_BYTE * wanted_bytes)
+        if self._join_holes(family, count, emptiest_zone(*self.extents.holes(), zone_bytes)):
+            return True
+        if not self.keeps_quotas and self.evict(wanted_bytes):
+            return True
+        if self._join_holes(family, count, range(self.size_bytes)):
+            return True
+        return self.keeps_quotas and (self.evict(wanted_bytes, family.tenant) or self.evict(wanted_bytes))
+
+    def _join_holes(self, family: Family, count: int, zone: range) -> bool:
+        """True if at least one block fits afterwards."""
+        pieces = self._pieces_in(zone)
+        return self._empty_windows(pieces, family, count) or self._slide(pieces, family, count)
+
+    def _pieces_in(self, zone: range) -> Pieces:
+        places = self._offsets
+        rows = np.flatnonzero((places > max(0, zone.start)) & (places <= zone.stop)).astype(np.int32)
+        rows = rows[self._readers[rows] == 0]
+        hole_starts, hole_ends = self.extents.holes()
+        starts = np.append(places[rows] - 1, hole_starts)
+        ends = np.append(places[rows] - 1 + _slot_bytes(self._index.block_bytes(rows)), hole_ends)
+        pieces = Pieces(starts, ends, np.append(rows, np.full(len(hole_starts), NO_ROW, np.int32)))
+        pieces = pieces.only((ends > zone.start) & (starts < zone.stop) & (ends <= self.size_bytes))
+        return pieces.only(np.argsort(pieces.starts))
+
+    def _empty_windows(self, pieces: Pieces, family: Family, count: int) -> bool:
+        """Moves smaller blocks into holes elsewhere. That copies no more than the room that it makes."""
+        hole_starts, hole_ends = self.extents.holes()
+        slot_bytes = round_up(family.block_bytes, ALIGN_BYTES)
+        pieces = pieces.only(pieces.sizes <= (hole_ends - hole_starts).max())
+        windows = cheapest_windows(pieces, slot_bytes, _align_bytes(family), count)
+        if not windows:
+            return False
+        pieces = Pieces(*(np.concatenate(column) for column in zip(*windows, strict=True)))
+        numbers = np.repeat(np.arange(len(windows)), [len(window.rows) for window in windows])
+        is_hole = pieces.rows == NO_ROW
+        holes, blocks, numbers = pieces.only(is_hole), pieces.only(~is_hole), numbers[~is_hole]
+        self.extents.take_at(holes.starts, holes.ends)
+        targets = self._places_for(blocks.rows)
+        moves = ~np.isin(numbers, numbers[targets < 0])  # a window is emptied whole, or not at all
+        self._move_bytes(blocks.starts[moves], targets[moves], blocks.sizes[moves])
+        self._offsets[blocks.rows[moves]] = targets[moves] + 1
+        freed = np.where(moves, blocks.starts, targets)
+        self.extents.give_back(freed[freed >= 0], blocks.sizes[freed >= 0])
+        self.extents.give_back(holes.starts, holes.sizes)
+        return bool(moves.any())
+
+    def _places_for(self, rows: Rows) -> Int64s:
+        """Takes a hole for each block, the largest first. -1 where there is none."""
+        index, places = self._index, np.full(len(rows), -1, np.int64)
+        family_ids = index.family_ids[rows]
+        for family_id in sorted(np.unique(family_ids).tolist(), key=lambda each: -index.family_bytes[each]):
+            own = np.flatnonzero(family_ids == family_id)
+            taken = self._take(index.families[family_id], len(own))
+            places[own[: len(taken)]] = taken
+        return places
+
+    def _slide(self, pieces: Pieces, family: Family, count: int) -> bool:
+        """Pushes together blocks that fit in no hole."""
+        index = self._index
+        family_ids = np.unique(index.family_ids[pieces.rows[pieces.rows != NO_ROW]]).tolist()
+        keeps_sectors = family.has_sector_pages or any(index.families[each].has_sector_pages for each in family_ids)
+        slide = shortest_slide(pieces, round_up(family.block_bytes, ALIGN_BYTES), count, keeps_sectors)
+        if slide is None:
+            return False
+        pieces, distances = slide
+        moves = (pieces.rows != NO_ROW) & (distances > 0)
+        blocks, targets = pieces.only(moves), (pieces.starts - distances)[moves]
+        self._move_bytes(blocks.starts, targets, blocks.sizes)
+        self._offsets[blocks.rows] = targets + 1
+        self.extents.give_back(blocks.starts, blocks.sizes)
+        self.extents.take_at(targets, targets + blocks.sizes)
+        return bool(moves.any())
 
     def _vacate(self, rows: Rows) -> None:
         self._free_unless_read(rows, self._offsets[rows] - 1, _slot_bytes(self._index.block_bytes(rows)))
@@ -182,6 +292,10 @@ class MemoryTier:
     def _grow(self, row_count: int) -> None:
         self._offsets = grown(self._offsets, row_count)
         self._readers = grown(self._readers, row_count)
+
+
+def _align_bytes(family: Family) -> int:
+    return SECTOR_BYTES if family.has_sector_pages else ALIGN_BYTES
 
 
 def _slot_bytes(block_bytes: Int64s) -> Int64s:

@@ -1,5 +1,6 @@
 """Stands between the store and one remote, so that its faults cost only hits."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -54,9 +55,21 @@ class Guard:
         return None
 
     def insist(self, doing: str, call: Callable[[Remote], _Result], timeout_s: float) -> _Result:
+        self.look_again()
         if (result := self.attempt(lambda remote: [call(remote)], timeout_s)) is None:
-            raise DiskError(f"cannot {doing} {self.name}: {self.why_down or self._last_refusal}")
+            raise DiskError(f"cannot {doing} {self.name}: {self.why_failed}")
         return result[0]
+
+    @property
+    def why_failed(self) -> str:
+        return self.why_down or self._last_refusal
+
+    def look_again(self) -> None:
+        """For a call that would fail, though the remote may have come back since the last probe."""
+        if self.why_down:
+            with contextlib.suppress(Exception):
+                self._workers.submit(self._remote.ping).result(self._silence_s)
+                self.why_down = None
 
     def close(self) -> None:
         self._closed.set()
@@ -79,7 +92,7 @@ class Guard:
                 threading.Thread(target=self._probe, name="ucm-probe", daemon=True).start()
 
     def _probe(self) -> None:
-        while not self._closed.wait(_PROBE_EVERY_S):
+        while not self._closed.wait(_PROBE_EVERY_S) and self.why_down:
             try:
                 self._remote.ping()
             except Exception as error:
