@@ -38,10 +38,23 @@ def test_check_repairs_and_says_so_once(engine, folder):
 
 
 def test_clear(engine, folder):
-    assert "No model is called" in run_ucm("clear", folder, "--model", "tset").stdout
+    said = run_ucm("clear", folder, "--model", "org/test", status=1).stdout
+    assert "No model is called 'org/test'" in said and "'test'" in said and "\x1b" not in said
+    assert ucm_json("clear", folder, "--tenant", "nobody", status=1)["stored_models"] == [ODD_NAME, "test"]
     assert ucm_json("clear", folder, "--model", ODD_NAME)["deleted_blocks"] == 2
     assert ucm_json("clear", folder)["deleted_blocks"] == 30
     assert ucm_json("stat", folder)["blocks"] == 0
+
+
+def test_clear_reaches_each_remote_and_fails_for_one_that_is_away(engine, folder, open_store, tmp_path):
+    there, away = f"file://{tmp_path}/shared", f"file://{tmp_path}/unmounted/shared"
+    other = Engine(store := open_store(remote=there))
+    other.save(keys := other.keys(3, "remote")), store.flush()
+    assert ucm_json("clear", "--remote", there, XDG_CACHE_HOME=str(tmp_path))["deleted_blocks"] == 3
+    other.save(keys), store.flush()
+    assert f"cannot clear {away}" in run_ucm("clear", folder, "--remote", away, "--remote", there, status=2).stderr
+    reopened = Engine(open_store(disk_size="8MiB", remote=there))
+    assert reopened.load(keys) == reopened.load(engine.keys(30)) == 0
 
 
 @pytest.mark.parametrize("command", ["stat", "check", "clear"])

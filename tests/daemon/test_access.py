@@ -95,6 +95,18 @@ def test_tenants_cannot_read_probe_overwrite_or_delete_each_others_blocks(daemon
     events.cancel()
 
 
+def test_a_clear_takes_every_tenant_only_for_an_administrator(daemon, connect):
+    stores = [connect(daemon, token=token) for token in TOKENS.values()]
+    engines = [Engine(store) for store in stores]
+    keys = engines[0].keys(2)
+    for engine in engines:
+        engine.save(keys)
+    stores[0].clear()
+    assert [engine.load(keys) for engine in engines] == [0, 2, 2]
+    stores[2].clear(SPEC.model)
+    assert [engine.load(keys) for engine in engines] == [0, 0, 0]
+
+
 @pytest.mark.parametrize("transport", ["auto", "stream"])
 @pytest.mark.parametrize("tiers", [{"host_size": "512KiB"}, {"disk_size": "2MiB"}], ids=str)
 def test_a_tenant_over_its_quota_evicts_only_its_own(start_daemon, tenants_file, connect, tiers, transport):

@@ -148,6 +148,39 @@ def test_a_client_frozen_in_a_copy_neither_reads_nor_writes_anothers_bytes(start
     assert client.returncode == 0 and engine.load(keys) == pin.count == saved
 
 
+@both_paths
+def test_stalled_saves_leave_room_that_others_use_without_waiting(start_daemon, connect, transport):
+    spec = spec_with(kv_heads=32)  # large enough for one layer to be copied at once
+    daemon = start_daemon(host_size=32 * spec.block_bytes, save_timeout_s=3600, network_timeout_s=0.2)
+    stalling, other = (Engine(connect(daemon, transport=transport), spec) for _ in range(2))
+    stalled = [stalling.kv.begin_save(stalling.keys(16, salt), range(16)) for salt in range(4)]
+    for save in stalled:
+        save.save_layer(0)
+    keys = other.keys(20, "other")
+    other.compute(keys, range(20))
+    assert other.kv.save(keys, range(20)).wait(30) == other.load(keys) == 16
+    for save in stalled:
+        save.abort()
+    eventually(lambda: other.save(keys) == 20)
+
+
+def test_each_client_hears_that_its_saves_missed_the_remote(start_daemon, connect, tmp_path):
+    daemon = start_daemon(host_size=4 * SPEC.block_bytes, remote=f"file://{tmp_path}/mount/shared")
+    stores = [connect(daemon) for _ in range(3)]
+    for number, store in enumerate(stores):
+        engine = Engine(store)
+        assert engine.save(keys := engine.keys(4, number)) == 4
+    with pytest.raises(ucm.DiskError, match="mount/shared: 12 blocks are not on it"):
+        stores[2].flush()
+    (tmp_path / "mount").mkdir()
+    for store in stores[:2]:
+        with pytest.raises(ucm.DiskError, match="mount/shared: blocks were evicted"):
+            store.flush()
+    stores[0].flush()
+    with ucm.open(remote=f"file://{tmp_path}/mount/shared") as elsewhere:
+        assert Engine(elsewhere).load(keys) == 4
+
+
 def test_four_ranks_overload_one_budget_and_get_only_misses(start_daemon, connect):
     daemon, hits = start_daemon(host_size="512KiB", disk_size="8MiB"), []
 
@@ -222,6 +255,18 @@ def test_gpu_pages_and_a_pool_in_front_of_the_daemon(start_daemon, connect, monk
     store.clear()
     load_between_kernels(gpu, store)
     assert (store.stats().counters["loaded_blocks_gpu"] > 0) == bool(gpu_size)
+
+
+def test_what_another_client_erases_leaves_the_gpu_pool(start_daemon, connect, monkeypatch):
+    SimulatedGpu(0).install(monkeypatch)
+    daemon = start_daemon(host_size="1MiB")
+    engine, other = Engine(store := connect(daemon, gpu_size="1MiB")), connect(daemon)
+    engine.save(keys := engine.keys(4))
+    assert store.stats().tiers["gpu"].blocks == 4
+    other.attach(SPEC).delete(keys[3:])
+    eventually(lambda: engine.kv.lookup(keys) == 3)
+    other.clear(SPEC.model)
+    eventually(lambda: store.stats().tiers["gpu"].blocks == 0)
 
 
 def test_a_flush_says_once_that_a_restart_lost_saves(start_daemon, connect):

@@ -26,7 +26,7 @@ _folders_argument = click.argument("folders", nargs=-1, metavar="[FOLDER]...")
 @setting_flags
 def stat(settings: Settings, address: str | None, watch: bool, as_json: bool) -> None:
     """Show what a store holds. It may be in use."""
-    if address is not None or watch or (settings.listen and not settings.disk_path):
+    if watch or _names_a_daemon(settings, address):
         with connect_with(replace(settings, gpu_size=0, transport="stream"), address) as store:
             show_live(store, watch, as_json)
         return
@@ -65,11 +65,11 @@ def check(settings: Settings, address: str | None, as_json: bool) -> None:
     The exit status is 0 for a sound store, and 1 if blocks were damaged; the store is then sound again.
     """
     with _open_as_it_is(settings, address) as store:
-        disk = None if address else store.stats().tiers["disk"]
+        disk = None if store.runtime.has_daemon else store.stats().tiers["disk"]
         with progress("Verifying", disk.used_bytes if disk else None) as advance:
             damaged = store.check(advance)
         stats = store.stats()
-    damaged = damaged if address else stats.counters["damaged_blocks"]  # with those that opening found
+    damaged = damaged if disk is None else stats.counters["damaged_blocks"]  # with those that opening found
     if as_json:
         print_json({"blocks": stats.blocks, "damaged_blocks": damaged, "unreachable_bytes": stats.unreachable_bytes})
     else:
@@ -91,29 +91,53 @@ def check(settings: Settings, address: str | None, as_json: bool) -> None:
 def clear(
     settings: Settings, address: str | None, model: str | None, tenant: str | None, yes: bool, as_json: bool
 ) -> None:
-    """Delete a store's blocks for good."""
-    with _open_as_it_is(settings, address) as store:
-        before_bytes = sum(store.stats().bytes_by_model.values())
+    """Delete a store's blocks for good: all tenants' that you may, in its folders and in each remote.
+
+    The exit status is 1 if nothing is stored under the name given to --model or --tenant.
+    """
+    with _open_as_it_is(settings, address, with_remotes=True) as store:
+        before = store.stats().bytes_by_model
         if not yes and sys.stdin.isatty():
             click.confirm("Delete the blocks for good?", abort=True, err=True)
         with progress("Deleting"):
             deleted = store.runtime.clear(model, tenant)
-        size_bytes = max(0, before_bytes - sum(store.stats().bytes_by_model.values()))
+        size_bytes = max(0, sum(before.values()) - sum(store.stats().bytes_by_model.values()))
+    is_unknown = not deleted and (model is not None or tenant is not None)
     if as_json:
-        print_json({"deleted_blocks": deleted, "deleted_bytes": size_bytes})
-    elif model is not None and not deleted:
-        click.echo(f"No model is called {model!r} here. `ucm stat` lists the names.")
+        stored = {"stored_models": sorted(before)} if is_unknown else {}
+        print_json({"deleted_blocks": deleted, "deleted_bytes": size_bytes} | stored)
+    elif is_unknown:
+        click.echo(_nothing_under(model, tenant, sorted(before)))
     else:
         click.echo(f"Deleted blocks: {deleted:,} ({format_size(size_bytes)}).")
+    sys.exit(1 if is_unknown else 0)
 
 
-def _open_as_it_is(settings: Settings, address: str | None) -> Store:
+def _nothing_under(model: str | None, tenant: str | None, stored_models: list[str]) -> str:
+    if tenant is None:
+        missing = f"No model is called {model!r} here"
+    elif model is None:
+        missing = f"The tenant {tenant!r} has no blocks here"
+    else:
+        missing = f"The tenant {tenant!r} has no model called {model!r} here"
+    names = ", ".join(map(repr, stored_models)) or "none"
+    return f"{missing}, so nothing was deleted. Stored models: {names}."
+
+
+def _names_a_daemon(settings: Settings, address: str | None) -> bool:
+    return address is not None or bool(settings.listen and not settings.disk_path)
+
+
+def _open_as_it_is(settings: Settings, address: str | None, with_remotes: bool = False) -> Store:
     """With no budget, so that looking at a store evicts nothing."""
-    if address:
+    if _names_a_daemon(settings, address):
         return connect_with(replace(settings, gpu_size=0, transport="stream"), address)
+    remotes = settings.remote if with_remotes else ()
+    bare = replace(settings, gpu_size=0, host_size=0, disk_size=0, staging_size=MIB, remote=remotes, trace_file="")
+    if remotes and not settings.disk_path:
+        return Store(bare)
     paths = store_folders(settings)
     for path in paths:
         existing_identity(path)
-    unlimited = replace(settings, disk_path=paths, disk_size=MAX_SIZE_BYTES)
     with progress("Opening"):
-        return Store(replace(unlimited, gpu_size=0, host_size=0, staging_size=MIB, remote=(), trace_file=""))
+        return Store(replace(bare, disk_path=paths, disk_size=MAX_SIZE_BYTES))

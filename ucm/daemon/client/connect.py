@@ -38,7 +38,11 @@ def connect_with(settings: Settings, address: str | None, revive: Callable[[], o
         parse_address("the daemon's address", settings.listen if address is None else address), settings, revive
     )
     try:
-        return Store(settings, DaemonSource(link, settings))
+        source = DaemonSource(link, settings)
+        store = Store(settings, source)
     except BaseException:
         link.close()
         raise
+    if settings.gpu_size:
+        source.follow_erasures(store.runtime.sources[0])
+    return store

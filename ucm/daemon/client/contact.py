@@ -89,6 +89,7 @@ class Contact:
         self.instance = self._hello.instance
         self.max_block_bytes = welcome.max_block_bytes
         self.has_disk = welcome.has_disk
+        self.has_remotes = welcome.has_remotes
         if settings.transport == "auto":
             self.arena = self._map_arena(welcome)
 

@@ -25,6 +25,7 @@ class Link:
         self.address = address
         self.why_away = ""
         self.on_return: Callable[[], None] = lambda: None
+        self.on_beat: Callable[[Contact], None] = lambda _: None
         self._settings = settings
         self._revive = revive
         self._revive_at = 0.0
@@ -52,6 +53,7 @@ class Link:
                 if self._last.is_alive:
                     self._last.ask_on_own(ping=pb.Empty())
                     self._last.forget_idle_regions()
+                    self.on_beat(self._last)
                 else:
                     self._last.end()
                     self._last = Contact(self.address, self._settings, self._tls)

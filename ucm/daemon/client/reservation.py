@@ -1,6 +1,7 @@
 """Saves into a daemon: straight into its arena, or through a buffer of this process's and the socket."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -35,8 +36,18 @@ class Saves:
     def __init__(self) -> None:
         self.ahead = {kind: threading.Semaphore(limit) for kind, limit in _MAX_AHEAD.items()}
         self.unflushed: deque[tuple[bytes, Family, Keys]] = deque(maxlen=_MAX_REMEMBERED)  # instance and last key
+        self._uploading_since: dict[bytes, float] = {}  # by the instance of a daemon that has remotes
         self._lock = threading.Lock()
         self._free: list[Mapping] = []
+
+    def note_upload(self, instance: bytes, saved_at: float) -> None:
+        with self._lock:
+            self._uploading_since[instance] = min(saved_at, self._uploading_since.get(instance, saved_at))
+
+    def take_uploads(self) -> dict[bytes, float]:
+        with self._lock:
+            uploads, self._uploading_since = self._uploading_since, {}
+        return uploads
 
     def take(self, size_bytes: int) -> Mapping:
         with self._lock:
@@ -60,6 +71,7 @@ class DaemonReservation:
         self._part = part
         self._executor = executor
         self._on_fault = on_fault
+        self._started_at = time.monotonic()
         self._connection: Connection | None = None
         self._room: Packed | None = None
         self._buffer: Mapping | None = None
@@ -108,6 +120,8 @@ class DaemonReservation:
         self._free_buffer()
         if connection := self._connection:
             self._connection = None
+            if connection.contact.has_remotes:
+                self._saves.note_upload(connection.contact.instance, self._started_at)
             release(connection, fast.Release())
 
     def _send_cells(self, connection: Connection, room: Packed) -> None:

@@ -19,13 +19,14 @@ from ucm.base.metrics import Counters, Stats
 from ucm.base.settings import LISTS, Settings
 from ucm.base.sizes import format_size
 from ucm.daemon.client.contact import FAULTS
+from ucm.daemon.client.erasures import ErasureFollower
 from ucm.daemon.client.leases import Prefetch, SharedLease, StreamedLease
 from ucm.daemon.client.link import Link
 from ucm.daemon.client.reservation import DaemonReservation, Saves
 from ucm.daemon.protocol.messages import MAX_KEYS, RefusalError, blocks_message, stats_of
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.protocol.v1 import store_pb2 as pb
-from ucm.store.source import Lease, Reservation, Wanted
+from ucm.store.source import Lease, Reservation, Source, Wanted
 from ucm.transfer.gate import Gate
 from ucm.transfer.job import Executor
 from ucm.transfer.plan import Part
@@ -34,6 +35,7 @@ _log = logging.getLogger(__name__)
 
 # The daemon itself may need a whole timeout to give up on a remote tier.
 _LOOKUP_TIMEOUTS = 1.2
+_FLUSH_TRANSIT_S = 0.1  # the daemon counts back from when the call arrives
 # Both sides count these. The daemon sees all clients, but nothing of what happened while it was away.
 _COUNTED_TWICE = ("lookup_blocks", "lookup_hit_blocks", "failed_loads", "load_timeouts", "dropped_saves")
 
@@ -48,6 +50,10 @@ class DaemonSource:
         self._counters = Counters()
         self._executors: set[Executor] = set()
         link.on_return = self._prepare_executors
+
+    def follow_erasures(self, pool: Source) -> None:
+        self._link.on_beat = ErasureFollower(pool).catch_up
+        self._catch_up()
 
     def locate(self, family: Family, keys: Keys, reachable: int, is_lookup: bool) -> Bytes:
         tiers, call = np.zeros(len(keys), np.uint8), "lookup" if is_lookup else "contains"
@@ -125,25 +131,24 @@ class DaemonSource:
 
     def delete(self, family: Family, keys: Keys) -> int:
         batches = (blocks_message(family, keys[start : start + MAX_KEYS]) for start in range(0, len(keys), MAX_KEYS))
-        return sum(self._insist("delete", delete=blocks).count.blocks for blocks in batches)
+        deleted = sum(self._insist("delete", delete=blocks).count.blocks for blocks in batches)
+        self._catch_up()
+        return deleted
 
     def clear(self, model: str | None, tenant: str | None) -> int:
-        return self._insist("clear", clear=pb.ClearRequest(model=model, tenant=tenant)).count.blocks
+        answer = self._insist("clear", clear=pb.ClearRequest(model=model, tenant=tenant, every_tenant=True))
+        self._catch_up()
+        return answer.count.blocks
 
     def flush(self, closing: bool) -> None:
-        # A daemon that is away is no error at the end of a `with` block: the client has nothing of its own to lose.
-        with contextlib.suppress(*[DaemonError] * closing):
-            count = len(self._saves.unflushed)
-            self._insist("flush", flush=pb.Empty())
-            saves, contact = (
-                [self._saves.unflushed.popleft() for _ in range(count) if self._saves.unflushed],
-                self._link.contact,
-            )
-            earlier = ((family, key) for instance, family, key in saves if contact and instance != contact.instance)
-            if not closing and not all(self.locate(family, key, 0, is_lookup=False)[0] for family, key in earlier):
-                raise DiskError(
-                    f"the daemon at {self._link.address} was restarted, and lost saves that were not flushed"
-                )
+        if not closing:
+            self._flush()
+            return
+        # As for an embedded store, what is away is no error at the end of a `with` block.
+        try:
+            self._insist("flush", flush=fast.Flush(closing=True))
+        except DaemonError as error:
+            _log.debug("%s", error)
 
     def check(self, on_progress: Callable[[int], None]) -> int:
         return self._insist("check", check=pb.Empty()).count.blocks
@@ -168,6 +173,32 @@ class DaemonSource:
     def close(self) -> bool:
         self._link.close()
         return True
+
+    def _catch_up(self) -> None:
+        """Now, or the next heartbeat would take what is saved meanwhile out of the pool."""
+        with contextlib.suppress(*FAULTS):
+            if contact := self._link.contact:
+                self._link.on_beat(contact)
+
+    def _flush(self) -> None:
+        count, uploads, request = len(self._saves.unflushed), self._saves.take_uploads(), fast.Flush()
+        if uploads:
+            request.unflushed_s = time.monotonic() - min(uploads.values()) + _FLUSH_TRANSIT_S
+        try:
+            self._insist("flush", flush=request)
+        except DaemonError:
+            for instance, saved_at in uploads.items():
+                self._saves.note_upload(instance, saved_at)
+            raise
+        saves = [self._saves.unflushed.popleft() for _ in range(count) if self._saves.unflushed]
+        if not (contact := self._link.contact):
+            return
+        restarted = f"the daemon at {self._link.address} was restarted"
+        earlier = ((family, key) for instance, family, key in saves if instance != contact.instance)
+        if not all(self.locate(family, key, 0, is_lookup=False)[0] for family, key in earlier):
+            raise DiskError(f"{restarted}, and lost saves that were not flushed")
+        if uploads.keys() - {contact.instance}:
+            raise DiskError(f"{restarted}, so saves that were not flushed may be missing from its remotes")
 
     def _prepare_executors(self) -> None:
         """In the background, since a GPU takes seconds to register a large arena. Loads do not wait for it."""

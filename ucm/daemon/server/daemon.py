@@ -29,6 +29,7 @@ from ucm.daemon.server.access import Access, Shares
 from ucm.daemon.server.rpc import MAX_RPCS, STORE, StoreRpc
 from ucm.daemon.server.service import Service
 from ucm.daemon.server.session import GREETING_TIMEOUT_S, Session
+from ucm.store.books.index import HOST
 from ucm.store.local.tiers import Sharing
 from ucm.store.store import Store
 
@@ -116,8 +117,16 @@ class _Daemon:
                 self._service.pins.sweep()
                 self._service.runtime.tiers.keep_house()
                 self._rpc.cancel_stalled()
+                self._count_stalled_slots()
         finally:
             self._drain()
+
+    def _count_stalled_slots(self) -> None:
+        tiers = self._service.runtime.tiers
+        slots = sum(session.stalled_slots for session in list(self._sessions))
+        if slots != tiers.memory[HOST].stalled_slots:
+            tiers.memory[HOST].stalled_slots = slots
+            tiers.wake_savers()
 
     def _has_idled(self) -> bool:
         if self._sessions:

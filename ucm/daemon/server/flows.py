@@ -10,10 +10,12 @@ from ucm.base.arrays import Grid, Int64s, Packed
 from ucm.base.keys import KEY_BYTES
 from ucm.daemon.protocol.messages import Batch, require, stored_keys_of
 from ucm.daemon.protocol.v1 import store_pb2 as pb
+from ucm.daemon.server.rooms import Rooms
 from ucm.store.books.index import DISK, HOST
 from ucm.store.load import Load
 from ucm.store.local.reservation import TierReservation
 from ucm.store.runtime import MAX_TRANSFERS, Runtime
+from ucm.store.source import Room
 from ucm.transfer.executors.streams import SteppedExecutor
 from ucm.transfer.gate import Gate
 from ucm.transfer.pages import Pages
@@ -76,7 +78,7 @@ class Outflow:
 class Inflow:
     """A save whose room the caller fills. The room stays the caller's until `publish` or `close`, however long."""
 
-    def __init__(self, runtime: Runtime, batch: Batch, parent: bytes) -> None:
+    def __init__(self, runtime: Runtime, rooms: Rooms, batch: Batch, parent: bytes) -> None:
         require(len(parent) in (0, KEY_BYTES), f"a parent must be {KEY_BYTES} bytes")
         sent = [key.tobytes() for key in batch.sent_keys]
         require(len({*sent, parent}) > len(sent), "a key appears twice in one save, or is its own parent")
@@ -91,6 +93,7 @@ class Inflow:
         self.room: Packed | None = None
         self.family = batch.family
         self._runtime = runtime
+        self._rooms = rooms
         self._gate = Gate()
         require(runtime.admit(self), f"{MAX_TRANSFERS} transfers are in flight", StatusCode.RESOURCE_EXHAUSTED)
         part = Part.of(batch.family, batch.keys, None, stored_keys_of(parent, batch.family) if parent else None)
@@ -99,8 +102,7 @@ class Inflow:
     def reserve(self, ahead_blocks: int = 0) -> bool:
         """Sets `room`, unless all blocks are stored. False if the rest is dropped."""
         require(self.room is None, "publish the last room first", StatusCode.FAILED_PRECONDITION)
-        self._reservation.ahead_blocks = min(self._reservation.ahead_blocks, ahead_blocks)
-        rooms = self._reservation.take(None if ahead_blocks else time.monotonic()) if self._gate.is_open else None
+        rooms = self._take(ahead_blocks) if self._gate.is_open else None
         self.room = rooms[0].blocks if rooms else None
         self._runtime.tiers.counters.add("dropped_saves", rooms is None)
         return rooms is not None
@@ -110,9 +112,11 @@ class Inflow:
             if is_open:
                 self._reservation.publish()
         self.room = None
+        self._rooms.take_back(self)
 
     def close(self) -> None:
         self._reservation.release()
+        self._rooms.take_back(self)
         self._runtime.dismiss(self)
 
     def cancel(self) -> None:
@@ -120,3 +124,13 @@ class Inflow:
 
     def settle(self) -> None:
         """A client's flush comes after its own saves, and need not wait for others'."""
+
+    def _take(self, ahead_blocks: int) -> list[Room] | None:
+        if ahead_blocks:
+            most_blocks = min(ahead_blocks, self._rooms.blocks_ahead(self.family))
+            rooms = self._reservation.take(None, most_blocks)
+        else:
+            rooms = self._reservation.take(time.monotonic(), self._rooms.blocks_for_batch(self.family))
+        if rooms:
+            self._rooms.lend(self, self.family, len(rooms[0].blocks.positions))
+        return rooms

@@ -9,28 +9,35 @@ from ucm.base.arrays import Int64s
 from ucm.daemon.protocol.messages import Batch, int64s
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.server.flows import start_prefetch
+from ucm.daemon.server.rooms import Rooms
 from ucm.store.books.index import DISK, HOST
 from ucm.store.local.lease import Promotion, TierLease
 from ucm.store.runtime import Runtime
 
 _LEASE_PER_LOAD_TIMEOUT = 3
-_KEPT_SHARE = 8  # of the host tier, which a client that freezes with its rooms leaves to the others
 
 
 class Loan:
     """The blocks are taken back when the lease runs out. Rooms are not, since a frozen client may yet write to them."""
 
-    def __init__(self, runtime: Runtime, batch: Batch, layers: range) -> None:
+    def __init__(self, runtime: Runtime, rooms: Rooms, batch: Batch, layers: range) -> None:
         self._runtime = runtime
+        self._rooms = rooms
         self._batch = batch
         self._layers = layers
         self._deletions = runtime.tiers.deletions  # from before the lease
-        self._lease = TierLease(runtime.tiers, batch.family, batch.keys, HOST | DISK)
+        self._lease = TierLease(runtime.tiers, batch.family, batch.keys, HOST | DISK, layers=layers)
         self._promotion: Promotion | None = None
         self._valid_s = _LEASE_PER_LOAD_TIMEOUT * runtime.settings.load_timeout_s
         self._ends_at = time.monotonic() + self._valid_s
         self._has_expired = False
         self.is_whole = self._lease.stop == len(batch.keys)
+
+    @property
+    def slots(self) -> int:
+        """In the arena, held or lent as room."""
+        held = 0 if self._has_expired else sum(len(blocks.positions) for blocks in self._lease.in_memory)
+        return held + (self._promotion.blocks if self._promotion else 0)
 
     def lend(self, arena_address: int, fills_rooms: bool) -> fast.Lease:
         lease = self._lease
@@ -66,6 +73,7 @@ class Loan:
                 self._lease.end(intact)
             if self._promotion:
                 self._promotion.end(intact)
+                self._rooms.take_back(self)
         if is_counted and intact < len(batch.keys):
             runtime.tiers.counters.add("failed_loads")
         if self._promotion and intact and self._promotion.blocks < sum(len(run.slots) for run in self._lease.runs):
@@ -75,9 +83,10 @@ class Loan:
         tiers, (family, keys, _) = self._runtime.tiers, self._batch
         if tiers.is_staging or len(self._layers) < family.layers:
             return None
-        tier_blocks = tiers.memory[HOST].size_bytes // family.block_bytes
-        most_blocks = tier_blocks - tier_blocks // _KEPT_SHARE
-        self._promotion = Promotion(tiers, family, keys, [self._lease], HOST, self._deletions, most_blocks)
+        with tiers.lock:
+            most_blocks = self._rooms.blocks_for_load(family)
+            self._promotion = Promotion(tiers, family, keys, [self._lease], HOST, self._deletions, most_blocks)
+            self._rooms.lend(self, family, self._promotion.blocks)
         return self._promotion.places.get(HOST)
 
     def _confirm_damage(self, positions: Int64s) -> None:

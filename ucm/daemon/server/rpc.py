@@ -107,7 +107,7 @@ class StoreRpc:
         batch, arena = self._service.admit(tenant, first.blocks), self._service.runtime.tiers.arena
         assert arena is not None
         data, size = _Data(first.data, requests, len(batch.keys) * batch.family.block_bytes), batch.family.block_bytes
-        with contextlib.closing(Inflow(self._service.runtime, batch, first.parent)) as inflow:
+        with contextlib.closing(Inflow(self._service.runtime, self._service.rooms, batch, first.parent)) as inflow:
             while inflow.reserve() and inflow.room:
                 for position, offset in zip(
                     inflow.room.positions.tolist(), inflow.room.addresses - arena.address, strict=True

@@ -12,12 +12,15 @@ from ucm.base.arrays import leading
 from ucm.base.errors import DiskError, InvalidArgumentError, StoreClosedError
 from ucm.base.settings import LISTS, MAX_TIMEOUT_S, MAX_TTL_S
 from ucm.daemon.protocol.messages import Batch, RefusalError, batch_of, require, stats_message
+from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.daemon.server.access import Tenant
+from ucm.daemon.server.erasures import Erasures
 from ucm.daemon.server.events import Events
 from ucm.daemon.server.flows import start_prefetch
 from ucm.daemon.server.pins import Pins
 from ucm.daemon.server.prometheus import Metrics
+from ucm.daemon.server.rooms import Rooms
 from ucm.store.books.index import DISK, HOST
 from ucm.store.store import Store
 
@@ -35,6 +38,8 @@ class Service:
         self.runtime = store.runtime
         self.metrics = Metrics(store)
         self.pins = Pins(self.runtime.tiers)
+        self.rooms = Rooms(self.runtime.tiers.memory[HOST])
+        self._erasures = Erasures()
         self.events = Events(self.runtime.tiers)
         self.is_draining = False
         self._store = store
@@ -105,18 +110,32 @@ class Service:
 
     def delete(self, tenant: Tenant, request: pb.Blocks) -> pb.Count:
         family, keys, _ = batch_of(request, tenant.name)
-        return pb.Count(blocks=self.runtime.delete(family, keys))
+        try:
+            return pb.Count(blocks=self.runtime.delete(family, keys))
+        finally:
+            self._erasures.add(tenant.name, fast.Erasure(blocks=request))
 
     def clear(self, tenant: Tenant, request: pb.ClearRequest) -> pb.Count:
-        whose = request.tenant if request.HasField("tenant") else tenant.name
+        whose: str | None = tenant.name
+        if request.HasField("tenant"):
+            whose = request.tenant
+        elif request.every_tenant and tenant.is_admin:
+            whose = None
         require(tenant.is_admin or whose == tenant.name, "that is another tenant", StatusCode.PERMISSION_DENIED)
         model = request.model if request.HasField("model") else None
-        blocks = self.runtime.clear(model, whose)
+        try:
+            blocks = self.runtime.clear(model, whose)
+        finally:
+            self._erasures.add(whose, fast.Erasure(model=model))
         _log.info("cleared", extra={"fields": {"by": tenant.name, "tenant": whose, "model": model, "blocks": blocks}})
         return pb.Count(blocks=blocks)
 
-    def flush(self, tenant: Tenant, request: pb.Empty) -> pb.Empty:
-        self._store.flush()
+    def erasures(self, tenant: Tenant, request: fast.Erasures) -> fast.Erasures:
+        return self._erasures.since(request.seen, tenant.name)
+
+    def flush(self, tenant: Tenant, request: pb.Empty, since: float | None = None) -> pb.Empty:
+        self.runtime.check_usable()
+        self.runtime.flush(closing=False, tenant=None if tenant.is_admin else tenant.name, since=since)
         return pb.Empty()
 
     def check(self, tenant: Tenant, request: pb.Empty) -> pb.Count:

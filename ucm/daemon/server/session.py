@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import socket
+import time
 from typing import Any
 
 from grpc import StatusCode
@@ -43,10 +44,21 @@ class Session:
         self._is_inflow_shared = False
         self._loan: Loan | None = None
         self.is_in_call = False
+        self._is_stalled = False
 
     @property
     def is_busy(self) -> bool:
         return bool(self.is_in_call or self._inflow or self._loan)
+
+    @property
+    def stalled_slots(self) -> int:
+        """Of the arena, which the client has and is silent about. Saves do not wait for them."""
+        inflow, loan = self._inflow, self._loan
+        if not self._is_stalled:
+            return 0
+        if inflow and (room := inflow.room):
+            return len(room.positions)
+        return loan.slots if loan else 0
 
     def run(self, shares: Shares) -> None:
         try:
@@ -58,6 +70,7 @@ class Session:
                 while True:
                     self._patience_s, self.is_in_call = math.inf, False
                     call = self.wire.receive(fast.Call)
+                    self._is_stalled = False
                     self._patience_s, self.is_in_call = self._runtime.settings.load_timeout_s, True
                     self._serve(call)
         except RefusalError as refusal:
@@ -75,6 +88,7 @@ class Session:
     def _keep_waiting(self, silent_s: float) -> bool:
         if self._loan:
             self._loan.expire_if_due()
+        self._is_stalled = silent_s > self._runtime.settings.network_timeout_s
         return silent_s < self._patience_s
 
     def _serve(self, call: fast.Call) -> None:
@@ -83,7 +97,7 @@ class Session:
         try:
             with self._service.serving(name):
                 require(name != "greet", "the call is unknown", StatusCode.UNIMPLEMENTED)
-                if name in ("ping", "load", "release", "reserve", "publish", "pin"):
+                if name in ("ping", "load", "release", "reserve", "publish", "pin", "flush"):
                     reply = getattr(self, f"_{name}")(request)
                 else:
                     reply = getattr(self._service, name)(self._tenant, request)
@@ -104,6 +118,7 @@ class Session:
         require(greeting.instance == self._instance, "this is another daemon", StatusCode.FAILED_PRECONDITION)
         self._shares_arena = is_same_user(connected)
         welcome = fast.Welcome(max_block_bytes=self._arena.size_bytes, has_disk=disk is not None)
+        welcome.has_remotes = self._runtime.has_other_tiers
         if self._shares_arena and greeting.wants_arena:
             welcome.arena_bytes, welcome.arena_resizes = self._arena.version
             welcome.folders.update(
@@ -119,6 +134,13 @@ class Session:
     def _pin(self, request: pb.PinRequest) -> pb.PinReply:
         return self._service.pin(self._tenant, request, self)
 
+    def _flush(self, request: fast.Flush) -> pb.Empty:
+        if request.closing:
+            self._runtime.flush_own_tiers()
+            return pb.Empty()
+        since = time.monotonic() - request.unflushed_s if request.HasField("unflushed_s") else None
+        return self._service.flush(self._tenant, pb.Empty(), since)
+
     def _begin(self, blocks: pb.Blocks, is_shared: bool) -> Batch:
         require(not (self._inflow or self._loan), "release the last transfer first", StatusCode.FAILED_PRECONDITION)
         require(self._shares_arena or not is_shared, "the arena is not shared with you", StatusCode.PERMISSION_DENIED)
@@ -131,7 +153,7 @@ class Session:
     def _load(self, request: fast.Load) -> fast.Lease | None:
         batch, layers = self._begin(request.get.blocks, request.shared), layers_of(request.get)
         if request.shared:
-            loan = Loan(self._runtime, batch, layers)
+            loan = Loan(self._runtime, self._service.rooms, batch, layers)
             if loan.is_whole or not self._runtime.has_other_tiers:
                 self._loan = loan
                 reply = loan.lend(self._arena.address, request.fills_rooms)
@@ -165,7 +187,8 @@ class Session:
 
     def _reserve(self, request: fast.Reserve) -> fast.Room:
         if not self._inflow:
-            self._inflow = Inflow(self._runtime, self._begin(request.put.blocks, request.shared), request.put.parent)
+            batch = self._begin(request.put.blocks, request.shared)
+            self._inflow = Inflow(self._runtime, self._service.rooms, batch, request.put.parent)
             self._is_inflow_shared = request.shared
         room = fast.Room(full=not self._inflow.reserve(request.ahead_blocks))
         if blocks := self._inflow.room:

@@ -8,13 +8,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Call(_message.Message):
-    __slots__ = ("greet", "ping", "load", "release", "reserve", "publish", "lookup", "prefetch", "pin", "unpin", "delete", "clear", "flush", "check", "stats", "hint", "configure", "contains")
+    __slots__ = ("greet", "ping", "load", "release", "reserve", "publish", "erasures", "lookup", "prefetch", "pin", "unpin", "delete", "clear", "flush", "check", "stats", "hint", "configure", "contains")
     GREET_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     RESERVE_FIELD_NUMBER: _ClassVar[int]
     PUBLISH_FIELD_NUMBER: _ClassVar[int]
+    ERASURES_FIELD_NUMBER: _ClassVar[int]
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
     PREFETCH_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
@@ -33,22 +34,23 @@ class Call(_message.Message):
     release: Release
     reserve: Reserve
     publish: _store_pb2.Empty
+    erasures: Erasures
     lookup: _store_pb2.Blocks
     prefetch: _store_pb2.Blocks
     pin: _store_pb2.PinRequest
     unpin: _store_pb2.UnpinRequest
     delete: _store_pb2.Blocks
     clear: _store_pb2.ClearRequest
-    flush: _store_pb2.Empty
+    flush: Flush
     check: _store_pb2.Empty
     stats: _store_pb2.Empty
     hint: _store_pb2.HintRequest
     configure: _store_pb2.ConfigureRequest
     contains: _store_pb2.Blocks
-    def __init__(self, greet: _Optional[_Union[Greeting, _Mapping]] = ..., ping: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., publish: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., prefetch: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., unpin: _Optional[_Union[_store_pb2.UnpinRequest, _Mapping]] = ..., delete: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., clear: _Optional[_Union[_store_pb2.ClearRequest, _Mapping]] = ..., flush: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., check: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., hint: _Optional[_Union[_store_pb2.HintRequest, _Mapping]] = ..., configure: _Optional[_Union[_store_pb2.ConfigureRequest, _Mapping]] = ..., contains: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ...) -> None: ...
+    def __init__(self, greet: _Optional[_Union[Greeting, _Mapping]] = ..., ping: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., publish: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., prefetch: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., unpin: _Optional[_Union[_store_pb2.UnpinRequest, _Mapping]] = ..., delete: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., clear: _Optional[_Union[_store_pb2.ClearRequest, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., check: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., hint: _Optional[_Union[_store_pb2.HintRequest, _Mapping]] = ..., configure: _Optional[_Union[_store_pb2.ConfigureRequest, _Mapping]] = ..., contains: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("code", "error", "welcome", "lease", "room", "empty", "count", "lookup", "pin", "stats")
+    __slots__ = ("code", "error", "welcome", "lease", "room", "empty", "count", "lookup", "pin", "stats", "erasures")
     CODE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +61,7 @@ class Answer(_message.Message):
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
+    ERASURES_FIELD_NUMBER: _ClassVar[int]
     code: int
     error: str
     welcome: Welcome
@@ -69,7 +72,8 @@ class Answer(_message.Message):
     lookup: _store_pb2.LookupReply
     pin: _store_pb2.PinReply
     stats: _store_pb2.StatsReply
-    def __init__(self, code: _Optional[int] = ..., error: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., empty: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., count: _Optional[_Union[_store_pb2.Count, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.LookupReply, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinReply, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.StatsReply, _Mapping]] = ...) -> None: ...
+    erasures: Erasures
+    def __init__(self, code: _Optional[int] = ..., error: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., empty: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., count: _Optional[_Union[_store_pb2.Count, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.LookupReply, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinReply, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.StatsReply, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ...) -> None: ...
 
 class Greeting(_message.Message):
     __slots__ = ("token", "instance", "wants_arena")
@@ -90,7 +94,7 @@ class Arena(_message.Message):
     def __init__(self, size_bytes: _Optional[int] = ..., resizes: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("arena_bytes", "folders", "max_block_bytes", "has_disk", "arena_resizes")
+    __slots__ = ("arena_bytes", "folders", "max_block_bytes", "has_disk", "arena_resizes", "has_remotes")
     class FoldersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -103,12 +107,38 @@ class Welcome(_message.Message):
     MAX_BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     HAS_DISK_FIELD_NUMBER: _ClassVar[int]
     ARENA_RESIZES_FIELD_NUMBER: _ClassVar[int]
+    HAS_REMOTES_FIELD_NUMBER: _ClassVar[int]
     arena_bytes: int
     folders: _containers.ScalarMap[str, bytes]
     max_block_bytes: int
     has_disk: bool
     arena_resizes: int
-    def __init__(self, arena_bytes: _Optional[int] = ..., folders: _Optional[_Mapping[str, bytes]] = ..., max_block_bytes: _Optional[int] = ..., has_disk: _Optional[bool] = ..., arena_resizes: _Optional[int] = ...) -> None: ...
+    has_remotes: bool
+    def __init__(self, arena_bytes: _Optional[int] = ..., folders: _Optional[_Mapping[str, bytes]] = ..., max_block_bytes: _Optional[int] = ..., has_disk: _Optional[bool] = ..., arena_resizes: _Optional[int] = ..., has_remotes: _Optional[bool] = ...) -> None: ...
+
+class Erasure(_message.Message):
+    __slots__ = ("blocks", "model")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    blocks: _store_pb2.Blocks
+    model: str
+    def __init__(self, blocks: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., model: _Optional[str] = ...) -> None: ...
+
+class Erasures(_message.Message):
+    __slots__ = ("seen", "erasures")
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    ERASURES_FIELD_NUMBER: _ClassVar[int]
+    seen: int
+    erasures: _containers.RepeatedCompositeFieldContainer[Erasure]
+    def __init__(self, seen: _Optional[int] = ..., erasures: _Optional[_Iterable[_Union[Erasure, _Mapping]]] = ...) -> None: ...
+
+class Flush(_message.Message):
+    __slots__ = ("unflushed_s", "closing")
+    UNFLUSHED_S_FIELD_NUMBER: _ClassVar[int]
+    CLOSING_FIELD_NUMBER: _ClassVar[int]
+    unflushed_s: float
+    closing: bool
+    def __init__(self, unflushed_s: _Optional[float] = ..., closing: _Optional[bool] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("get", "shared", "fills_rooms")

@@ -137,12 +137,14 @@ class ConfigureRequest(_message.Message):
     def __init__(self, settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ClearRequest(_message.Message):
-    __slots__ = ("model", "tenant")
+    __slots__ = ("model", "tenant", "every_tenant")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    EVERY_TENANT_FIELD_NUMBER: _ClassVar[int]
     model: str
     tenant: str
-    def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+    every_tenant: bool
+    def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ..., every_tenant: _Optional[bool] = ...) -> None: ...
 
 class StatsReply(_message.Message):
     __slots__ = ("tiers", "blocks", "bytes_by_model", "pinned_blocks", "unreachable_bytes", "index_bytes", "io_paths", "counters", "queued", "fragmented_bytes", "policies")
