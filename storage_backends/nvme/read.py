@@ -12,11 +12,11 @@ from ucm.storage_backends.nvme.cells import Cells
 from ucm.storage_backends.nvme.format import Segment, cell_bytes, cell_tags
 from ucm.storage_backends.nvme.region import Region
 
-BUFFER_BYTES = 2 * MIB + 64 * KIB  # two layers of a full segment, with their trailers
+BUFFER_BYTES = 2 * MIB + 64 * KIB  # a layer of a full segment of 16 layers, with its trailers
 MAX_SPAN_BYTES = BUFFER_BYTES - 2 * SECTOR_BYTES  # leaves room to align both ends
 MAX_GAP_BYTES = 64 * KIB  # reading over a gap this small is cheaper than a second request
 
-_FIRST_READ_BYTES = MIB  # smaller requests do not fill a drive
+_READ_BYTES = MIB + 64 * KIB  # smaller requests do not fill a drive, and larger ones leave more to check at the end
 
 
 class Run(NamedTuple):
@@ -39,13 +39,13 @@ class Run(NamedTuple):
         tags = cell_tags(self.tags, np.arange(family.layers))
         return Cells(*self.segment.offsets_of(self.slots), tags, family.page_bytes, self.intact)
 
-    def layers_per_read(self) -> tuple[int, int]:
-        """In the first read, and at most. One read takes several layers where little lies between them."""
+    def layers_per_read(self) -> int:
+        """One read takes several layers where little lies between them."""
         layer_bytes = self.segment.layer_bytes
         span_bytes = int(self.slots[-1] - self.slots[0] + 1) * cell_bytes(self.segment.family)
         if layer_bytes - span_bytes > MAX_GAP_BYTES:
-            return 1, 1
-        return _FIRST_READ_BYTES // layer_bytes, MAX_SPAN_BYTES // layer_bytes
+            return 1
+        return max(1, _READ_BYTES // layer_bytes)
 
     def split(self, kinds: Mask) -> Iterator["Run"]:
         """Into runs whose blocks are all of one kind. They share this one's `intact`."""

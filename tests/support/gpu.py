@@ -7,6 +7,7 @@ wrong bytes, as it would on a GPU.
 
 import contextlib
 import ctypes
+import functools
 import importlib.machinery
 import random
 import sys
@@ -24,7 +25,7 @@ from ucm.transfer.executors import choice, dma, kernels, portable
 
 _SIZES = ctypes.POINTER(ctypes.c_size_t)
 _BATCH_ARGUMENTS = _SIZES, _SIZES, _SIZES, ctypes.c_size_t, ctypes.POINTER(ctypes.c_int), _SIZES, ctypes.c_size_t
-_INVALID_VALUE, _ALREADY_REGISTERED, _IN_ANY_ORDER = 1, 712, 3
+_INVALID_VALUE, _ALREADY_REGISTERED, _IN_ANY_ORDER, _RELAXED = 1, 712, 3, 2
 _NEED_NO_DATA = {"__get__", "__len__", "data_ptr", "empty", "from_numpy", "pin_memory", "to", "untyped_storage"}
 
 
@@ -115,7 +116,7 @@ class SimulatedGpu:
         patch.setattr(portable, "torch_device", lambda name: torch.device("cpu"))
         patch.setattr(choice, "why_no_accelerator", lambda: None)
         patch.setattr(choice, "current_accelerator", lambda: self.name)
-        patch.setattr(dma, "load_driver", self._driver)
+        patch.setattr(dma, "load_driver", functools.cache(self._driver))
         patch.setattr(kernels, "copy_kernel", {(kernels.COPY_PROGRAMS,): self._launch_copy_kernel})
         patch.setattr(kernels, "check_cells", lambda cells, device: _native.check_cells(cells))
         patch.setattr(tensors, "check_pages", lambda *given: (check_pages(*given)[0], self.name))
@@ -174,9 +175,6 @@ class SimulatedGpu:
         finally:
             self._own.stream, stream.tensors = None, []
 
-    def set_device(self, device):
-        pass
-
     def device(self, device):
         return contextlib.nullcontext()
 
@@ -188,6 +186,8 @@ class SimulatedGpu:
     def hostRegister(self, address, size_bytes, flags):
         if self.before_register:
             self.before_register(size_bytes)
+        if getattr(self._own, "capture_mode", 0) != _RELAXED:
+            self.faults.append("a registration would spoil a graph that the engine is capturing")
         if self._registration_of(address):
             raise CudaError(_ALREADY_REGISTERED)
         self.registered[address] = size_bytes
@@ -211,7 +211,12 @@ class SimulatedGpu:
             self.streams[stream - 1].launch(lambda: self._move(pieces))
             return 0
 
-        calls = {}
+        def exchange_capture_mode(mode):
+            mode[0], self._own.capture_mode = getattr(self._own, "capture_mode", 0), mode[0]
+            return 0
+
+        exchange = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int))(exchange_capture_mode)
+        calls = {"cuThreadExchangeStreamCaptureMode": exchange}
         if self._driver_version >= 12080:
             calls["cuMemcpyBatchAsync"] = ctypes.CFUNCTYPE(ctypes.c_int, *_BATCH_ARGUMENTS, _SIZES, ctypes.c_void_p)(
                 batch
@@ -236,7 +241,8 @@ class SimulatedGpu:
             ]
             self._move([(*(pair if to_pages else pair[::-1]), size) for pair in pairs])
 
-        self.used["kernels"] += 1
+        if count:
+            self.used["kernels"] += 1
         self.current_stream(None).launch(run)
 
     def _move(self, pieces):

@@ -61,7 +61,7 @@ def test_the_kernels_own_dma_needs_no_module(machine):
 
 def test_each_folder_is_described_by_itself(machine):
     (machine / "proc/driver/nvidia-fs").mkdir()
-    gds = Gds(types.SimpleNamespace(why_portable=""), "auto")
+    gds = Gds(types.SimpleNamespace(why_portable="", allocate=None), "auto")
     gds.add_folders([Path("/nvme/ucm"), Path("/nvme/zfs/ucm")])
     assert gds.describe() == (
         "from /nvme/ucm by GPUDirect Storage; "

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -185,6 +186,32 @@ def test_an_executor_that_fails_its_trial_gives_way_to_the_portable_one(simulate
     said = "by torch alone, because the CUDA executor failed its trial: pages of 65536 bytes came back changed"
     assert said in caplog.text and said in store.stats().io_paths["cuda:0"]
     assert said in CliRunner().invoke(doctor, ["--json"]).output
+
+
+def test_a_driver_that_refuses_batches_leaves_the_kernel_in_use(simulated, open_store, monkeypatch):
+    monkeypatch.setattr(dma, "pieces_of", lambda table: np.array([[0], [table.packed.flat()[0]], [1 << 30]]))
+    engine = Engine(store := open_store(host_size="8MiB"), LARGE)
+    assert engine.save(keys := engine.keys(4)) == engine.load(keys) == 4
+    assert "copies by a kernel" in store.stats().io_paths["cuda:0"]
+
+
+def test_copies_that_wait_for_the_engine_are_no_stall(simulated, open_store):
+    engine = Engine(open_store(host_size="8MiB", load_timeout_s=0.3))
+    engine.save(keys := engine.keys(4))
+    with simulated.paused():
+        load = engine.kv.load(keys, range(4))
+        threading.Event().wait(0.6)
+        assert not load.done()
+    assert load.wait() == 4
+
+
+def test_a_load_that_cannot_start_holds_nothing(simulated, open_store, monkeypatch):
+    engine = Engine(store := open_store(host_size="8MiB"))
+    engine.save(keys := engine.keys(4))
+    monkeypatch.setattr(StreamJob, "__init__", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        engine.load(keys)
+    assert store.stats().pinned_blocks == store.stats().queued["transfers"] == 0
 
 
 def test_without_cupy_the_portable_executor_serves_and_says_why(monkeypatch, open_store):

@@ -11,23 +11,25 @@ import fcntl
 import functools
 import os
 import socket
+import statistics
 import struct
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from install import install
-from rivals import RIVALS, running
+from rivals import RIVALS, Cost, running
 
 import ucm
 from ucm.base.sizes import format_size, parse_size
 from ucm.bench import daemon, limits
-from ucm.bench.figures import medians, seconds_of
+from ucm.bench.figures import seconds_of
 from ucm.bench.workload import BLOCK_SIZES_BYTES, CALL_BYTES, Workload, random_memory
 
-Trials = list[tuple[str, Callable[[], float]]]
+Trials = list[tuple[str, Callable[[], float | Cost]]]
 
 _ISOLATED = "COMPARE_IS_ISOLATED"
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
@@ -92,12 +94,22 @@ class Match:
 
 
 def row(title: str, trials: Trials, options: argparse.Namespace) -> str:
-    rates: dict[str, float] = {}
-    for (name, _), seconds in medians(options.rounds, {each: each[1] for each in trials}).items():
-        rates[name] = max(rates.get(name, 0), options.size / seconds / 1e9)
-    ours, limit = rates.pop("UCM"), rates.pop("limit")
-    peers = ", ".join(f"{name} {rate:.2f} ({ours / rate:.2f})" for name, rate in rates.items())
-    return f"| {title} | {ours:.2f} | {limit:.2f} ({ours / limit:.2f}) | {peers} |"
+    """Each in GB/s, and in CPU seconds for each GB. Of a system's several settings, the fastest counts."""
+    rounds = [[_measured(trial) for _, trial in trials] for _ in range(options.rounds)]
+    best: dict[str, tuple[float, float]] = {}
+    for (name, _), costs in zip(trials, zip(*rounds, strict=True), strict=True):
+        seconds, cpu_s = (statistics.median(column) / (options.size / 1e9) for column in zip(*costs, strict=True))
+        best[name] = max(best.get(name, (0, 0)), (1 / seconds, cpu_s))
+    ours, our_cpu_s = best.pop("UCM")
+    others = ", ".join(f"{name} {rate:.2f} ({ours / rate:.2f}; {cpu_s:.2f} s)" for name, (rate, cpu_s) in best.items())
+    return f"| {title} | {ours:.2f} ({our_cpu_s:.2f} s) | {others} |"
+
+
+def _measured(trial: Callable[[], float | Cost]) -> Cost:
+    """A peer's process reports its own CPU time. Neither side's covers a server's."""
+    before_s = time.process_time()
+    result = trial()
+    return result if isinstance(result, Cost) else Cost(result, time.process_time() - before_s)
 
 
 def isolate() -> None:
@@ -120,7 +132,7 @@ def main() -> None:
     options.home = options.home.absolute()
     install(options.home)
     isolate()
-    print("| Path | Block | UCM, GB/s | Limit (UCM's share) | Peers (UCM's ratio) |\n|---|---|---|---|---|")
+    print("| Path | Block | UCM, GB/s (CPU for each GB) | Others (UCM's ratio; CPU for each GB) |\n|---|---|---|---|")
     for path in options.paths or RIVALS:
         for block_bytes in BLOCK_SIZES_BYTES:
             with contextlib.ExitStack() as opened:

@@ -18,6 +18,11 @@ class Rival(NamedTuple):
     options: dict[str, Any] = {}  # noqa: RUF012
 
 
+class Cost(NamedTuple):
+    seconds: float
+    cpu_s: float
+
+
 RIVALS = {
     "host": [Rival("LMCache", "for_lmcache.Memory"), Rival("Mooncake", "for_mooncake.Local")],
     "disk": [
@@ -49,8 +54,8 @@ _ENVIRONMENT = {
 
 
 @contextlib.contextmanager
-def running(rival: Rival, home: Path, folder: Path, **sizes: int) -> Iterator[Callable[[str], float]]:
-    """Yields a function that has it "save" or "load" all blocks, and returns the seconds."""
+def running(rival: Rival, home: Path, folder: Path, **sizes: int) -> Iterator[Callable[[str], Cost]]:
+    """Yields a function that has it "save" or "load" all blocks, and returns what that took."""
     python = home / ("conda" if rival.driver.startswith("for_huawei") else "venv") / "bin/python"
     job = {"driver": rival.driver, "home": str(home), "folder": str(folder), "options": rival.options, **sizes}
     command = [python, Path(__file__).parent / "peers/worker.py", json.dumps(job)]
@@ -61,14 +66,14 @@ def running(rival: Rival, home: Path, folder: Path, **sizes: int) -> Iterator[Ca
         subprocess.Popen(command, cwd=folder, env=environment, stderr=log, **pipes) as worker,
     ):
 
-        def answer() -> float:
+        def answer() -> Cost:
             if not (line := worker.stdout.readline()):
                 raise SystemExit(f"{rival.name} failed; see {log_path}")
             if rival in RIVALS["disk"]:  # or its idle threads could take cores from the others
                 worker.send_signal(signal.SIGSTOP)
-            return float(line)
+            return Cost(*map(float, line.split()))
 
-        def ask(verb: str) -> float:
+        def ask(verb: str) -> Cost:
             worker.send_signal(signal.SIGCONT)
             print(verb, file=worker.stdin, flush=True)
             return answer()

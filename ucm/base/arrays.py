@@ -67,8 +67,9 @@ def add_at(counts: NDArray[np.int32], rows: Rows, amount: int) -> None:
     _native.add_at(counts, np.ascontiguousarray(rows, np.int32), amount)
 
 
-def leading(mask: Mask) -> int:
+def leading(mask: Mask | Bytes) -> int:
     """How many entries are true before the first false one."""
+    assert mask.itemsize == 1
     first_false = mask.tobytes().find(0)
     return len(mask) if first_false < 0 else first_false
 

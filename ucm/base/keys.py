@@ -84,7 +84,7 @@ def _checked(media: Media, token_count: int) -> tuple[int, bytes]:
 def key_array(keys: Sequence[bytes], name: str = "keys") -> Keys:
     try:
         if (
-            isinstance(keys, Sequence)
+            isinstance(keys, (list, Sequence))  # the first is much the quicker test
             and set(map(len, keys)) <= {KEY_BYTES}
             and len(joined := b"".join(keys)) == len(keys) * KEY_BYTES
         ):

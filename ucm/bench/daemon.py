@@ -21,7 +21,7 @@ from ucm.bench.figures import Figure, Job, expect, medians, seconds_of
 from ucm.bench.workload import BLOCK_SIZES_BYTES, Workload, random_memory
 from ucm.daemon.client.connect import connect_with
 
-_TARGET = 0.8
+_SHARED_TARGET, _TCP_TARGET = 0.85, 0.8
 _TRIALS_PER_ROUND = 3
 _LOOKUP_KEYS = 128
 _LOOKUPS = 2000
@@ -33,12 +33,12 @@ def daemon(job: Job) -> Iterator[Figure]:
         with connect(address) as store:
             expect("shared memory" in store.stats().io_paths[address], "the daemon's memory is not shared")
             memcpy = limits.Memcpy(job.total_bytes)
-            yield from _loads(job, store, memory, "the local daemon", memcpy.name, memcpy, _TARGET)
+            yield from _loads(job, store, memory, "the local daemon", memcpy.name, memcpy, _SHARED_TARGET)
             yield _lookup(store, "the local daemon")
             del memcpy
         bare = limits.BareSocket(job.total_bytes)
         with connect(address, transport="stream") as store:
-            yield from _loads(job, store, memory, "TCP", bare.name, bare, _TARGET)
+            yield from _loads(job, store, memory, "TCP", bare.name, bare, _TCP_TARGET)
             yield _lookup(store, "TCP")
     if shutil.which("openssl"):
         files = _certificate(folder)

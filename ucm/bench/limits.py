@@ -39,6 +39,7 @@ class Memcpy:
     name = "memcpy, all cores"
 
     def __init__(self, size_bytes: int) -> None:
+        self._random = np.random.default_rng(0)
         self._mappings = [Mapping(size_bytes), Mapping(size_bytes)]
         for mapping in self._mappings:
             _fill_randomly(mapping.array)
@@ -46,6 +47,14 @@ class Memcpy:
     def __call__(self) -> float:
         parts = (np.array_split(mapping.array, len(os.sched_getaffinity(0))) for mapping in self._mappings)
         return _in_threads([functools.partial(np.copyto, *pair) for pair in zip(*parts, strict=True)])
+
+    def piece_s(self, size_bytes: int) -> float:
+        """One run, anywhere, on the calling thread."""
+        start = self._random.integers(self._mappings[0].size_bytes // size_bytes) * size_bytes
+        target, source = (mapping.array[start : start + size_bytes] for mapping in self._mappings)
+        started_at = time.perf_counter()
+        np.copyto(target, source)
+        return time.perf_counter() - started_at
 
 
 class GpuCopy:

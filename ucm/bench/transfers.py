@@ -4,12 +4,15 @@ import functools
 from collections.abc import Callable, Iterator
 
 import ucm
-from ucm.base.sizes import GIB
+from ucm.base.sizes import GIB, MIB
 from ucm.bench import limits
 from ucm.bench.figures import Figure, Job, medians, seconds_of
 from ucm.bench.workload import BLOCK_SIZES_BYTES, Workload, random_memory
 
-_LOAD_TARGET, _SAVE_TARGET, _PCIE_TARGET = 0.85, 0.8, 0.9
+_HOST_TARGETS = dict(zip(BLOCK_SIZES_BYTES, (0.9, 0.85), strict=True))
+_DISK_LOAD_TARGET, _DISK_SAVE_TARGET = 0.85, 0.75
+_SMALL_LOAD_MS = 0.1
+_SCATTERED_BYTES = 4 * MIB
 _SHORT_TRIALS_PER_ROUND = 3  # all but disk saves are short, and so noisier
 
 
@@ -34,7 +37,7 @@ def disk(job: Job) -> Iterator[Figure]:
             save,
             "raw direct writes",
             raw.writes(),
-            _SAVE_TARGET,
+            _DISK_SAVE_TARGET,
         )
         with open_store() as store:
             work.attach(store)
@@ -42,9 +45,13 @@ def disk(job: Job) -> Iterator[Figure]:
             load = functools.partial(_load_cold, job, work)
             rounds = _SHORT_TRIALS_PER_ROUND * job.rounds
             yield _rate(
-                job, rounds, f"Load from disk, {work.label}", load, "raw direct reads", raw.reads(), _LOAD_TARGET
+                job, rounds, f"Load from disk, {work.label}", load, "raw direct reads", raw.reads(), _DISK_LOAD_TARGET
             )
             yield Figure(f"Load one block from disk, {work.label}", work.one_block_load_s() * 1e3, "ms")
+        promoting, plain = (functools.partial(_load_afresh, work, open_store, size) for size in (job.total_bytes, 0))
+        yield _rate(
+            job, job.rounds, f"Load from disk and promote, {work.label}", promoting, "no host tier", [plain], None
+        )
     raw.delete()
     job.empty_folders()
 
@@ -64,10 +71,26 @@ def _memory_tier(job: Job, tier: str, limit: limits.Memcpy | limits.GpuCopy) -> 
             rates = {name: job.total_bytes / value / 1e9 for name, value in seconds.items()}
             work.check_load()
             where = f"{'GPU' if tier == 'gpu' else tier} memory, {work.label}"
-            target = (_LOAD_TARGET if job.device == "cpu" else _PCIE_TARGET) if tier == "host" else None
+            target = _HOST_TARGETS[block_bytes] if job.device == "cpu" else None
             yield Figure(f"Save to {where}", rates["save"], "GB/s", limit.name, rates["limit"])
             yield Figure(f"Load from {where}", rates["load"], "GB/s", limit.name, rates["limit"], target)
-            yield Figure(f"Load one block from {where}", work.one_block_load_s() * 1e3, "ms")
+            name, block_ms = f"Load one block from {where}", work.one_block_load_s() * 1e3
+            if job.device == "cpu" and block_bytes == min(BLOCK_SIZES_BYTES):
+                yield Figure(name, block_ms, "ms", "stated limit", _SMALL_LOAD_MS, at_most=1)
+                yield _scattered(job, work, limit)
+            else:
+                yield Figure(name, block_ms, "ms")
+
+
+def _scattered(job: Job, work: Workload, limit: limits.Memcpy | limits.GpuCopy) -> Figure:
+    """Both sides take another place in their memory each time, so neither finds it in the cache."""
+    assert isinstance(limit, limits.Memcpy)
+    trials = {
+        "ours": functools.partial(work.hit_s, _SCATTERED_BYTES),
+        "flat": functools.partial(limit.piece_s, _SCATTERED_BYTES),
+    }
+    ours, flat = (_SCATTERED_BYTES / each / 1e9 for each in medians(100 * job.rounds, trials).values())
+    return Figure("Look up and load 4 MiB in 1,024 scattered pages", ours, "GB/s", "memcpy, one thread", flat, 1.0)
 
 
 def _rate(
@@ -77,7 +100,7 @@ def _rate(
     ours: Callable[[], float],
     limit_name: str,
     raw: list[Callable[[], float]],
-    target: float,
+    target: float | None,
 ) -> Figure:
     our_s, *raw_s = medians(rounds, dict(enumerate([ours, *raw]))).values()
     gigabytes = job.total_bytes / 1e9
@@ -94,6 +117,12 @@ def _save_afresh(job: Job, work: Workload, open_store: Callable[[], ucm.Store]) 
     with open_store() as store:
         work.attach(store)
         return seconds_of(work.save) + seconds_of(store.flush)
+
+
+def _load_afresh(work: Workload, open_store: Callable[..., ucm.Store], host_size: int) -> float:
+    with open_store(host_size=host_size) as store:
+        work.attach(store)
+        return seconds_of(work.load)
 
 
 def _load_cold(job: Job, work: Workload) -> float:

@@ -24,7 +24,8 @@ class Workload:
         self._memory = memory
         blocks = len(memory) // block_bytes
         self._pages = list(memory.view(torch.bfloat16).view(_LAYERS, blocks, *self.spec.page_shape()))
-        self._ids = np.random.default_rng(0).permutation(blocks)
+        self._random = np.random.default_rng(0)
+        self._ids = self._random.permutation(blocks)
         step = CALL_BYTES // block_bytes
         self._calls = [slice(start, start + step) for start in range(0, blocks, step)]
         self._keys = self.spec.keys(range(blocks * self.spec.block_tokens))
@@ -63,6 +64,13 @@ class Workload:
     def one_block_load_s(self) -> float:
         starts = np.random.default_rng(0).integers(len(self._keys), size=_SMALL_CALLS)
         return statistics.median(seconds_of(self._load, slice(start, start + 1)) for start in starts)
+
+    def hit_s(self, size_bytes: int) -> float:
+        """A lookup and a load of some blocks in a row."""
+        blocks = size_bytes // self.spec.block_bytes
+        start = self._random.integers(len(self._keys) - blocks + 1)
+        keys, ids = self._keys[start : start + blocks], self._ids[start : start + blocks]
+        return seconds_of(lambda: expect(self._kv.lookup(keys) == self._kv.load(keys, ids).wait() == blocks, "a miss"))
 
     def _rename(self) -> None:
         self._keys = self.spec.keys(range(len(self._keys) * self.spec.block_tokens), self._keys[0])

@@ -64,8 +64,8 @@ def _measures() -> dict[str, tuple[Callable[[Job], Iterator[Figure]], int | None
     from ucm.bench import contention, daemon, first_token, footprint, gpu, lookup, sparse, transfers
 
     return {
-        "host": (transfers.host, 6),
-        "disk": (transfers.disk, 6),
+        "host": (transfers.host, 7),
+        "disk": (transfers.disk, 8),
         "gpu": (gpu.gpu, 6),
         "contention": (contention.contention, 6),
         "lookup": (lookup.lookup, None),

@@ -1,6 +1,7 @@
 """A load: lease the blocks, plan their way to the pages, and release them when its job ends."""
 
 import math
+import threading
 from typing import Any
 
 from ucm.base import checks
@@ -11,6 +12,8 @@ from ucm.store.runtime import Runtime
 from ucm.store.source import Lease, Wanted
 from ucm.transfer.job import Executor, Job
 from ucm.transfer.plan import Copy, Part, Read, TransferPlan
+
+_NOTHING = TransferPlan(0, ())
 
 
 class Load:
@@ -28,15 +31,19 @@ class Load:
         self._wanted = parts[0].first + len(parts[0].keys)
         self._windows = [(part.first, part.window_blocks) for part in parts if part.first]
         self._holds: list[tuple[Lease | Promotion, int]] = []  # each with its part's first block
-        self._job: Job | None = None
-        self._is_cancelled = False
-        is_admitted = runtime.admit(self)
-        self._started_s, self._took_s = runtime.load_clock.join(), 0.0
-        plan = self._plan(parts, reachable, promote, executor.skips_host) if is_admitted else TransferPlan(0, ())
-        self._may_expire = plan.expires_at < math.inf
-        self._job = self.job = executor.submit(plan, [executor.fence()], self._end)
-        if self._is_cancelled:
-            self.job.cancel()
+        self._starting = threading.Lock()  # a clear or a close may cancel the load before its job exists
+        fence = executor.fence()
+        with self._starting:
+            is_admitted = runtime.admit(self)
+            self._started_s, self._took_s = runtime.load_clock.join(), 0.0
+            try:
+                plan = self._plan(parts, reachable, promote, executor.skips_host) if is_admitted else _NOTHING
+                self._may_expire = plan.expires_at < math.inf
+                self.job = executor.submit(plan, [fence], self._end)
+            except BaseException:
+                self.job = Job(_NOTHING, self._end)
+                self.job.finish()
+                raise
 
     def wait_layer(self, layer: int) -> int:
         """Waits until this layer and those before it are in their pages, and verified."""
@@ -56,9 +63,9 @@ class Load:
 
     def cancel(self) -> None:
         """Stops the load. Unless it had ended already, its count is 0."""
-        self._is_cancelled = True  # a clear or a close may get here before the job exists
-        if self._job:
-            self._job.cancel()
+        with self._starting:
+            job = self.job
+        job.cancel()
 
     def secure_layer(self, layer: int) -> int:
         """For a pass that cannot be voided. A daemon's lease may run out under a queued copy, so then it waits."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ucm.base.arrays import Bytes, Mask
+from ucm.base.arrays import Bytes, Mask, leading
 
 
 class Match(NamedTuple):
@@ -15,8 +15,12 @@ class Match(NamedTuple):
     @classmethod
     def of(cls, tiers: Bytes, window_blocks: int) -> "Match":
         """For one layer group, which needs its last `window_blocks` blocks, or with 0 all of them."""
+        if not window_blocks:
+            ends = np.zeros(len(tiers) + 1, np.bool_)
+            ends[: leading(tiers) + 1] = True
+            return cls(tiers, ends)
         missing_before = np.concatenate([[0], np.cumsum(tiers == 0)])
-        starts = np.maximum(0, np.arange(len(tiers) + 1) - window_blocks) if window_blocks else 0
+        starts = np.maximum(0, np.arange(len(tiers) + 1) - window_blocks)
         return cls(tiers, missing_before == missing_before[starts])
 
     @classmethod
@@ -35,7 +39,7 @@ class Match(NamedTuple):
     @property
     def blocks(self) -> int:
         """Of the longest hit."""
-        return int(np.flatnonzero(self.ends)[-1])
+        return self.ends.tobytes().rindex(1)
 
     def between(self, start: int, stop: int) -> "Match":
         """For one who has the first `start` blocks, and takes none from `stop` on."""

@@ -153,6 +153,7 @@ class KV(KVView):
                     f"the store's only tier is on {runtime.pool_device}, and the pages are on {device}"
                 )
         self._executor = runtime.executor_for(device, self.families)
+        self._executor.rehearse({size for group in self._pages for size in group.run_sizes_bytes()})
 
     def load(self, keys: Sequence[bytes], page_ids: Any) -> Load:
         """Starts to copy the blocks into the pages, first layer first. A missing block shortens the count."""

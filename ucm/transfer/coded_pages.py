@@ -37,6 +37,9 @@ class CodedPages(GroupPages):
         self._batch_pages = max(1, batch_numbers // math.prod(group.shape))
         self.step_pages = max(1, _STEP_NUMBERS // math.prod(group.shape))
 
+    def run_sizes_bytes(self) -> set[int]:
+        return super().run_sizes_bytes() | {self._encoding.page_bytes}
+
     def copy(self, stream: Stream, layers: range, page_ids: Int64s, packed: Grid, to_pages: bool) -> None:
         batch_layers = max(1, self._batch_pages // len(page_ids))
         for first_layer in range(0, len(layers), batch_layers):

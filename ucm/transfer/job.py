@@ -130,5 +130,8 @@ class Executor(Protocol):
     def prepare(self, arena: Mapping, folders: Sequence[Path], wait: bool) -> None:
         """Readies the device for a source's memory and drives. Plans may use them before that is done."""
 
+    def rehearse(self, run_sizes_bytes: set[int]) -> None:
+        """Compiles, in the background, whatever pages with such runs need."""
+
     def close(self, timeout_s: float) -> bool:
         """False if a thread is stuck, and may still use the memory of its plan."""

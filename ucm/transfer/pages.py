@@ -49,6 +49,9 @@ class GroupPages(Pages):
         self._has_same_strides = len({tensor.stride() for tensor in tensors}) == 1
         self.is_uniform = self._has_same_strides and self.is_plain
 
+    def run_sizes_bytes(self) -> set[int]:
+        return {runs.run_bytes for runs in self._runs}
+
     def checked_ids(self, page_ids: Any, distinct: bool) -> Int64s:
         """A private copy of the ids. Two blocks cannot be loaded into one page, hence `distinct`."""
         self._check_still_there()

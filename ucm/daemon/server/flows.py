@@ -16,7 +16,7 @@ from ucm.store.load import Load
 from ucm.store.local.reservation import TierReservation
 from ucm.store.runtime import MAX_TRANSFERS, Runtime
 from ucm.store.source import Room
-from ucm.transfer.executors.streams import SteppedExecutor
+from ucm.transfer.executors.stepped import SteppedExecutor
 from ucm.transfer.gate import Gate
 from ucm.transfer.pages import Pages
 from ucm.transfer.plan import Part

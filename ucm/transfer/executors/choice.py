@@ -12,7 +12,7 @@ from ucm.base.sizes import KIB
 from ucm.storage_backends.memory import Mapping
 from ucm.transfer.executors.files import FilesExecutor
 from ucm.transfer.executors.gds import Gds
-from ucm.transfer.executors.portable import PortableDevice
+from ucm.transfer.executors.portable import PortableDevice, is_cuda
 from ucm.transfer.executors.streams import StreamExecutor
 from ucm.transfer.table import CopyTable, one_run
 
@@ -44,15 +44,19 @@ class AcceleratorExecutor(StreamExecutor):
 
 def open_device(name: str) -> PortableDevice:
     if not (why := _why_not_cuda(name)):
-        try:
-            from ucm.transfer.executors.cuda import CudaDevice
+        for uses_dma in (True, False):
+            try:
+                from ucm.transfer.executors.cuda import CudaDevice
 
-            return _tried(CudaDevice(name))
-        except Exception as error:  # cupy, Triton and the driver each raise their own kinds
-            why = f"the CUDA executor failed its trial: {_summary(error)}"
-    _log.log(
-        logging.WARNING if name.startswith("cuda") else logging.INFO, "%s copies by torch alone, because %s", name, why
-    )
+                return _tried(CudaDevice(name, uses_dma))
+            except Exception as error:  # cupy, Triton and the driver each raise their own kinds
+                why = why or f"the CUDA executor failed its trial: {_summary(error)}"
+                _log.warning(
+                    "%s failed a trial copy %s batched DMA: %s", name, "with" if uses_dma else "without", error
+                )
+    assert why is not None
+    level = logging.WARNING if is_cuda(name) else logging.INFO
+    _log.log(level, "%s copies by torch alone, because %s", name, why)
     try:
         return _tried(PortableDevice(name, why))
     except Exception as error:
@@ -60,7 +64,7 @@ def open_device(name: str) -> PortableDevice:
 
 
 def _why_not_cuda(name: str) -> str | None:
-    if not name.startswith("cuda") or torch.version.hip:
+    if not is_cuda(name):
         return "it is not a CUDA device"
     for package in ("cupy", "triton"):
         if not importlib.util.find_spec(package):
@@ -70,7 +74,7 @@ def _why_not_cuda(name: str) -> str | None:
 
 def _tried(device: PortableDevice) -> PortableDevice:
     """Loads scattered pages and saves them again. torch's own copy says whether they were in the right places."""
-    with device.api.device(device.device):  # a new stream changes the thread's device
+    with device.in_use():
         stream = device.new_stream()
         for page_bytes in _TRIAL_PAGE_SIZES_BYTES:
             count = len(_TRIAL_PAGE_IDS)

@@ -1,5 +1,6 @@
 """Runs plans whose pages are in host memory."""
 
+import contextlib
 import os
 from collections import deque
 from collections.abc import Sequence
@@ -34,7 +35,7 @@ class CpuExecutor:
     def __init__(self) -> None:
         threads = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
         self._bell = Bell()
-        self._pool = Pool("copy", threads, threads)
+        self._pool = Pool("copy", threads, threads, is_polite=True)
         self.files = FilesExecutor(self._bell)
         self.streams = StreamExecutor(CpuDevice(threads), self.files)
 
@@ -58,6 +59,9 @@ class CpuExecutor:
 
     def prepare(self, arena: Mapping, folders: Sequence[Path], wait: bool) -> None:
         self.files.add_drives(folders)
+
+    def rehearse(self, run_sizes_bytes: set[int]) -> None:
+        pass
 
     def close(self, timeout_s: float) -> bool:
         stopped = self.streams.close(timeout_s), self.files.close(timeout_s), self._pool.stop(timeout_s)
@@ -106,6 +110,12 @@ class CpuDevice:
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._coders = Workers("codec", threads, on_demand=True)
+
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def rehearse(self, run_bytes: int) -> None:
+        pass
 
     def new_stream(self) -> "CpuStream":
         return CpuStream(self._coders, 2 * self._threads)

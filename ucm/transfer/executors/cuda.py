@@ -1,6 +1,7 @@
 """A CUDA device, whose copies reach registered host memory: large pieces by batched DMA, small ones by a kernel."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import threading
@@ -13,7 +14,7 @@ from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.cells import Cells
 from ucm.transfer.executors import dma, kernels
 from ucm.transfer.executors.portable import PortableDevice, PortableStream
-from ucm.transfer.table import CopyTable, Event
+from ucm.transfer.table import CopyTable
 
 _log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEMORY = 91  # a cudaDeviceAttr
 class CudaDevice(PortableDevice):
     step_bytes = 64 * MIB
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, uses_dma: bool = True) -> None:
         import cupy
 
         super().__init__(name, "")
@@ -36,7 +37,7 @@ class CudaDevice(PortableDevice):
         self._unregister = weakref.WeakKeyDictionary[Mapping, weakref.finalize]()  # type: ignore[type-arg]
         self._registered: dict[int, int] = {}  # by the start of each mapping: how far it is done
         self._why_unregistered = ""
-        self.batched_copy = dma.find_batched_copy()
+        self.batched_copy = dma.find_batched_copy() if uses_dma else None
         if not self._runtime.deviceGetAttribute(_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEMORY, int(name.split(":")[1])):
             raise RuntimeError("its kernels cannot address registered host memory")
 
@@ -44,7 +45,7 @@ class CudaDevice(PortableDevice):
         if self._why_unregistered:
             return f"copies from the host tier by torch alone, because {self._why_unregistered}"
         if not self.batched_copy:
-            return "copies by a kernel, because the driver has no batched DMA before CUDA 12.8"
+            return "copies by a kernel, because the driver has no batched DMA that works (it came with CUDA 12.8)"
         return "copies by batched DMA, and small pieces by a kernel"
 
     def new_stream(self) -> "CudaStream":
@@ -63,26 +64,36 @@ class CudaDevice(PortableDevice):
             )
         seams = range(round_up(start + 1, dma.SEAM_BYTES), end, dma.SEAM_BYTES)
         try:
-            self.api.set_device(self.device)
-            for first, stop in itertools.pairwise([start, *seams, end]):
-                if self._register(first, stop - first):
-                    pieces.append(first)
-                self._registered[start] = stop
+            with self.in_use():
+                for first, stop in itertools.pairwise([start, *seams, end]):
+                    if self._register(first, stop - first):
+                        pieces.append(first)
+                    self._registered[start] = stop
         except RuntimeError as error:
             self._why_unregistered = f"CUDA cannot pin {format_size(mapping.size_bytes)} of host memory: {error}"
             _log.warning("%s %s", self.name, self.describe())
 
+    def rehearse(self, run_bytes: int) -> None:
+        """Triton takes up to a second for each shape, which would make the first load look slow."""
+        with self.in_use():
+            stream = self.new_stream()
+            stream.run(lambda _: kernels.compile_copies(run_bytes, stream.upload))
+
     def has_registered(self, lowest: int, highest: int) -> bool:
         return any(start <= lowest and highest <= end for start, end in list(self._registered.items()))
 
-    def check_cells(self, cells: Cells, stream: PortableStream) -> None:
-        stream.run(lambda _: kernels.check_cells(cells, self.device))
+    def check_cells(self, cells: Cells) -> None:
+        self._checking_stream.run(lambda _: kernels.check_cells(cells, self.device))
 
     def close(self, timeout_s: float) -> bool:
         with self._lock:
             while self._unregister:
                 self._unregister.popitem()[1]()
         return True
+
+    @functools.cached_property
+    def _checking_stream(self) -> "CudaStream":
+        return self.new_stream()
 
     def _register(self, address: int, size_bytes: int) -> bool:
         """False if another GPU has done it, for all of them."""
@@ -99,11 +110,6 @@ class CudaStream(PortableStream):
     def __init__(self, device: CudaDevice) -> None:
         super().__init__(device)
         self._cuda = device
-
-    def record(self) -> Event:
-        sleeping = self._cuda.api.Event(blocking=True)  # a wait for any other kind spins
-        event: Event = self._stream.record_event(sleeping)
-        return event
 
     def _copy(self, table: CopyTable) -> None:
         packed, runs = table.packed, table.runs
@@ -131,5 +137,5 @@ class CudaStream(PortableStream):
 def _unregister(runtime: Any, addresses: list[int], registered: dict[int, int], start: int) -> None:
     registered.pop(start, None)
     for address in addresses:
-        with contextlib.suppress(runtime.CUDARuntimeError):  # at exit the driver may be gone already
+        with contextlib.suppress(runtime.CUDARuntimeError), dma.beside_captures():  # at exit the driver may be gone
             runtime.hostUnregister(address)

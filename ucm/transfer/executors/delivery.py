@@ -17,9 +17,7 @@ def deliver(job: StreamJob, arrival: Arrival, stream: Stream, to_pages: bool) ->
         if not is_copied:
             _native.check_cells(cells)
         job.cut(part.first + int(arrival.positions[~cells.intact].min(initial=END)))
-        arrival = arrival._replace(
-            positions=arrival.positions[cells.intact], packed=arrival.packed.blocks(cells.intact)
-        )
+        arrival = arrival.blocks(cells.intact)
         if isinstance(arrival.wanted_by, Read) and arrival.wanted_by.host is not None:
             _native.copy(_keeping(arrival, arrival.wanted_by.host))
     if is_copied or not part.pages:

@@ -1,7 +1,9 @@
-"""The CUDA driver's batched copy, which neither torch nor cupy offers. It uses none of the GPU's multiprocessors."""
+"""The calls of the CUDA driver that neither torch nor cupy offers, above all its batched copy."""
 
+import contextlib
 import ctypes
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -14,7 +16,8 @@ SEAM_BYTES = GIB  # host memory is registered in pieces that meet at multiples o
 
 # CUmemcpySrcAccessOrder. A load's source is complete before its copy is queued, and a save's is not.
 _IN_STREAM_ORDER, _IN_ANY_ORDER = 1, 3
-_ATTRIBUTE_WORDS = 6  # the order, two location hints, and flags
+_PREFER_OVERLAP_WITH_COMPUTE = 1
+_RELAXED_CAPTURE_MODE = 2
 
 BatchedCopy = Callable[[Int64s, bool, int], None]
 
@@ -29,8 +32,20 @@ def pieces_of(table: CopyTable) -> Int64s:
         capacity *= 2  # seams have cut many
 
 
+@functools.cache
 def load_driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
+
+
+@contextlib.contextmanager
+def beside_captures() -> Iterator[None]:
+    """By default, a thread that registers memory or waits for an event spoils the graph that another is capturing."""
+    exchange, mode = load_driver().cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED_CAPTURE_MODE)
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
 
 
 def find_batched_copy() -> BatchedCopy | None:
@@ -42,7 +57,8 @@ def find_batched_copy() -> BatchedCopy | None:
     call = driver.cuMemcpyBatchAsync_v2 if is_new else driver.cuMemcpyBatchAsync
 
     def copy(pieces: Int64s, to_device: bool, stream: int) -> None:
-        attributes = (ctypes.c_int * _ATTRIBUTE_WORDS)(_IN_ANY_ORDER if to_device else _IN_STREAM_ORDER)
+        order = _IN_ANY_ORDER if to_device else _IN_STREAM_ORDER
+        attributes = (ctypes.c_int * 6)(order, 0, 0, 0, 0, _PREFER_OVERLAP_WITH_COMPUTE)  # with no location hints
         first_piece, failed_piece = ctypes.c_size_t(0), ctypes.c_size_t()
         columns = [ctypes.c_void_p(column.ctypes.data) for column in pieces]
         arguments = [

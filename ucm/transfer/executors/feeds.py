@@ -2,12 +2,12 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from ucm.base.arrays import Grid, Int64s, spans
+from ucm.base.arrays import Grid, Int64s, Mask, spans
 from ucm.base.sizes import KIB, MIB
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.cells import Cells
@@ -18,7 +18,7 @@ from ucm.transfer.executors.staging import Staging
 from ucm.transfer.job import END
 from ucm.transfer.plan import Copy, Fetched, Read, TransferPlan
 
-_STEP_BYTES = 8 * MIB  # a step costs a stream about 50 us in Python, and this much takes a link three times as long
+_LEAST_STEP_BYTES = 8 * MIB  # so that a link takes longer over a step than Python does
 _GOOD_PIECE_BYTES = 64 * KIB
 _POLL_S = 0.05
 
@@ -33,6 +33,9 @@ class Arrival(NamedTuple):
     unchecked: Cells | None = None
     give_back: Callable[[], None] | None = None  # frees their buffer, once the copies have landed
 
+    def blocks(self, chosen: Mask) -> "Arrival":
+        return self._replace(positions=self.positions[chosen], packed=self.packed.blocks(chosen))
+
 
 class News(NamedTuple):
     arrival: Arrival | None
@@ -44,45 +47,56 @@ class News(NamedTuple):
 Feed: TypeAlias = Generator[News, None, None]
 
 
-def from_memory(copy: Copy, most_step_bytes: int) -> Feed:
-    part, (positions, addresses) = copy.part, copy.blocks
-    assert part.pages is not None
-    page_bytes, stages = part.family.page_bytes, [*part.layers[: copy.layers.stop], END]
-    most_pages = part.pages.step_pages or max(1, most_step_bytes // page_bytes)
-    first_span = min(most_pages, _STEP_BYTES // page_bytes) // len(positions)
-    packed = part.family.pages_at(addresses)
-    for layers in spans(copy.layers, first_span, min(most_pages, _GOOD_PIECE_BYTES // page_bytes)):
-        step_blocks = most_pages // len(layers)
-        for start in range(0, len(positions), step_blocks):
-            cut = slice(start, start + step_blocks)
-            next_layer = layers.stop if cut.stop >= len(positions) else layers.start
-            yield News(Arrival(copy, layers, positions[cut], packed.layers(layers).blocks(cut)), stages[next_layer])
+def from_memory(copy: Copy, step_bytes: int) -> Feed:
+    positions, addresses = copy.blocks
+    packed = copy.part.family.pages_at(addresses)
+    for layers, cut, next_stage in _steps(copy, len(positions), step_bytes):
+        yield News(Arrival(copy, layers, positions[cut], packed.layers(layers).blocks(cut)), next_stage)
 
 
-def into_the_host_tier(reads: Sequence[Read], plan: TransferPlan, files: FilesExecutor) -> Feed:
+def into_the_host_tier(reads: Sequence[Read], lookahead: int, files: FilesExecutor, step_bytes: int) -> Feed:
     """One native job reads a part's runs into the places where they will stay. Each layer goes on from there."""
-    part, layers, host = reads[0].part, reads[0].layers, reads[0].host
+    part, host = reads[0].part, reads[0].host
     runs = [read.origin for read in reads if isinstance(read.origin, Run)]
     assert host is not None
-    positions, stages = np.concatenate([run.positions for run in runs]), [*part.layers[: layers.stop], END]
-    packed, page_bytes = part.family.pages_at(host[positions]), part.family.page_bytes
-    job = files.start(
-        [files.step_of(_without_pages(read)) for read in reads], TransferPlan(plan.blocks, (), lookahead=plan.lookahead)
-    )
+    positions = np.concatenate([run.positions for run in runs])
+    packed = part.family.pages_at(host[positions])
+    job = files.start([files.step_of(_without_pages(read)) for read in reads], TransferPlan(0, (), lookahead=lookahead))
     try:
-        for some in spans(layers, _STEP_BYTES // page_bytes // len(positions), _GOOD_PIECE_BYTES // page_bytes):
-            while not job.has_layer(stages[some[-1]], _POLL_S):
-                yield News(None, stages[some.start], is_idle=job.idle_s() > _POLL_S)
+        for layers, cut, next_stage in _steps(reads[0], len(positions), step_bytes):
+            while not job.has_layer(part.layers[layers[-1]], _POLL_S):
+                yield News(None, part.layers[layers.start], is_idle=job.idle_s() > _POLL_S)
             job.raise_error()
-            intact = np.concatenate([run.intact for run in runs])
-            arrival = Arrival(reads[0], some, positions[intact], packed.layers(some).blocks(intact))
-            yield News(arrival, stages[some.stop], job.intact)
+            intact = np.concatenate([run.intact for run in runs])[cut]
+            arrival = Arrival(reads[0], layers, positions[cut], packed.layers(layers).blocks(cut))
+            yield _of_the_intact(arrival, intact, next_stage)
     finally:
         _stop(job)
 
 
+def _steps(wanted_by: Copy | Read, blocks: int, step_bytes: int) -> Iterator[tuple[range, slice, int]]:
+    """Each step's layers and blocks, and the first stage that is not complete after it."""
+    part, page_bytes = wanted_by.part, wanted_by.part.family.page_bytes
+    stages = [*part.layers[: wanted_by.layers.stop], END]
+    most_pages = (part.pages and part.pages.step_pages) or max(1, step_bytes // page_bytes)
+    first_span = min(most_pages, _LEAST_STEP_BYTES // page_bytes) // blocks
+    for layers in spans(wanted_by.layers, first_span, min(most_pages, _GOOD_PIECE_BYTES // page_bytes)):
+        step_blocks = most_pages // len(layers)
+        for start in range(0, blocks, step_blocks):
+            next_layer = layers.stop if start + step_blocks >= blocks else layers.start
+            yield layers, slice(start, start + step_blocks), stages[next_layer]
+
+
+def _of_the_intact(arrival: Arrival, intact: Mask, next_stage: int) -> News:
+    """`intact` is a copy, since reads of later layers go on. So the count covers every block that is left out."""
+    count = arrival.wanted_by.part.first + int(arrival.positions[~intact].min(initial=END))
+    return News(arrival.blocks(intact), next_stage, count)
+
+
 class Started(Protocol):
     """A read into a buffer."""
+
+    def has_ended(self, timeout_s: float) -> bool: ...
 
     def result(self) -> tuple[Grid, Callable[[], None]]:
         """Waits for the checked pages. The function frees their buffer."""
@@ -98,7 +112,7 @@ def through_buffers(
         (read.part.layers[layers.start], read, read.origin, layers)
         for read in reads
         if isinstance(read.origin, Run)
-        for layers in spans(read.layers, *read.origin.layers_per_read())
+        for layers in spans(read.layers, read.origin.layers_per_read(), 0)
     ]
     cuts.sort(key=lambda cut: cut[0])
     stages, in_flight = [*(cut[0] for cut in cuts), END], deque[Started]()
@@ -109,12 +123,12 @@ def through_buffers(
                 if in_flight and (stages[ahead] > stage + lookahead * len(layers) or not has_plenty()):
                     break
                 in_flight.append(start(cuts[ahead][1], cuts[ahead][3]))
+            while not in_flight[0].has_ended(_POLL_S):
+                yield News(None, stage, is_idle=True)
             packed, give_back = in_flight[0].result()
             in_flight.popleft()
-            intact = run.intact.copy()  # reads of later layers may change it
-            count = read.part.first + int(run.positions[~intact].min(initial=END))
-            arrival = Arrival(read, layers, run.positions[intact], packed.blocks(intact), None, give_back)
-            yield News(arrival, stages[number + 1], count)
+            arrival = Arrival(read, layers, run.positions, packed, None, give_back)
+            yield _of_the_intact(arrival, run.intact.copy(), stages[number + 1])
     finally:
         for started in in_flight:
             started.abandon()
@@ -128,8 +142,15 @@ class HostRead:
         self._give_back = functools.partial(staging.give_back, buffer)
         by_layer = np.arange(len(layers)) * (blocks * page_bytes)
         self._packed = Grid(by_layer, buffer.address + np.arange(blocks) * page_bytes)
-        step = files.step_of(_without_pages(read)._replace(layers=layers), self._packed)
-        self._job = files.start([step], TransferPlan(0, ()))
+        try:
+            step = files.step_of(_without_pages(read)._replace(layers=layers), self._packed)
+            self._job = files.start([step], TransferPlan(0, ()))
+        except BaseException:
+            self._give_back()
+            raise
+
+    def has_ended(self, timeout_s: float) -> bool:
+        return self._job.is_idle(timeout_s)
 
     def result(self) -> tuple[Grid, Callable[[], None]]:
         self._job.wait()

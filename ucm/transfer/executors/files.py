@@ -76,7 +76,7 @@ class FilesExecutor:
         positions: Int64s | None = None,
     ) -> Step:
         return Step(
-            self._queue(run.region.folder).handle, stages, (*run.layers_per_read(), 0), table, stored, positions
+            self._queue(run.region.folder).handle, stages, (run.layers_per_read(), 0, 0), table, stored, positions
         )
 
     def _queue(self, folder: Path) -> Pool:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import os
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from pathlib import Path
@@ -26,10 +25,6 @@ from ucm.transfer.executors.staging import Staging
 _log = logging.getLogger(__name__)
 
 
-class _OwnStream(threading.local):
-    stream: Any = None
-
-
 class Gds:
     """Each folder is judged by itself. `device` is an accelerator's, whose module would import torch."""
 
@@ -42,10 +37,8 @@ class Gds:
         if self._is_forced and (reason := self._why_off or gds_support.why_no_kvikio()):
             raise InvalidArgumentError(f"gds is 'on', but {reason}")
         self._why_no_dma: dict[Path, str | None] = {}
-        self._own = _OwnStream()
-        self._registered: list[Any] = []
         self._readers = None if self._why_off else Workers("gds", QUEUE_DEPTH, on_demand=True)
-        self.staging = Staging(self._registered_buffer)
+        self.staging = Staging[Any](device.allocate)
 
     @property
     def is_in_use(self) -> bool:
@@ -72,17 +65,12 @@ class Gds:
     def start(self, run: Run, layers: range, through_host: Callable[[], Started]) -> Started:
         assert self._readers is not None
         return _GdsRead(
-            self._readers.submit(self._read, run, layers), functools.partial(self._retry, run, through_host)
+            self._readers.submit(self._read_on_device, run, layers), functools.partial(self._retry, run, through_host)
         )
 
     def close(self, timeout_s: float) -> bool:
         if self._readers and not self._readers.stop(timeout_s):
             return False
-        while self._registered:
-            import kvikio
-
-            with contextlib.suppress(RuntimeError):
-                kvikio.memory_deregister(self._registered.pop())
         self.staging.clear()
         return True
 
@@ -96,11 +84,14 @@ class Gds:
             return f"through kvikio, perhaps without DMA, because {reason}"
         return "by GPUDirect Storage"
 
+    def _read_on_device(self, run: Run, layers: range) -> tuple[Grid, Callable[[], None]]:
+        with self._device.in_use():
+            return self._read(run, layers)
+
     def _read(self, run: Run, layers: range) -> tuple[Grid, Callable[[], None]]:
         """kvikio knows nothing of streams, but a buffer's last copies have landed before it is given back."""
         import kvikio
 
-        self._own.stream = self._own.stream or self._device.new_stream()  # which makes it the thread's GPU
         cells = run.cells().layers(layers)
         trailers, pages = _sectors(cells)
         buffer = self.staging.take(len(pages) + (0 if trailers is pages else len(trailers)))
@@ -118,7 +109,7 @@ class Gds:
                 pages=_moved(cells.pages, buffer.address - pages.start),
                 trailers=_moved(cells.trailers, buffer.address + trailers_at - trailers.start),
             )
-            self._device.check_cells(arrived, self._own.stream)
+            self._device.check_cells(arrived)
         except BaseException:
             self.staging.give_back(buffer)
             raise
@@ -134,21 +125,15 @@ class Gds:
                 _log.warning("%s now loads %s", self._device.name, self.describe())
         return started
 
-    def _registered_buffer(self, size_bytes: int) -> Any:
-        import kvikio
-
-        buffer = self._device.allocate(size_bytes)
-        with contextlib.suppress(RuntimeError):  # cuFile then goes through a GPU buffer of its own
-            kvikio.memory_register(buffer)
-            self._registered.append(buffer)
-        return buffer
-
 
 class _GdsRead:
     def __init__(self, future: Any, retry: Callable[[Exception], Started]) -> None:
         self._future = future
         self._retry = retry
         self._second_try: Started | None = None
+
+    def has_ended(self, timeout_s: float) -> bool:
+        return bool(wait([self._future], timeout_s).done)
 
     def result(self) -> tuple[Grid, Callable[[], None]]:
         if error := self._future.exception():

@@ -107,11 +107,18 @@ def copy(table: CopyTable, upload: Callable[[Int64s], torch.Tensor]) -> None:
         copy_kernel[(COPY_PROGRAMS,)](upload(flat), *sizes, table.to_pages, **shape, num_warps=COPY_WARPS)
 
 
+def compile_copies(run_bytes: int, upload: Callable[[Int64s], torch.Tensor]) -> None:
+    """Launches both directions with no pages."""
+    shape = copy_constants(0, run_bytes)
+    for to_pages in (True, False):
+        copy_kernel[(COPY_PROGRAMS,)](upload(np.zeros(1, np.int64)), 0, 1, 1, to_pages, **shape, num_warps=COPY_WARPS)
+
+
 def copy_constants(address_bits: int, run_bytes: int) -> dict[str, Any]:
     """The widest word that all addresses allow, and a tile shape to suit the runs. Each is one compilation."""
     word_bytes = next(size for size in (8, 2, 1) if (address_bits | run_bytes) % size == 0)
     tile_words = COPY_TILE_BYTES // 8
-    columns = next((words for words in (16, 64, 512) if run_bytes // word_bytes <= words), tile_words)
+    columns = min(tile_words, max(16, triton.next_power_of_2(run_bytes // word_bytes)))
     word = {8: tl.int64, 2: tl.int16, 1: tl.int8}[word_bytes]
     return {"WORD": word, "WORD_BYTES": word_bytes, "ROWS": tile_words // columns, "COLUMNS": columns}
 

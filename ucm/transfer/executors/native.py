@@ -1,6 +1,6 @@
 """Jobs that the compiled module runs from start to end, on threads that never take the GIL."""
 
-import functools
+import contextlib
 import itertools
 import logging
 import os
@@ -25,15 +25,23 @@ _TOKEN_BYTES = 8
 class Pool:
     """Loads go first. While any is running, saves have one thread."""
 
-    def __init__(self, name: str, threads: int, most_saving: int) -> None:
+    def __init__(self, name: str, threads: int, most_saving: int, is_polite: bool = False) -> None:
+        """A polite thread that wakes up does not take the core of the one that woke it."""
+        self._is_polite = is_polite
         self.handle = _native.new_pool(threads, most_saving)
         self._workers = Workers(name, threads)
         for _ in range(threads):
-            self._workers.start(functools.partial(_native.serve_pool, self.handle))
+            self._workers.start(self._serve)
 
     def stop(self, timeout_s: float) -> bool:
         _native.stop_pool(self.handle)
         return self._workers.stop(timeout_s)
+
+    def _serve(self) -> None:
+        if self._is_polite:
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        _native.serve_pool(self.handle)
 
 
 class Stored(NamedTuple):

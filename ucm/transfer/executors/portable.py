@@ -1,5 +1,6 @@
 """Any accelerator that torch drives, through torch alone: rows are gathered or scattered by index."""
 
+import contextlib
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from ucm.base.arrays import Grid, Int64s, round_up
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.sizes import MIB, SECTOR_BYTES, format_size
 from ucm.storage_backends.memory import Mapping
+from ucm.transfer.executors import dma
 from ucm.transfer.table import CopyTable, Event, Runs, Work, one_run
 
 _UPLOADS_IN_FLIGHT = 4  # each holds a step's bytes in torch's pinned memory
@@ -21,6 +23,11 @@ _WORDS = {4: torch.int32, 2: torch.int16, 1: torch.uint8}  # not every backend i
 
 def torch_device(name: str) -> torch.device:
     return torch.device(name)
+
+
+def is_cuda(name: str) -> bool:
+    """torch calls ROCm's devices cuda too."""
+    return name.startswith("cuda") and not torch.version.hip
 
 
 class DeviceMemory:
@@ -49,11 +56,23 @@ class PortableDevice:
     def describe(self) -> str:
         return f"copies by torch alone, because {self.why_portable}"
 
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self.api.device(self.device), dma.beside_captures() if is_cuda(self.name) else contextlib.nullcontext():
+            yield
+
+    def rehearse(self, run_bytes: int) -> None:
+        pass
+
     def new_stream(self) -> "PortableStream":
         return PortableStream(self)
 
     def fence(self) -> Any:
-        return self.api.current_stream(self.device).record_event()
+        return self.api.current_stream(self.device).record_event(self.new_event())
+
+    def new_event(self) -> Any:
+        """A wait for any other kind of CUDA event spins."""
+        return self.api.Event(blocking=True) if self.name.startswith("cuda") else self.api.Event()
 
     def order(self, stream: Any, event: Event) -> None:
         (stream or self.api.current_stream(self.device)).wait_event(event)
@@ -84,7 +103,6 @@ class PortableDevice:
 
 class PortableStream:
     def __init__(self, device: PortableDevice) -> None:
-        device.api.set_device(device.device)  # for the calling thread
         self._device = device
         # High priority, so that a copy's few blocks are scheduled between the model's kernels.
         self._stream = device.api.Stream(device.device, priority=-1)
@@ -102,7 +120,7 @@ class PortableStream:
             work(self._copy)
 
     def record(self) -> Event:
-        event: Event = self._stream.record_event()
+        event: Event = self._stream.record_event(self._device.new_event())
         return event
 
     def upload(self, numbers: Int64s) -> torch.Tensor:

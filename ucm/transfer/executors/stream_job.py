@@ -4,11 +4,12 @@ import bisect
 import logging
 import threading
 import time
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from ucm.storage_backends.memory import Mapping
 from ucm.transfer.gate import Gate
-from ucm.transfer.job import Job, OnEnd
+from ucm.transfer.job import END, Job, OnEnd
 from ucm.transfer.plan import TransferPlan
 from ucm.transfer.table import Event, Stream
 
@@ -19,8 +20,12 @@ class Device(Protocol):
     name: str
     step_bytes: int  # the most that one step copies
 
-    def new_stream(self) -> Stream:
-        """For the calling thread."""
+    def in_use(self) -> AbstractContextManager[None]:
+        """Around the calls of any thread but the engine's."""
+
+    def new_stream(self) -> Stream: ...
+
+    def rehearse(self, run_bytes: int) -> None: ...
 
     def fence(self) -> Any: ...
 
@@ -60,7 +65,8 @@ class StreamJob(Job):
     def land(self, event: Event | None) -> None:
         try:
             if event:
-                event.synchronize()
+                with self._device.in_use():
+                    event.synchronize()
         except Exception:
             _log.exception("a copy failed, and its transfer counts as a miss")
             self.cut(0)
@@ -90,7 +96,8 @@ class StreamJob(Job):
         return True
 
     def _progress_at(self) -> float:
-        return self._moved_at
+        """Copies that wait for the engine's own kernels are no stall, and could not be taken back."""
+        return time.monotonic() if self.queued_stages == END else self._moved_at
 
     def _close_gate(self) -> None:
         self.gate.close()

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import heapq
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -27,12 +26,8 @@ from ucm.transfer.table import Event, Stream
 
 _log = logging.getLogger(__name__)
 
-_READING_JOBS = 16
+_READING_JOBS = 32  # a drive that hangs can hold as many of them as it has requests in flight
 _BUFFERS_BEING_COPIED = 2  # for each job
-
-
-class _OwnStream(threading.local):
-    stream: Stream | None = None
 
 
 class StreamExecutor:
@@ -41,11 +36,12 @@ class StreamExecutor:
         self.gds = gds
         self._files = files
         self._staging = Staging(self._pinned_buffer)
-        self._own = _OwnStream()
+        self._idle_streams: dict[bool, list[Stream]] = {True: [], False: []}  # torch has few, and each caches memory
         # By `to_pages`. Queueing never waits for a drive or for the device, so one thread does it for all such plans.
         self._launchers = {True: Workers("load", 1), False: Workers("store", 1, NICE)}
         self._finishers = {True: Workers("loaded", 1), False: Workers("stored", 1)}
         self._readers = Workers("read", _READING_JOBS, on_demand=True)
+        self._rehearsed_bytes: set[int] = set()
         self._pinner = Workers("pin", 1)
 
     @property
@@ -68,6 +64,11 @@ class StreamExecutor:
         pinned = self._pinner.submit(self.device.pin, arena)
         if wait:
             pinned.result()
+
+    def rehearse(self, run_sizes_bytes: set[int]) -> None:
+        for run_bytes in run_sizes_bytes - self._rehearsed_bytes:
+            self._rehearsed_bytes.add(run_bytes)
+            self._pinner.submit(self.device.rehearse, run_bytes)
 
     def close(self, timeout_s: float) -> bool:
         pools = self._readers, *self._launchers.values(), *self._finishers.values(), self._pinner
@@ -98,7 +99,8 @@ class StreamExecutor:
                             held.append((job.last_event, arrival.give_back))
                 job.mark(min(waiting[0][0], END - 1), has_moved=not news.is_idle)
                 yield
-                while len(held) > _BUFFERS_BEING_COPIED:
+                # On a CPU the copies are done, and the next step finds the same buffer in the cache.
+                while held and (len(held) > _BUFFERS_BEING_COPIED or held[0][0] is None):
                     job.land(held[0][0])
                     held.popleft()[1]()
         except Exception:
@@ -114,24 +116,44 @@ class StreamExecutor:
     def _run(self, job: StreamJob, plan: TransferPlan, after: Sequence[Any]) -> None:
         started_at = time.monotonic()
         try:
-            stream = self._own_stream()
-            for fence in after:  # kernels that the engine queued earlier may still use these pages
-                stream.wait(fence)
-            deque(self.steps(job, plan, stream), maxlen=0)
+            with self.device.in_use(), self._stream(plan.to_pages) as stream:
+                for fence in after:  # kernels that the engine queued earlier may still use these pages
+                    stream.wait(fence)
+                for _ in self.steps(job, plan, stream):
+                    pass
         except Exception:
             _log.exception("a transfer could not start, and counts as a miss")
             job.cut(0)
         job.mark(END)
-        end = functools.partial(_end, job, plan, after, started_at)
+        end = functools.partial(self._end, job, plan, after, started_at)
         if plan.reads:
             end()
         else:
             self._finishers[plan.to_pages].start(end)
 
-    def _own_stream(self) -> Stream:
-        if self._own.stream is None or self.device.name == "cpu":  # a CPU's keeps the errors of its last plan
-            self._own.stream = self.device.new_stream()
-        return self._own.stream
+    def _end(self, job: StreamJob, plan: TransferPlan, after: Sequence[Any], started_at: float) -> None:
+        """It has the plan so that the engine's tensors outlive the copies."""
+        with contextlib.suppress(RuntimeError), self.device.in_use():  # the device's fault shows again below
+            if after and not after[-1].query():
+                after[-1].synchronize()
+                job.engine_wait_s = time.monotonic() - started_at
+        job.land(job.last_event)
+        try:
+            job.finish()
+        except Exception:
+            _log.exception("a transfer failed at its end")
+
+    @contextlib.contextmanager
+    def _stream(self, to_pages: bool) -> Iterator[Stream]:
+        """A load never shares a save's, which may be waiting for a whole forward pass."""
+        idle = self._idle_streams[to_pages]
+        try:
+            stream = idle.pop()
+        except IndexError:
+            stream = self.device.new_stream()
+        yield stream
+        if self.device.name != "cpu":  # a CPU's keeps the errors of its last plan
+            idle.append(stream)
 
     def _feeds(self, plan: TransferPlan) -> list[tuple[int, Feed]]:
         """Each with its first stage."""
@@ -147,7 +169,10 @@ class StreamExecutor:
                 passing.append(read)
             else:
                 staying.setdefault(stage, []).append(read)
-        found += [(stage, feeds.into_the_host_tier(reads, plan, self._files)) for stage, reads in staying.items()]
+        found += [
+            (stage, feeds.into_the_host_tier(reads, plan.lookahead, self._files, step_bytes))
+            for stage, reads in staying.items()
+        ]
         if passing:
             stage = min(read.part.layers[read.layers.start] for read in passing)
             found.append((stage, feeds.through_buffers(passing, plan.lookahead, self._start_read, self._has_plenty)))
@@ -166,50 +191,3 @@ class StreamExecutor:
         buffer = Mapping(size_bytes)
         self.device.pin(buffer)
         return buffer
-
-
-class SteppedExecutor:
-    """Takes one plan, whose steps its owner then runs, one at a time."""
-
-    skips_host = False
-
-    def __init__(self, streams: StreamExecutor) -> None:
-        self._streams = streams
-
-    def fence(self) -> None:
-        pass
-
-    def prepare(self, arena: Mapping, folders: Sequence[Path], wait: bool) -> None:
-        pass
-
-    def submit(self, plan: TransferPlan, after: Sequence[Any], on_end: OnEnd | None = None) -> StreamJob:
-        device = self._streams.device
-        self._job = StreamJob(plan, on_end, device)
-        # A client that is slow to take its bytes should hold few buffers.
-        self._steps = self._streams.steps(self._job, plan._replace(lookahead=1), device.new_stream())
-        return self._job
-
-    def steps(self) -> Iterator[int]:
-        """After each step, how many stages are complete."""
-        for _ in self._steps:
-            yield self._job.queued_stages
-        self.close(0)
-
-    def close(self, timeout_s: float) -> bool:
-        self._steps.close()
-        self._job.mark(END)
-        self._job.finish()
-        return True
-
-
-def _end(job: StreamJob, plan: TransferPlan, after: Sequence[Any], started_at: float) -> None:
-    """It has the plan so that the engine's tensors outlive the copies."""
-    with contextlib.suppress(RuntimeError):  # the device's fault shows again below
-        if after and not after[-1].query():
-            after[-1].synchronize()
-            job.engine_wait_s = time.monotonic() - started_at
-    job.land(job.last_event)
-    try:
-        job.finish()
-    except Exception:
-        _log.exception("a transfer failed at its end")
