@@ -99,8 +99,8 @@ static int to_stored(PyObject *object, void *result) {
     Stored *stored = result;
     int is_apart;
     if (object == Py_None) return 1;
-    if (!PyArg_ParseTuple(object, "O&O&O&pn", to_file, &stored->file, to_cells, &stored->cells, to_grid, &stored->memory,
-                          &is_apart, &stored->most_gap_bytes))
+    if (!PyArg_ParseTuple(object, "O&O&O&pn", to_file, &stored->file, to_cells, &stored->cells, to_grid,
+                          &stored->memory, &is_apart, &stored->most_gap_bytes))
         return 0;
     stored->has_trailers_apart = is_apart;
     return require_match(!stored->memory.blocks || same_shape(&stored->memory, &stored->cells.pages));
@@ -108,8 +108,9 @@ static int to_stored(PyObject *object, void *result) {
 
 static bool to_step(PyObject *object, Step *step) {
     PyObject *stages, *positions;
-    if (!PyArg_ParseTuple(object, "O&O(nnn)O&O&O", to_pool, &step->pool, &stages, &step->first_span, &step->longest_span,
-                          &step->tile_pages, to_table, &step->table, to_stored, &step->stored, &positions))
+    if (!PyArg_ParseTuple(object, "O&O(nnn)O&O&O", to_pool, &step->pool, &stages, &step->first_span,
+                          &step->longest_span, &step->tile_pages, to_table, &step->table, to_stored, &step->stored,
+                          &positions))
         return false;
     if (!step->first_span) step->first_span = 1;
     if (stages == Py_None) {
@@ -160,7 +161,8 @@ static PyObject *py_start_job(PyObject *Py_UNUSED(self), PyObject *args) {
     job->is_save = is_save;
     job->step_count = PyTuple_Size(steps);
     bool is_fine = (job->steps = calloc(job->step_count + 1, sizeof *job->steps));
-    for (size_t i = 0; is_fine && i < job->step_count; i++) is_fine = to_step(PyTuple_GetItem(steps, i), job->steps + i);
+    for (size_t i = 0; is_fine && i < job->step_count; i++)
+        is_fine = to_step(PyTuple_GetItem(steps, i), job->steps + i);
     if (!is_fine || !job_init(job) || !(capsule = PyCapsule_New(job, "job", free_job))) {
         free_memory_of(job);
         return PyErr_Occurred() ? NULL : PyErr_NoMemory();

@@ -3,6 +3,8 @@
 
 #include <errno.h>
 
+#define LONG_CRC_BYTES (1 << 20) /* from here on, other threads run meanwhile */
+
 static int to_memory(PyObject *object, Array *array, int flags) {
     Py_buffer buffer;
     if (PyObject_GetBuffer(object, &buffer, flags)) return 0;
@@ -68,7 +70,11 @@ static PyObject *py_pack_tokens(PyObject *Py_UNUSED(self), PyObject *tokens) {
 
 static PyObject *py_crc32c(PyObject *Py_UNUSED(self), PyObject *object) {
     Array data;
-    return to_array(object, &data) ? PyLong_FromSize_t(crc32c(data.start, data.bytes)) : NULL;
+    if (!to_array(object, &data)) return NULL;
+    PyThreadState *released = data.bytes >= LONG_CRC_BYTES ? PyEval_SaveThread() : NULL;
+    uint32_t crc = crc32c(data.start, data.bytes);
+    if (released) PyEval_RestoreThread(released);
+    return PyLong_FromSize_t(crc);
 }
 
 static PyObject *py_has_crc_instruction(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(args)) {
@@ -135,7 +141,8 @@ static PyObject *py_send_cells(PyObject *Py_UNUSED(self), PyObject *args) {
     size_t page_bytes, sent;
     int descriptor;
     int64_t moved;
-    if (!PyArg_ParseTuple(args, "iO&O&nn", &descriptor, to_grid, &pages, to_grid, &tags, &page_bytes, &sent)) return NULL;
+    if (!PyArg_ParseTuple(args, "iO&O&nn", &descriptor, to_grid, &pages, to_grid, &tags, &page_bytes, &sent))
+        return NULL;
     if (!require_match(same_shape(&pages, &tags))) return NULL;
     Py_BEGIN_ALLOW_THREADS
     moved = send_cells(descriptor, &pages, &tags, page_bytes, sent);
@@ -165,7 +172,8 @@ static PyObject *py_find_keys(PyObject *Py_UNUSED(self), PyObject *args) {
 static PyObject *py_intern_keys(PyObject *Py_UNUSED(self), PyObject *args) {
     KeyTable table;
     Array wanted, spare, rows;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&", to_key_table, &table, to_array, &wanted, to_array, &spare, to_writable, &rows))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&", to_key_table, &table, to_array, &wanted, to_array, &spare, to_writable,
+                          &rows))
         return NULL;
     size_t count = COUNT(wanted, Key);
     if (!require_match(COUNT(rows, int32_t) == count && COUNT(spare, int32_t) >= count)) return NULL;
@@ -214,8 +222,8 @@ static PyObject *py_are_page_ids(PyObject *Py_UNUSED(self), PyObject *args) {
 static PyObject *py_score_summaries(PyObject *Py_UNUSED(self), PyObject *args) {
     Array bytes, queries, logits;
     Py_ssize_t heads, group, dim, tokens, size;
-    if (!PyArg_ParseTuple(args, "O&O&O&nnnnn", to_array, &bytes, to_array, &queries, to_writable, &logits, &heads, &group,
-                          &dim, &tokens, &size))
+    if (!PyArg_ParseTuple(args, "O&O&O&nnnnn", to_array, &bytes, to_array, &queries, to_writable, &logits, &heads,
+                          &group, &dim, &tokens, &size))
         return NULL;
     bool is_done, matched = heads > 0 && group > 0 && dim > 0 && tokens > 0 && size > 0;
     Summaries all = {bytes.start, matched ? bytes.bytes / heads / size : 0, heads, group, dim, tokens, size};

@@ -66,7 +66,8 @@ static void add_pages_in_place(Transfer *transfer, const Stored *stored, Tile ti
 int read_tile(const Stored *stored, Tile tile, Buffer *buffer, Cells *arrived) {
     const Cells *cells = &stored->cells;
     size_t page_bytes = padded_bytes(cells->page_bytes), trailer_bytes = 0;
-    Range trailers = sectors_of(&cells->trailers, tile, TRAILER_BYTES), main = sectors_of(&cells->pages, tile, page_bytes);
+    Range trailers = sectors_of(&cells->trailers, tile, TRAILER_BYTES);
+    Range main = sectors_of(&cells->pages, tile, page_bytes);
     if (trailers.end + stored->most_gap_bytes < main.start) trailer_bytes = trailers.end - trailers.start;
     else main = (Range){smaller(main.start, trailers.start), larger(main.end, trailers.end)};
     if (!fit(buffer, trailer_bytes + main.end - main.start)) return ENOMEM;
@@ -135,9 +136,11 @@ static bool add_layers(Transfer *transfer, const Stored *stored, size_t number, 
     memset(buffer->bytes, 0, layers * table_bytes);
     for (size_t layer = first; layer < first + layers; layer++) {
         uint8_t *table = buffer->bytes + (layer - first) * table_bytes;
-        for (size_t block = 0; block < blocks; block++)
-            seal_trailer(table + block * TRAILER_BYTES, TRAILER_BYTES, (uint8_t *)grid_at(&stored->memory, layer, block),
-                         cells->page_bytes, grid_at(&cells->tags, layer, block));
+        for (size_t block = 0; block < blocks; block++) {
+            const uint8_t *page = (const uint8_t *)grid_at(&stored->memory, layer, block);
+            uint64_t tag = grid_at(&cells->tags, layer, block);
+            seal_trailer(table + block * TRAILER_BYTES, TRAILER_BYTES, page, cells->page_bytes, tag);
+        }
         transfer_add(transfer, grid_at(&cells->trailers, layer, 0), (uint64_t)table, table_bytes);
         for (size_t block = 0; block < blocks; block++)
             transfer_add(transfer, grid_at(&cells->pages, layer, block), grid_at(&stored->memory, layer, block),
@@ -150,7 +153,8 @@ static bool add_layers(Transfer *transfer, const Stored *stored, size_t number, 
 static bool add_cells(Transfer *transfer, const Stored *stored, size_t number, Buffer *buffer) {
     const Cells *cells = &stored->cells;
     size_t cell_bytes = padded_bytes(cells->page_bytes) + TRAILER_BYTES, blocks = stored->memory.blocks;
-    uint64_t start = number * bytes_per_write(stored), end = smaller(start + bytes_per_write(stored), cells_bytes(stored));
+    uint64_t start = number * bytes_per_write(stored);
+    uint64_t end = smaller(start + bytes_per_write(stored), cells_bytes(stored));
     size_t lead_bytes = sector_above(start % cell_bytes), bytes = sector_above(end) - start;
     if (!fit(buffer, lead_bytes + bytes + cell_bytes)) return false;
     uint8_t *written = buffer->bytes + lead_bytes;

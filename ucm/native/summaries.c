@@ -1,4 +1,5 @@
-/* Scores blocks by their `gsa` summaries, in AVX2. ucm/attention/blocks/gsa.py has the layout, and the reference in torch. */
+/* Scores blocks by their `gsa` summaries, in AVX2.
+ * ucm/attention/blocks/gsa.py has the layout, and the reference in torch. */
 #include <math.h>
 #include <string.h>
 
