@@ -214,6 +214,15 @@ def test_a_load_that_cannot_start_holds_nothing(simulated, open_store, monkeypat
     assert store.stats().pinned_blocks == store.stats().queued["transfers"] == 0
 
 
+def test_a_save_on_a_failed_device_holds_nothing_and_no_flush_waits_for_it(simulated, open_store, monkeypatch):
+    engine = Engine(store := open_store(host_size="8MiB"))
+    monkeypatch.setattr(PortableDevice, "fence", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        engine.save(engine.keys(4))
+    store.flush()
+    assert store.stats().pinned_blocks == store.stats().queued["transfers"] == 0
+
+
 def test_without_cupy_the_portable_executor_serves_and_says_why(monkeypatch, open_store):
     SimulatedGpu(0, has_cupy=False).install(monkeypatch)
     Engine(store := open_store(host_size="8MiB"))

@@ -85,8 +85,8 @@ class Save:
             if self._layers_left and self._gate.is_open:
                 raise InvalidArgumentError(f"cannot commit: layer {min(self._layers_left)} was not saved")
             if not self._committed:
-                self._committed = True
                 fence, started_at = self._executor.fence(), time.monotonic()
+                self._committed = True  # only now, or a failed device would leave a flush waiting for ever
                 rest = functools.partial(self._runtime.savers.start, lambda: self._save_the_rest(fence, started_at))
                 if self._rooms or self._after:
                     self._runtime.publishers.start(lambda: self._publish_layers(then=rest))
@@ -126,7 +126,8 @@ class Save:
 
     def commit_whole(self) -> "Save":
         self._layers_left.clear()
-        return self.commit()
+        with self:
+            return self.commit()
 
     def settle(self) -> None:
         if self._committed:
