@@ -24,7 +24,7 @@ class Rooms:
         return self._blocks_up_to(_AHEAD_SHARE, family)
 
     def blocks_for_batch(self, family: Family) -> int:
-        return max(1, int(self._blocks_up_to(1, family) * _BATCH_SHARE))
+        return max(1, self.blocks_ahead(family), int(self._blocks_up_to(1, family) * _BATCH_SHARE))
 
     def lend(self, holder: object, family: Family, blocks: int) -> None:
         self._bytes_by_holder[holder] = blocks * family.block_bytes
