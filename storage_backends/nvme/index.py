@@ -17,6 +17,7 @@ _log = logging.getLogger(__name__)
 
 _REPLY_TIMEOUT_S = 20
 _MAX_FAILURES = 3
+_GENERATION_BYTES = 8  # a prefix starts with them
 
 
 class SegmentIndex:
@@ -26,6 +27,7 @@ class SegmentIndex:
         self._path = path
         self._helper: _Helper | None = None
         self._changes: dict[bytes, bytes] = {}
+        self._generations: set[bytes] = set()  # that the file may have records of
         self.failures = 0
 
     @property
@@ -51,15 +53,19 @@ class SegmentIndex:
         self._changes = {key: value for key, value in self._changes.items() if not key.startswith(prefix)}
         self._changes[prefix] = b""
 
-    def forget_at_once(self, prefix: bytes, limit_bytes: int) -> None:
-        """Other changes go on waiting for `commit`."""
-        self._changes = {key: value for key, value in self._changes.items() if not key.startswith(prefix)}
-        if self.file_bytes and self._ask(b"write", b"%d" % limit_bytes, prefix, b"") == FULL:
-            self.discard()
+    def forget_at_once(self, generation: bytes, limit_bytes: int) -> None:
+        """A region's records of all revisions. Other changes go on waiting for `commit`."""
+        self._changes = {key: value for key, value in self._changes.items() if not key.startswith(generation)}
+        if generation in self._generations:
+            self._generations.remove(generation)
+            if self._ask(b"write", b"%d" % limit_bytes, generation, b"") == FULL:
+                self.discard()
 
     def prefixes(self) -> set[bytes]:
         """Of all regions that have a record."""
-        return set(self._ask(b"prefixes"))
+        prefixes = set(self._ask(b"prefixes"))
+        self._generations.update(prefix[:_GENERATION_BYTES] for prefix in prefixes)
+        return prefixes
 
     def listed_bytes(self) -> int:
         """Of all headers, or up to a few times as much."""
@@ -67,13 +73,14 @@ class SegmentIndex:
 
     def commit(self, limit_bytes: int) -> None:
         changes, self._changes = self._changes, {}
+        self._generations.update(key[:_GENERATION_BYTES] for key, value in changes.items() if value)
         parts = [part for pair in changes.items() for part in pair]
         if parts and self._ask(b"write", b"%d" % limit_bytes, *parts) == FULL:
             self.discard()  # LMDB files never shrink; this is no failure
 
     def discard(self) -> None:
         self.close()
-        self._changes = {}
+        self._changes, self._generations = {}, set()
         with contextlib.suppress(OSError):
             self._path.unlink()
 
