@@ -47,8 +47,8 @@ def measure(job: Job, pinned_copy: Callable[[], float]) -> Iterator[Figure]:
             yield Figure(f"Load into GPU {label}", rates["load"], "GB/s", "one pinned copy", rates["limit"], target)
             for name, tokens in _STEP_TOKENS.items():
                 alone = model.trial(tokens)
-                trials = {"alone": alone, "loaded": functools.partial(prompt.under_loads, alone)}
-                ms = {kind: value * 1e3 for kind, value in medians(job.rounds, trials).items()}
+                seconds = medians(job.rounds, {"alone": alone, "loaded": functools.partial(prompt.under_loads, alone)})
+                ms = {kind: value * 1e3 for kind, value in seconds.items()}
                 title = f"{name} step under loads, {label}"
                 yield Figure(title, ms["loaded"], "ms", "with no loads", ms["alone"], at_most=_MOST_SLOWDOWN)
 
@@ -61,7 +61,8 @@ class _StoredPrompt:
         blocks = job.total_bytes // spec.block_bytes
         self._memory = random_memory(job.total_bytes, job.device).view(_LAYERS, blocks, page_bytes)
         self._device = self._memory.device
-        self._kv = store.attach(spec, list(self._memory.view(torch.bfloat16).unflatten(2, spec.page_shape())))
+        pages = self._memory.view(torch.bfloat16).view(_LAYERS, blocks, *spec.page_shape())
+        self._kv = store.attach(spec, list(pages))
         self._keys = spec.keys(range(blocks * spec.block_tokens))
         expect(self._kv.save(self._keys, range(blocks)).wait() == blocks, "a save fell short")
         self._page_ids = np.random.default_rng(0).permutation(blocks)
