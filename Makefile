@@ -1,12 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 PIP = $(VENV)/bin/pip install --quiet --disable-pip-version-check
+PYTEST = OMP_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses=2
+# Those that start many processes, or run whole models.
+SLOW_TESTS = tests/cli tests/connectors tests/fuzz tests/simulation tests/store/test_cluster.py
 TYPED = build/typed/ucm
 ENGINES = build/engines
 ENGINE_PIP = install --quiet --disable-pip-version-check --no-compile
 ENGINE_TESTS = env -u PYTHONDONTWRITEBYTECODE # or every server would compile its engine anew
 
-.PHONY: demo test test-engines test-vllm test-vllm-0.32 test-sglang lint faults bench bench-vllm bench-peers gpu-check
+.PHONY: demo test test-slow test-engines test-vllm test-vllm-0.32 test-sglang lint faults bench bench-vllm bench-peers gpu-check
 
 demo: $(VENV)/.ucm
 	$(VENV)/bin/ucm demo
@@ -29,7 +32,10 @@ bench-vllm: $(ENGINES)/vllm/.ucm
 	$(ENGINE_TESTS) PYTHONPATH="$(CURDIR)" $(ENGINES)/vllm/bin/python tools/vllm_figures.py $(CASES)
 
 test: $(VENV)/.ucm $(VENV)/.test
-	OMP_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses=2
+	$(PYTEST) $(addprefix --ignore=,$(SLOW_TESTS))
+
+test-slow: $(VENV)/.ucm $(VENV)/.test
+	$(PYTEST) $(SLOW_TESTS)
 
 test-engines:
 	$(MAKE) --jobs=2 --keep-going --output-sync=target test-vllm test-sglang test-vllm-0.32

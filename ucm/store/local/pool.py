@@ -18,8 +18,7 @@ class GpuPool:
         self._memory = device.allocate(size_bytes + min(_BUFFER_BYTES, size_bytes))
         self.address = self._memory.address
         self.size_bytes = size_bytes
-        with device.api.device(device.device):  # a new stream changes the thread's device
-            self._stream = device.new_stream()
+        self._stream = device.new_stream()
 
     def move(self, sources: Int64s, targets: Int64s, sizes: Int64s) -> None:
         """Returns when the bytes are there. The stream waits for none of the engine's work."""
@@ -34,6 +33,6 @@ class GpuPool:
                     buffer[:length].copy_(pool[source + start : source + start + length])
                     pool[target + start : target + start + length].copy_(buffer[:length])
 
-        with self._device.api.device(self._device.device):
+        with self._device.in_use():
             self._stream.run(work)
             self._stream.record().synchronize()
