@@ -166,7 +166,7 @@ def decode_header(data: bytes, store_id: bytes, generation: int, offset: int) ->
     live, damaged_blocks = entries["crc"] == _entry_crcs(entries, fixed), 0
     if np.count_nonzero(live) < count or np.count_nonzero(entries["crc"]) < count:
         entry_bytes = entries.view(np.uint8).reshape(count, -1)
-        erased = ~entry_bytes.any(axis=1)
+        erased = np.count_nonzero(entry_bytes, axis=1) == 0
         live &= ~erased
         # A kill can stop a buffered write between two sectors. The entry that lies across them is then half zeros.
         for border in range(round_up(len(fixed), SECTOR_BYTES), segment.header_bytes, SECTOR_BYTES):

@@ -95,7 +95,8 @@ class LifeLog:
         is_wanted = np.isin(records["generation"], np.array(list(generations), np.uint64))
         newest_first = records[is_wanted & (records["crc"] == _crcs(records))][::-1].copy()
         copies = _leading_bytes(newest_first, _COPY_BYTES).view(f"V{_COPY_BYTES}").ravel()
-        return newest_first[np.unique(copies, return_index=True)[1]]
+        newest: np.ndarray = newest_first[np.unique(copies, return_index=True)[1]]
+        return newest
 
 
 def _crcs(records: np.ndarray) -> np.ndarray:

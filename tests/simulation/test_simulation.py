@@ -62,6 +62,7 @@ def never_sync(patch):
 
 def trust_an_old_index(patch):
     patch.setattr(Drive, "distrust_index", lambda *_: None)
+    patch.setattr(Drive, "wipe", lambda _: [])  # or what the index brings back would only be a miss
     patch.setitem(run._CALL_WEIGHTS, "delete", 15)
     patch.setattr(run, "_RESTART_CHANCE", 0.02)
 
