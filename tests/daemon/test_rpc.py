@@ -83,7 +83,8 @@ def test_a_router_sees_blocks_come_and_go(start_daemon):
     assert next(events) == pb.Event()
     client.put(blocks(4)), client.put(blocks(1, "other"))
     evicted = pb.Blocks(family=FAMILY, keys=blocks(4).keys[-32:])
-    expected = [("STORED", blocks(4)), ("EVICTED", evicted), ("STORED", blocks(1, "other"))]
+    second_half = pb.Blocks(family=FAMILY, keys=blocks(4).keys[-64:])  # a save gets half of the arena at a time
+    expected = [("STORED", blocks(2)), ("STORED", second_half), ("EVICTED", evicted), ("STORED", blocks(1, "other"))]
     assert [next(events) for _ in expected] == [pb.Event(kind=kind, blocks=each) for kind, each in expected]
     events.cancel()
 
