@@ -110,7 +110,7 @@ def test_bench_measures_every_part_and_cleans_up(tmp_path):
     load_tokenizer(SMOL).save_pretrained(model)
     sizes = ["--size", "16MiB", "--rounds", 1, "--context-tokens", 64]
     report = ucm_json("bench", *sizes, "--model", model, "--disk-path", drive := tmp_path / "drive")
-    assert len(report["figures"]) == 41 and all(figure["value"] > 0 for figure in report["figures"])
+    assert len(report["figures"]) == 44 and all(figure["value"] > 0 for figure in report["figures"])
     limited = [each for each in report["figures"] if each["baseline_name"] == "stated limit"]
     assert [each["meets_target"] for each in limited if each["unit"] in ("B", "MiB")] == [True, True]  # Not the times.
     assert list(report["skipped"]) == ["gpu"] and not list(drive.iterdir())
