@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-import ucm
 from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import disk_usage_bytes, run_python
+from ucm.store.local.lease import Promotion
 
 BLOCK = SPEC.block_bytes
 
@@ -159,9 +159,9 @@ def test_a_drive_never_stops_taking_saves_as_budgets_and_block_sizes_change(open
             assert disk_usage_bytes(folder) <= budget_mib << 20
 
 
-def test_a_block_deleted_right_after_its_lease_is_not_promoted(open_store, monkeypatch):
+def test_a_block_that_is_deleted_under_its_load_is_not_promoted(open_store, monkeypatch):
     with open_store(disk_size="16MiB") as store:
         Engine(store).save(keys := SPEC.keys(range(64)))
-    engine, lease = Engine(open_store(host_size="1MiB", disk_size="16MiB")), ucm.Load._lease
-    monkeypatch.setattr(ucm.Load, "_lease", lambda *given: (lease(*given), engine.kv.delete(keys[:1]))[0])
+    engine, end = Engine(open_store(host_size="1MiB", disk_size="16MiB")), Promotion.end
+    monkeypatch.setattr(Promotion, "end", lambda *given: (engine.kv.delete(keys[:1]), end(*given)))
     assert engine.load(keys) == 4 and engine.kv.lookup(keys) == 0

@@ -23,7 +23,9 @@ def check_pages(spec: KVSpec, pages: Any) -> tuple[list[GroupPages], str]:
             _check_tensor(f"pages[{layer}]", tensors[layer], group, spec.layout)
     devices = sorted({str(tensor.device) for tensor in tensors})
     if len(devices) > 1 or devices[0] == "meta":
-        raise InvalidArgumentError(f"pages must be on the CPU or on one accelerator, not {', '.join(devices)}")
+        raise InvalidArgumentError(
+            f"pages must be on the CPU or on one CUDA device or other accelerator, not {', '.join(devices)}"
+        )
     groups = []
     for group in spec.page_groups:
         own = [tensors[layer] for layer in group.layers]

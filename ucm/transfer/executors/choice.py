@@ -23,7 +23,11 @@ _TRIAL_PAGE_IDS = np.array([2, 0, 3, 1])
 
 
 def why_no_accelerator() -> str | None:
-    return None if torch.accelerator.is_available() else f"torch {torch.__version__} finds no accelerator"
+    return (
+        None
+        if torch.accelerator.is_available()
+        else f"torch {torch.__version__} finds no CUDA device or other accelerator"
+    )
 
 
 def current_accelerator() -> str:
