@@ -8,6 +8,7 @@ TYPED = build/typed/ucm
 ENGINES = build/engines
 ENGINE_PIP = install --quiet --disable-pip-version-check --no-compile
 ENGINE_TESTS = env -u PYTHONDONTWRITEBYTECODE # or every server would compile its engine anew
+ENGINE_OPTIONS = --confcutdir=tests/engines --timeout=900 # a first start compiles the whole engine
 
 .PHONY: demo test test-slow test-engines test-vllm test-vllm-0.32 test-sglang lint faults bench bench-vllm bench-peers gpu-check
 
@@ -41,12 +42,12 @@ test-engines:
 	$(MAKE) --jobs=2 --keep-going --output-sync=target test-vllm test-sglang test-vllm-0.32
 
 test-vllm test-sglang: test-%: $(ENGINES)/%/.ucm
-	$(ENGINE_TESTS) $(ENGINES)/$*/bin/pytest --confcutdir=tests/engines tests/engines/$*
+	$(ENGINE_TESTS) $(ENGINES)/$*/bin/pytest $(ENGINE_OPTIONS) tests/engines/$*
 
 # The same environment, with the older vLLM in front of it.
 test-vllm-0.32: $(ENGINES)/vllm/.ucm $(ENGINES)/vllm-0.32/.installed
 	$(ENGINE_TESTS) PYTHONPATH="$(CURDIR)/$(ENGINES)/vllm-0.32" \
-		$(ENGINES)/vllm/bin/pytest --confcutdir=tests/engines tests/engines/vllm -m "not server"
+		$(ENGINES)/vllm/bin/pytest $(ENGINE_OPTIONS) tests/engines/vllm -m "not server"
 
 # mypy and import-linter do not follow setuptools' package-dir, so they read a tree of links that has the installed layout.
 lint: $(VENV)/.ucm $(VENV)/.test

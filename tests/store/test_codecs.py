@@ -174,8 +174,8 @@ def test_a_cancelled_transfer_leaves_no_trace(open_store):
     engine, go_on = LossyEngine(store := open_store(host_size="8MiB"), spec_with(codec="fp8")), threading.Event()
     engine.save(stored := engine.keys(4, "stored"))
     engine.scramble()
-    for _ in store.runtime.copiers._threads:
-        store.runtime.copiers.start(go_on.wait)
+    for launcher in store.runtime.cpu.streams._launchers.values():
+        launcher.start(go_on.wait)
     transfers = [engine.kv.load(stored, range(4)), engine.kv.save(unsaved := engine.keys(4), range(4, 8))]
     for transfer in transfers:
         transfer.cancel()
