@@ -65,7 +65,7 @@ def check(settings: Settings, address: str | None, as_json: bool) -> None:
     The exit status is 0 for a sound store, and 1 if blocks were damaged; the store is then sound again.
     """
     with _open_as_it_is(settings, address) as store:
-        disk = None if store.runtime.has_daemon else store.stats().tiers["disk"]
+        disk = None if store.runtime.daemon else store.stats().tiers["disk"]
         with progress("Verifying", disk.used_bytes if disk else None) as advance:
             damaged = store.check(advance)
         stats = store.stats()

@@ -38,7 +38,7 @@ def check_room(store: Store, spec: KVSpec, tokens: int) -> None:
 def _room_bytes(store: Store) -> float:
     runtime = store.runtime
     sizes = {"host": runtime.settings.host_size, "disk": runtime.settings.disk_size}
-    if runtime.has_daemon:
+    if runtime.daemon:
         sizes = {name: tier.capacity_bytes for name, tier in store.stats().tiers.items() if name != "gpu"}
         if not sizes:
             raise DaemonError("sparse attention keeps the context in the store, and the daemon cannot be reached")

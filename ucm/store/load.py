@@ -34,7 +34,7 @@ class Load:
         self._starting = threading.Lock()  # a clear or a close may cancel the load before its job exists
         fence = executor.fence()
         with self._starting:
-            is_admitted = runtime.admit(self)
+            is_admitted = self._admit()
             self._started_s, self._took_s = runtime.load_clock.join(), 0.0
             try:
                 plan = self._plan(parts, reachable, promote, executor.skips_host) if is_admitted else _NOTHING
@@ -82,6 +82,9 @@ class Load:
         if self.job.timed_out:
             return self._runtime.settings.load_timeout_s
         return self._took_s if self.succeeded() else None
+
+    def _admit(self) -> bool:
+        return self._runtime.admit(self)
 
     def _checked(self, layer: int) -> int:
         if type(layer) is int and layer in self._layers:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import weakref
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -13,13 +14,14 @@ from ucm.base.family import Family
 from ucm.base.metrics import Stats
 from ucm.base.settings import Settings
 from ucm.base.workers import NICE, Workers
+from ucm.storage_backends.memory import Mapping
 from ucm.store.cost import SharedClock
 from ucm.store.local.budgets import check_budgets
 from ucm.store.local.source import LocalSource
 from ucm.store.local.tiers import Sharing, Tiers
 from ucm.store.recorder import Recorder
 from ucm.store.remote.source import RemoteSource, open_remotes
-from ucm.store.source import Source
+from ucm.store.source import Arena, Daemon, Source
 from ucm.transfer.executors.cpu import CpuExecutor
 from ucm.transfer.job import Executor
 
@@ -41,11 +43,12 @@ class Transfer(Protocol):
 
 
 class Runtime:
-    def __init__(self, settings: Settings, daemon: Source | None = None, sharing: Sharing | None = None) -> None:
+    def __init__(self, settings: Settings, daemon: Daemon | None = None, sharing: Sharing | None = None) -> None:
         if not daemon:
             check_budgets(settings)
         remotes = open_remotes(settings)
-        self.has_daemon = daemon is not None
+        self.daemon = daemon
+        self.arenas = weakref.WeakValueDictionary[bytes, Mapping]()  # by name, while somebody keeps them
         self.has_other_tiers = bool(daemon or remotes)  # than this process's own
         self.load_clock = SharedClock()
         self.pool_device: str | None = None
@@ -98,6 +101,11 @@ class Runtime:
         for source in self.sources:
             source.attach(families, executor)
         return executor
+
+    def remember(self, arena: Arena) -> Mapping:
+        """Held blocks in this arena can be loaded for as long as the caller keeps the result."""
+        with self._lock:
+            return self.arenas.setdefault(arena.name, arena.mapping)
 
     def admit(self, transfer: Transfer) -> bool:
         with self._lock:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from ucm.base.arrays import Bytes, Int64s, Keys, Packed
 from ucm.base.family import Family
 from ucm.base.metrics import Stats
+from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.read import Run
 from ucm.transfer.gate import Gate
 from ucm.transfer.job import Executor
@@ -96,3 +97,28 @@ class Source(Protocol):
 
     def close(self) -> bool:
         """False if a thread is stuck, and may still use the store's memory."""
+
+
+class Arena(NamedTuple):
+    name: bytes  # the same in each process that maps it
+    mapping: Mapping
+
+
+class Held(NamedTuple):
+    arena: Arena
+    offsets: Int64s
+
+
+class Holder(Protocol):
+    def add(self, family: Family, keys: Keys) -> Held | None:
+        """The leading blocks that are in host memory. None after a fault."""
+
+    def release(self, was_loaded: bool) -> None: ...
+
+
+class Daemon(Source, Protocol):
+    """Both calls give None while it is away, or if it shares no memory with this process."""
+
+    def arena(self) -> Arena | None: ...
+
+    def start_holding(self) -> Holder | None: ...

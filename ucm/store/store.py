@@ -13,14 +13,14 @@ from ucm.base.spec import KVSpec
 from ucm.store.local.tiers import Sharing
 from ucm.store.records import Records
 from ucm.store.runtime import Runtime
-from ucm.store.source import Source
+from ucm.store.source import Daemon
 from ucm.store.view import KV, KVView
 
 
 class Store:
     """A store, embedded or reached through its daemon. Any number of threads may use it."""
 
-    def __init__(self, settings: Settings, daemon: Source | None = None, sharing: Sharing | None = None) -> None:
+    def __init__(self, settings: Settings, daemon: Daemon | None = None, sharing: Sharing | None = None) -> None:
         self.runtime = Runtime(settings, daemon, sharing)
         atexit.register(self.close)
 

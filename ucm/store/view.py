@@ -15,6 +15,7 @@ from ucm.base.keys import digest_of, key_array
 from ucm.base.settings import MAX_TTL_S, parse_seconds
 from ucm.base.spec import KVSpec
 from ucm.store.books.index import DISK, GPU, HOST
+from ucm.store.hold import HeldLoad, Hold, Places
 from ucm.store.load import Load
 from ucm.store.match import Match
 from ucm.store.runtime import Runtime
@@ -113,6 +114,14 @@ class KVView:
         slowest: Bytes = np.max(tiers, axis=0) * np.all(tiers, axis=0)
         return slowest
 
+    def hold(self, keys: Sequence[bytes], within: Hold | None = None) -> Hold:
+        """For connectors: the leading blocks that are in a daemon's memory, for `load_held`. A hold takes one of the
+        process's connections, and may be added to."""
+        self.runtime.check_usable()
+        hold = within or Hold(self.runtime)
+        hold.add(self._needed_parts(key_array(keys)))
+        return hold
+
     def _count_stored(self, keys: Keys) -> int:
         return self._match(keys, is_lookup=False).blocks
 
@@ -159,6 +168,11 @@ class KV(KVView):
         """Starts to copy the blocks into the pages, first layer first. A missing block shortens the count."""
         parts = [self._stored_window(part) for part in self._parts(key_array(keys), page_ids, distinct=True)]
         return Load(self.runtime, self._executor, self.reachable, parts, range(self.spec.layers), promote=True)
+
+    def load_held(self, keys: Sequence[bytes], page_ids: Any, places: Places) -> Load:
+        """A load that cannot fall short, of the blocks that some process holds. That must outlast it."""
+        parts = self._parts(key_array(keys), page_ids, distinct=True)
+        return HeldLoad(self.runtime, self._executor, parts, range(self.spec.layers), places)
 
     def load_layer(self, layer: int, keys: Sequence[bytes], page_ids: Any) -> Load:
         """Loads one layer of any blocks, in any order. `page_ids` is one flat list. Nothing is promoted."""

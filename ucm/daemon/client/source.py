@@ -20,13 +20,14 @@ from ucm.base.settings import LISTS, Settings
 from ucm.base.sizes import format_size
 from ucm.daemon.client.contact import FAULTS
 from ucm.daemon.client.erasures import ErasureFollower
+from ucm.daemon.client.holder import DaemonHolder, named
 from ucm.daemon.client.leases import Prefetch, SharedLease, StreamedLease
 from ucm.daemon.client.link import Link
 from ucm.daemon.client.reservation import DaemonReservation, Saves
 from ucm.daemon.protocol.messages import MAX_KEYS, RefusalError, blocks_message, stats_of
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.protocol.v1 import store_pb2 as pb
-from ucm.store.source import Lease, Reservation, Source, Wanted
+from ucm.store.source import Arena, Holder, Lease, Reservation, Source, Wanted
 from ucm.transfer.gate import Gate
 from ucm.transfer.job import Executor
 from ucm.transfer.plan import Part
@@ -88,6 +89,18 @@ class DaemonSource:
         if lent.streamed or not arena:
             return StreamedLease(connection, wanted, len(keys))
         return SharedLease(connection, arena, wanted, lent, asked_at)
+
+    def arena(self) -> Arena | None:
+        contact = self._link.contact
+        return named(contact.instance, arena) if contact and (arena := contact.arena) else None
+
+    def start_holding(self) -> Holder | None:
+        try:
+            if (contact := self._link.contact) and (arena := contact.arena):
+                return DaemonHolder(contact.take(self._quick_s), arena, self._prepare_executors)
+        except FAULTS as error:
+            self._count_fault(error)
+        return None
 
     def reserve(self, parts: list[Part], reachable: int, gate: Gate, executor: Executor) -> list[Reservation]:
         parts = [part for part in parts if len(part.keys)]

@@ -19,12 +19,15 @@ from ucm.daemon.server.loan import Loan
 from ucm.daemon.server.service import Service
 from ucm.storage_backends.memory import SharedMapping
 from ucm.storage_backends.nvme.format import cell_bytes
+from ucm.store.books.index import HOST
+from ucm.store.local.lease import TierLease
 
 _log = logging.getLogger(__name__)
 
 GREETING_TIMEOUT_S = 3
 
 _MAX_GREETING_BYTES = 1024
+_MAX_HOLDS = 4096  # of one connection
 _ANSWER_FIELDS = {field.message_type.name: field.name for field in fast.Answer.DESCRIPTOR.fields if field.message_type}
 
 
@@ -43,12 +46,13 @@ class Session:
         self._inflow: Inflow | None = None
         self._is_inflow_shared = False
         self._loan: Loan | None = None
+        self._holds: list[TierLease] = []
         self.is_in_call = False
         self._is_stalled = False
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.is_in_call or self._inflow or self._loan)
+        return bool(self.is_in_call or self._inflow or self._loan or self._holds)
 
     @property
     def stalled_slots(self) -> int:
@@ -58,7 +62,7 @@ class Session:
             return 0
         if inflow and (room := inflow.room):
             return len(room.positions)
-        return loan.slots if loan else 0
+        return (loan.slots if loan else 0) + sum(hold.stop for hold in self._holds)
 
     def run(self, shares: Shares) -> None:
         try:
@@ -97,7 +101,7 @@ class Session:
         try:
             with self._service.serving(name):
                 require(name != "greet", "the call is unknown", StatusCode.UNIMPLEMENTED)
-                if name in ("ping", "load", "release", "reserve", "publish", "pin", "flush"):
+                if name in ("ping", "load", "hold", "release", "reserve", "publish", "pin", "flush"):
                     reply = getattr(self, f"_{name}")(request)
                 else:
                     reply = getattr(self._service, name)(self._tenant, request)
@@ -164,6 +168,16 @@ class Session:
         self._stream(batch, layers)
         return None
 
+    def _hold(self, blocks: pb.Blocks) -> fast.Lease:
+        batch = self._begin(blocks, is_shared=True)
+        require(len(self._holds) < _MAX_HOLDS, f"a connection has {_MAX_HOLDS} holds", StatusCode.RESOURCE_EXHAUSTED)
+        self._holds.append(hold := TierLease(self._runtime.tiers, batch.family, batch.keys, HOST))
+        reply = fast.Lease(blocks=hold.stop)
+        for _, addresses in hold.in_memory:
+            reply.offsets = (addresses - self._arena.address).tobytes()
+        self._describe_arena(reply.arena)
+        return reply
+
     def _stream(self, batch: Batch, layers: range) -> None:
         family, tags = batch.family, wire_tags(batch.family, batch.sent_keys)
 
@@ -213,8 +227,10 @@ class Session:
         return pb.Empty()
 
     def _release(self, request: fast.Release) -> pb.Empty:
-        inflow, loan = self._inflow, self._loan
-        self._inflow = self._loan = None
+        inflow, loan, holds = self._inflow, self._loan, self._holds
+        self._inflow, self._loan, self._holds = None, None, []
+        for hold in holds:
+            hold.end(request.intact_blocks)
         if inflow:
             inflow.close()
         if loan:

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Call(_message.Message):
-    __slots__ = ("greet", "ping", "load", "release", "reserve", "publish", "erasures", "lookup", "prefetch", "pin", "unpin", "delete", "clear", "flush", "check", "stats", "hint", "configure", "contains")
+    __slots__ = ("greet", "ping", "load", "release", "reserve", "publish", "erasures", "hold", "lookup", "prefetch", "pin", "unpin", "delete", "clear", "flush", "check", "stats", "hint", "configure", "contains")
     GREET_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class Call(_message.Message):
     RESERVE_FIELD_NUMBER: _ClassVar[int]
     PUBLISH_FIELD_NUMBER: _ClassVar[int]
     ERASURES_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
     PREFETCH_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +36,7 @@ class Call(_message.Message):
     reserve: Reserve
     publish: _store_pb2.Empty
     erasures: Erasures
+    hold: _store_pb2.Blocks
     lookup: _store_pb2.Blocks
     prefetch: _store_pb2.Blocks
     pin: _store_pb2.PinRequest
@@ -47,7 +49,7 @@ class Call(_message.Message):
     hint: _store_pb2.HintRequest
     configure: _store_pb2.ConfigureRequest
     contains: _store_pb2.Blocks
-    def __init__(self, greet: _Optional[_Union[Greeting, _Mapping]] = ..., ping: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., publish: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., prefetch: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., unpin: _Optional[_Union[_store_pb2.UnpinRequest, _Mapping]] = ..., delete: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., clear: _Optional[_Union[_store_pb2.ClearRequest, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., check: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., hint: _Optional[_Union[_store_pb2.HintRequest, _Mapping]] = ..., configure: _Optional[_Union[_store_pb2.ConfigureRequest, _Mapping]] = ..., contains: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ...) -> None: ...
+    def __init__(self, greet: _Optional[_Union[Greeting, _Mapping]] = ..., ping: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., publish: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ..., hold: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., prefetch: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., unpin: _Optional[_Union[_store_pb2.UnpinRequest, _Mapping]] = ..., delete: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., clear: _Optional[_Union[_store_pb2.ClearRequest, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., check: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., hint: _Optional[_Union[_store_pb2.HintRequest, _Mapping]] = ..., configure: _Optional[_Union[_store_pb2.ConfigureRequest, _Mapping]] = ..., contains: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("code", "error", "welcome", "lease", "room", "empty", "count", "lookup", "pin", "stats", "erasures")
