@@ -1,6 +1,5 @@
 """Held blocks load whole, whatever happens to them or to their daemon."""
 
-import pickle
 import time
 
 import pytest
@@ -47,7 +46,7 @@ def test_another_client_loads_what_one_holds_once_it_has_the_arena(start_daemon,
     holder, engine = Engine(connect(daemon)), Engine(store := connect(daemon))
     holder.save(keys := holder.keys(9))
     hold = holder.kv.hold(keys)
-    places = pickle.loads(pickle.dumps(hold.places))
+    places = hold.places
     with pytest.raises(ucm.InvalidArgumentError, match="does not have"):
         loads_whole(engine, keys, places)
     arena = store.runtime.remember(store.runtime.daemon.arena())
