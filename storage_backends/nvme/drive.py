@@ -24,6 +24,7 @@ from ucm.storage_backends.nvme.format import (
 )
 from ucm.storage_backends.nvme.index import SegmentIndex
 from ucm.storage_backends.nvme.lives import LifeLog
+from ucm.storage_backends.nvme.notes import NoteLog
 from ucm.storage_backends.nvme.region import Region, generation_of, regions_in
 from ucm.storage_backends.nvme.scan import scan
 
@@ -48,6 +49,7 @@ class Drive:
             _log.warning("%s uses %s", folder.path, describe_io(self.direct))
         self.index = SegmentIndex(folder.path / INDEX_NAME)
         self.lives = LifeLog(folder.path)
+        self.notes = NoteLog(folder.path, budget_bytes)
         self.active: Region | None = None
         self.regions: dict[Region, int] = {}  # those with segments, and the bytes of their headers
         self.scanned_segments = 0  # found at opening in a region, but not in the index
@@ -67,7 +69,7 @@ class Drive:
     def free_bytes(self) -> int:
         """What new regions may take. Negative after a cut in the budget."""
         index_bytes = max(self.index.file_bytes, _EMPTY_INDEX_BYTES + _INDEX_EXPANSION * self._header_bytes)
-        return self.budget_bytes - self._taken_bytes - index_bytes - self.lives.most_bytes
+        return self.budget_bytes - self._taken_bytes - index_bytes - self.lives.most_bytes - self.notes.most_bytes
 
     @property
     def generations(self) -> list[int]:
@@ -78,6 +80,7 @@ class Drive:
         regions = regions_in(self.folder.path, self.direct)
         if self.index.file_bytes > self.budget_bytes // 4:  # LMDB files never shrink
             self.index.discard()
+        self.notes.recover()
         self._forget_missing(regions)
         within_budget = sum(region.size_bytes for region in regions) < self.budget_bytes
         for region in regions:
@@ -110,6 +113,7 @@ class Drive:
 
     def set_budget(self, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
+        self.notes.set_budget(budget_bytes)
         self.seal()
         self.delete_spares()
         if self.index.file_bytes > budget_bytes // 4:

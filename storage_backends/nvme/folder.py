@@ -16,6 +16,7 @@ from ucm.base.sizes import SECTOR_BYTES
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import FORMAT_VERSION, Identity, decode_identity
 from ucm.storage_backends.nvme.lives import LIVES_NAME, NEW_LIVES_NAME
+from ucm.storage_backends.nvme.notes import NEW_NOTES_NAME, NOTES_NAME
 from ucm.storage_backends.nvme.region import is_region_name, regions_in
 from ucm.storage_backends.nvme.scan import read_buffered
 
@@ -23,6 +24,7 @@ IDENTITY_NAME = "ucm-store.id"
 INDEX_NAME = "ucm-index.mdb"
 
 _IDENTITY = re.compile(rb"(ucm-store (\d{1,9}) ([0-9a-f]{32})) ([0-9a-f]{8})\n")
+_OWN_NAMES = {IDENTITY_NAME, INDEX_NAME, LIVES_NAME, NEW_LIVES_NAME, NOTES_NAME, NEW_NOTES_NAME}
 _NOT_CONTENT = {"lost+found"}  # the root of a fresh ext4 drive counts as empty
 
 
@@ -93,7 +95,7 @@ def identify(path: Path) -> Identity | None:
     stamps = (decode_identity(read_buffered(region, 0, SECTOR_BYTES)) for region in regions_in(path))
     identity = _read_identity(path) or next(filter(None, stamps), None)
     if identity is None:
-        names = set(os.listdir(path)) - {IDENTITY_NAME, INDEX_NAME, LIVES_NAME, NEW_LIVES_NAME} - _NOT_CONTENT
+        names = set(os.listdir(path)) - _OWN_NAMES - _NOT_CONTENT
         if foreign := sorted(name for name in names if not is_region_name(name)):
             raise FolderError(
                 f"{path} is not a UCM store and is not empty (it holds {foreign[0]!r}); choose an empty folder"

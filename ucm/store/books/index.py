@@ -33,6 +33,7 @@ class BlockIndex:
         self.families: list[Family] = []
         self.family_bytes: Int64s = np.zeros(0, np.int64)
         self.on_change: Callable[[Rows, bool], None] | None = None  # blocks were stored, or are gone
+        self.on_move: Callable[[Rows], None] | None = None  # their fastest tier changes
         self.on_grow: list[Callable[[int], None]] = []  # tiers keep columns of their own
         self._family_blocks: Int64s = np.zeros(0, np.int64)
         self._family_ids: dict[Family, int] = {}
@@ -96,9 +97,11 @@ class BlockIndex:
 
     def enter(self, rows: Rows, tier: int) -> None:
         self._count(rows[self.tiers[rows] == 0], stored=True)
+        self._tell_of_move(rows, tier)
         self.tiers[rows] |= tier
 
     def leave(self, rows: Rows, tier: int) -> None:
+        self._tell_of_move(rows, tier)
         self.tiers[rows] &= 0xFF ^ tier
         gone = rows[self.tiers[rows] == 0]
         self._count(gone, stored=False)
@@ -149,6 +152,10 @@ class BlockIndex:
             self._family_blocks += np.bincount(self.family_ids[rows], minlength=len(self.families)) * (2 * stored - 1)
             if self.on_change:
                 self.on_change(rows, stored)
+
+    def _tell_of_move(self, rows: Rows, tier: int) -> None:
+        if self.on_move:
+            self.on_move(rows[~self.is_in(rows, tier - 1)])
 
     def _break_cycles(self, rejoined: Rows) -> None:
         """Callers can name parents in a circle, and a circle has no leaf, so it would never be evicted."""

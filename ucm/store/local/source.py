@@ -54,10 +54,16 @@ class LocalSource:
             executor.prepare(self._tiers.arena, self._tiers.folders, wait=True)
 
     def delete(self, family: Family, keys: Keys) -> int:
-        return self._tiers.delete(lambda each: each.namespace == family.namespace, keys)
+        try:
+            return self._tiers.delete(lambda each: each.namespace == family.namespace, keys)
+        finally:
+            self._tiers.notes.erase(family.namespace)
 
     def clear(self, model: str | None, tenant: str | None) -> int:
-        return self._tiers.delete(lambda family: family.belongs_to(model, tenant))
+        try:
+            return self._tiers.delete(lambda family: family.belongs_to(model, tenant))
+        finally:
+            self._tiers.notes.erase(None)
 
     def flush(self, closing: bool) -> None:
         if disk := self._tiers.disk:

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -27,6 +27,7 @@ from ucm.store.books.memory_tier import ALIGN_BYTES, MemoryTier, Slots
 from ucm.store.books.quotas import Quotas, charge_bytes
 from ucm.store.disk.disk import Disk
 from ucm.store.local.budgets import needs_staging
+from ucm.store.local.notes import Notes
 from ucm.store.local.outbox import Outbox
 from ucm.transfer.executors.files import FilesExecutor
 
@@ -80,6 +81,7 @@ class Tiers:
             self.memory[HOST].keeps_quotas = bool(self.quotas.limits_bytes) and not settings.disk_size
         if settings.disk_size:
             self.disk = Disk(settings, self.memory[HOST], self.index, self._expiry, self.lock, self.counters, files)
+        self.notes = Notes(self.index, self.lock, self.disk.tier.drives if self.disk else [], arena_bytes)
         self._evictors = {bit: tier.evictor for bit, tier in self.memory.items()}
         if self.disk:
             self._evictors[DISK] = self.disk.tier.evictor
@@ -171,14 +173,22 @@ class Tiers:
 
     def watch(self, tell: Callable[[Family, Keys, bool], None], is_watching: Callable[[], bool]) -> None:
         """`tell` hears, under the lock, which blocks were stored or are gone."""
-        index = self.index
 
         def on_change(rows: Rows, stored: bool) -> None:
             if is_watching():
-                for family_id in np.unique(index.family_ids[rows]):
-                    tell(index.families[family_id], index.keys[rows[index.family_ids[rows] == family_id]], stored)
+                for family, keys in self._by_family(rows):
+                    tell(family, keys, stored)
 
-        index.on_change = on_change
+        self.index.on_change = on_change
+
+    def follow(self, tell: Callable[[Family, Keys], None]) -> None:
+        """`tell` hears, under the lock, of blocks whose fastest tier changes, also from or to none."""
+
+        def on_move(rows: Rows) -> None:
+            for family, keys in self._by_family(rows):
+                tell(family, keys)
+
+        self.index.on_move = on_move
 
     def note_use(self, rows: Rows) -> None:
         """Needs the lock. For quotas and hints, and not the policies. The rows need not be stored yet."""
@@ -291,6 +301,11 @@ class Tiers:
     def free_memory(self) -> None:
         """Only once no thread can run a transfer any more."""
         self.arena = self._gpu_pool = None
+
+    def _by_family(self, rows: Rows) -> Iterator[tuple[Family, Keys]]:
+        family_ids = self.index.family_ids[rows]
+        for family_id in np.unique(family_ids):
+            yield self.index.families[family_id], self.index.keys[rows[family_ids == family_id]]
 
     def _drop(self, rows: Rows) -> None:
         self.index.pin(rows)
