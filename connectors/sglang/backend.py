@@ -1,10 +1,12 @@
 """The class that SGLang loads. Its calls block, and come from SGLang's lookup, read and write threads."""
 
+import contextlib
 import logging
 import os
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -18,20 +20,24 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolName,
     PoolTransfer,
     PoolTransferResult,
+    disabled_l3_layout,
 )
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+from sglang.srt.mem_cache.storage.mooncake_store.mooncake_store import MooncakeStore
 from sglang.srt.observability.metrics_collector import StorageMetrics
 
+from ucm.base import checks
 from ucm.base.errors import InvalidArgumentError, UCMError, UnsupportedModelError
 from ucm.base.keys import digest_of
-from ucm.base.spec import KVSpec
+from ucm.base.spec import MAX_DIMENSION, KVSpec
 from ucm.connectors.options import Options
-from ucm.connectors.sglang import VERSIONS
+from ucm.connectors.sglang import VERSIONS, layers, layout
 from ucm.connectors.sglang.coded import CodedPool, why_not_encodable
 from ucm.connectors.sglang.engine import Engine
 from ucm.connectors.sglang.identity import digest_of_settings, has_hidden_weights
 from ucm.connectors.sglang.pools import Pool, holds_bytes
+from ucm.connectors.sglang.slices import SlicedPool, Slicing
 from ucm.connectors.sglang.weights import NoWeights, Pause, follow
 from ucm.store.match import Match
 from ucm.store.store import Store
@@ -59,8 +65,15 @@ class UCMStorage(HiCacheStorage):
         given["interface_v1"] = 1  # SGLang reads this next, and then makes the zero-copy calls
         if has_hidden_weights() and not options.weights:
             raise UnsupportedModelError("UCM cannot read this model's experts. Name them with the option `weights`")
+        self._is_shared = bool(config.tp_lcm_size)  # SGLang's own switch for other tensor-parallel sizes
         self._engine = Engine.of_caller()
         self._weights = follow(self._engine) if self._engine else NoWeights(config.model_name)
+        if self._is_shared:
+            checks.whole_number("tp_lcm_size", config.tp_lcm_size, 1, MAX_DIMENSION)
+            with _as_refusal_to_share():
+                if _splits_tokens(config):
+                    raise UnsupportedModelError("context parallelism splits pages by token")
+                self._weights.share()
         self._settings = digest_of_settings()
         self._label = (options.weights or "").encode()
         self._codec = options.codec
@@ -80,7 +93,7 @@ class UCMStorage(HiCacheStorage):
         name = str(host_pool_name)
         self._host_pools[name] = host_pool
         self._pools.pop(name, None)
-        self._pool(name, self._weights.last_known() or b"")  # so that one that cannot be stored is refused now
+        self._pool(name, self._weights.last_known(self._is_shared) or b"")  # to refuse now what cannot be stored
 
     def batch_exists(self, keys: list[str], extra_info: _Extra = None) -> int:
         return self._match(PoolName.KV, keys).blocks
@@ -134,7 +147,7 @@ class UCMStorage(HiCacheStorage):
         return pool is not None and pool.save_flat(self._keys(pool, keys), values, None) == len(keys)
 
     def clear(self) -> None:
-        if (digest := self._weights.last_known()) is None:  # then no page has been loaded or saved either
+        if (digest := self._weights.last_known(self._is_shared)) is None:  # then no page was loaded or saved either
             raise UCMError("nothing was cleared, since not all ranks have read their weights yet")
         model = self._model_name(digest)
         try:
@@ -143,6 +156,22 @@ class UCMStorage(HiCacheStorage):
             # SGLang reports success all the same, so this server leaves the pages behind by taking new keys.
             self._weights.failed_clears[model] = self._weights.failed_clears.get(model, 0) + 1
             raise
+
+    def describe_l3_object_layout(
+        self, *, sidecar_pool_specs: Any, swa_trailing_pages: int | None, page_size: int
+    ) -> dict[str, Any]:
+        """On the scheduler's thread, at its start and for each /get_hicache_l3_cache_layout."""
+        self._weights.await_ranks()
+        digest = self._weights.current(is_shared=self._is_shared)
+        if isinstance(digest, Pause) or _splits_tokens(self._config):
+            reason = _WARNINGS[digest] if isinstance(digest, Pause) else "context parallelism splits pages by token"
+            return dict(disabled_l3_layout(reason, backend=layout.BACKEND, page_size=page_size))
+        described = []
+        for name in list(self._host_pools):
+            if pool := self._pool(name, digest):
+                objects = list(layout.objects(self._store, pool, self._salt(pool)))
+                described.append(layout.hit_rule(name, sidecar_pool_specs, swa_trailing_pages) | {"objects": objects})
+        return layout.of_stage(self._config, page_size, described)
 
     def get_stats(self) -> StorageMetrics:
         loads, saves = ([samples.popleft() for _ in range(len(samples))] for samples in self._samples.values())
@@ -167,7 +196,7 @@ class UCMStorage(HiCacheStorage):
         """None if these pages must be neither loaded nor saved."""
         if self._engine:
             self._engine.ask_for_prefix_keys()  # not sooner, since SGLang sets this after it has made a backend
-        current = self._weights.current(is_for_saving)
+        current = self._weights.current(is_for_saving, self._is_shared)
         counters = self._store.runtime.tiers.counters
         if isinstance(current, bytes):
             if ended := self._pause:
@@ -207,35 +236,53 @@ class UCMStorage(HiCacheStorage):
                 "beside an MLA model, SGLang saves only the first rank's part of this draft model's KV, so nothing "
                 "would hit. Use --tp-size 1, the model's own MTP layers, or no draft"
             )
-        # All ranks have the same MLA state, which the first of them saves.
-        if not config.is_mla_model or isinstance(host_pool, MambaPoolHost | MHATokenToKVPoolHost):
+        if self._differs_by_rank(host_pool):
             spec = replace(spec, tp_rank=config.tp_rank, tp_size=config.tp_size)
         return spec
 
     def _describe(self, name: str, host_pool: Any, spec: KVSpec) -> Pool | None:
         is_trailing = any(word in name for word in _TRAILING_POOLS)
-        if self._codec:
-            if (reason := why_not_encodable(host_pool)) is None:
-                return CodedPool(self._store, host_pool, spec, is_trailing, self._codec)
+        codec = self._codec
+        if codec and (reason := why_not_encodable(host_pool)):
             if name == PoolName.KV:
                 raise UnsupportedModelError(f"UCM's codec cannot encode this model's KV: {reason}. Remove the codec")
-            spec = replace(spec, variant=f"{spec.variant} on {self._codec}")  # exact, but computed on lossy KV
-        return Pool(self._store, host_pool, spec, is_trailing) if holds_bytes(host_pool) else None
+            spec, codec = replace(spec, variant=f"{spec.variant} on {codec}"), None  # exact, but computed on lossy KV
+        if not holds_bytes(host_pool):
+            return None
+        if self._is_shared and self._differs_by_rank(host_pool):
+            with _as_refusal_to_share():
+                return SlicedPool(self._store, host_pool, spec, is_trailing, codec, self._slicing(host_pool))
+        if codec:
+            return CodedPool(self._store, host_pool, spec, is_trailing, codec)
+        return Pool(self._store, host_pool, spec, is_trailing)
+
+    def _differs_by_rank(self, host_pool: Any) -> bool:
+        """All ranks have the same MLA state, which the first of them saves."""
+        return not self._config.is_mla_model or isinstance(host_pool, MambaPoolHost | MHATokenToKVPoolHost)
+
+    def _slicing(self, host_pool: Any) -> Slicing:
+        config, replicas = self._config, 1
+        if self._engine and config.tp_size > 1 and getattr(host_pool, "head_num", None) == 1:
+            replicas = layers.ranks_with_one_head(runner.model for runner in self._engine.runners)
+        return Slicing(config.tp_lcm_size, replicas)
 
     def _keys(self, pool: Pool, hashes: list[str]) -> list[bytes]:
+        return pool.spec.adopt_keys(hashes, self._salt(pool))
+
+    def _salt(self, pool: Pool) -> str:
         # Attention layers read what Mamba layers computed, so the type of their state shapes every pool's pages.
         states = [each.temporal_dtype for each in self._host_pools.values() if isinstance(each, MambaPoolHost)]
         salt = f"{self._settings.hex()} {states}"
         if failed_clears := self._weights.failed_clears.get(pool.spec.model):
             salt += f" {self._weights.run_id} {failed_clears}"
-        return pool.spec.adopt_keys(hashes, salt)
+        return salt
 
     def _match(self, name: str, hashes: list[str], window_pages: int = 0) -> Match:
         if not holds_bytes(self._host_pools[name]):
             return Match.of(np.ones(len(hashes), np.uint8), 0)
         tiers = np.zeros(len(hashes), np.uint8)
         if pool := self._usable_pool(name, len(hashes)):
-            tiers = pool.view.locate(self._keys(pool, hashes), is_counted=True)
+            tiers = pool.locate(self._keys(pool, hashes))
         return Match.of(tiers, window_pages)
 
     def _load(self, name: str, hashes: list[str], indices: torch.Tensor) -> list[bool]:
@@ -262,7 +309,25 @@ class UCMStorage(HiCacheStorage):
     def _sample(self, kind: str, pool: Pool, pages: int, started_at: float) -> None:
         if pages:
             seconds = time.perf_counter() - started_at
-            self._samples[kind].append((pages, pages * pool.spec.block_bytes / 1e9 / seconds))
+            self._samples[kind].append((pages, pages * pool.page_bytes / 1e9 / seconds))
+
+
+# SGLang asks only this class for a layout, and tests for it nowhere else. Registering inherits nothing.
+MooncakeStore.register(UCMStorage)
+
+
+def _splits_tokens(config: HiCacheStorageConfig) -> bool:
+    return bool(config.attn_cp_size * config.dcp_size > 1)
+
+
+@contextlib.contextmanager
+def _as_refusal_to_share() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(
+            f"UCM cannot share this model between tensor-parallel sizes: {error}. Remove tp_lcm_size"
+        ) from error
 
 
 def _open(options: Options, config: HiCacheStorageConfig, embedded: object) -> Store:

@@ -4,6 +4,7 @@ import inspect
 import sys
 from typing import Any
 
+from sglang.srt import runtime_context as context
 from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
 
 
@@ -31,6 +32,10 @@ class Engine:
     @property
     def has_started(self) -> bool:
         return hasattr(self._scheduler, "weight_updater")
+
+    @property
+    def has_stages(self) -> bool:
+        return bool(context.get_parallel().pp_size > 1)
 
     @property
     def is_asleep(self) -> bool:

@@ -9,7 +9,9 @@ from typing import Any
 from sglang.srt import runtime_context as context
 
 from ucm.base.keys import digest_of
+from ucm.connectors import whole
 from ucm.connectors.fingerprint import fingerprint
+from ucm.connectors.sglang import layers
 
 _SETTINGS = (
     *("device", "dtype", "quantization", "model_impl", "is_embedding", "forward_hooks"),
@@ -71,6 +73,18 @@ def digest_of_weights(model: Any) -> bytes:
     numbers = [number for number in held if isinstance(number, int | float)]
     tensors = [(name, value) for name, value in model.state_dict().items() if hasattr(value, "data_ptr")]
     return digest_of(_as_json(numbers), fingerprint(tensors))
+
+
+def reading_of_weights(models: list[Any], constants: list[bytes]) -> bytes:
+    """This rank's part of a name that does not depend on how the weights are split."""
+    facts = {f"config {constant.hex()}": b"" for constant in constants}  # not every rank has a draft's
+    for number, model in enumerate(models):
+        for path, module in model.named_modules(remove_duplicate=False):
+            if numbers := {
+                name: value for name in _NUMBERS if isinstance(value := vars(module).get(name), int | float)
+            }:
+                facts[f"the numbers of {path} in model {number}"] = _as_json(numbers)
+    return whole.read(models, layers.place, facts)
 
 
 def digest_of_sample(model: Any) -> bytes:

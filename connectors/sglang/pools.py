@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
 
+from ucm.base.arrays import Bytes
 from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.base.sizes import MIB
 from ucm.base.spec import MAX_DIMENSION, KVSpec, LayerGroup
@@ -40,13 +41,27 @@ class Pool:
         traits = [base.variant, type(pool).__name__, pool.layout, pool.dtype, pool.storage_format_tag, bool(runs)]
         variant = " ".join(map(str, [*traits, *device_layouts(pool)]))
         self.spec = replace(base, layers=len(self._sizes), block_tokens=pool.page_size, groups=groups, variant=variant)
-        self.view = store.attach(self.spec, _cut(runs)) if runs else self._attach(self._buffer(0))
+        self.views = [store.attach(self.spec, _cut(runs))] if runs else self.attach_flat(self._buffer(0))
         self._is_direct = bool(runs)
+
+    @property
+    def page_bytes(self) -> int:
+        """This rank's, as they are stored."""
+        return sum(view.spec.block_bytes for view in self.views)
+
+    def key_spec(self, shard: KVSpec) -> KVSpec:
+        """The spec that makes the keys of some rank's pages."""
+        return shard
+
+    def locate(self, keys: list[bytes]) -> Bytes:
+        tiers = [view.locate(keys, is_counted=True) for view in self.views]
+        slowest: Bytes = np.max(tiers, axis=0) * np.all(tiers, axis=0)
+        return slowest
 
     def load(self, keys: list[bytes], token_indices: torch.Tensor) -> int:
         starts = self._page_starts(keys, token_indices)
         if self._is_direct:
-            return self.view.load(keys, starts // self._pool.page_size).wait()
+            return _load(self.views, keys, starts // self._pool.page_size)
         pages = [self._pool.get_dummy_flat_data_page() for _ in keys]
         count = self.load_flat(keys, pages)
         for start, page in zip(starts[:count].tolist(), pages, strict=False):
@@ -56,12 +71,12 @@ class Pool:
     def save(self, keys: list[bytes], token_indices: torch.Tensor, parent: bytes | None) -> int:
         starts = self._page_starts(keys, token_indices)
         if self._is_direct:
-            return self.view.save(keys, starts // self._pool.page_size, parent=parent).wait()
+            return _save(self.views, keys, starts // self._pool.page_size, parent)
         return self.save_flat(keys, [self._pool.get_data_page(start) for start in starts.tolist()], parent)
 
     def load_flat(self, keys: list[bytes], pages: list[torch.Tensor]) -> int:
         buffer = self._buffer(len(keys))
-        count = self._attach(buffer).load(keys, range(len(keys))).wait()
+        count = _load(self.attach_flat(buffer), keys, range(len(keys)))
         for row, page in zip(buffer[:count], pages, strict=False):
             page.copy_(row.view(page.dtype).view(page.shape))
         return count
@@ -70,10 +85,10 @@ class Pool:
         buffer = self._buffer(len(keys))
         for row, page in zip(buffer, pages, strict=True):
             row.copy_(page.contiguous().view(-1).view(torch.uint8))
-        return self._attach(buffer).save(keys, range(len(keys)), parent=parent).wait()
+        return _save(self.attach_flat(buffer), keys, range(len(keys)), parent)
 
-    def _attach(self, buffer: torch.Tensor) -> KV:
-        return self._store.attach(self.spec, torch.split(buffer, self._sizes, 1))
+    def attach_flat(self, buffer: torch.Tensor) -> list[KV]:
+        return [self._store.attach(self.spec, torch.split(buffer, self._sizes, 1))]
 
     def _buffer(self, pages: int) -> torch.Tensor:
         return torch.empty(pages, sum(self._sizes), dtype=torch.uint8)
@@ -93,6 +108,16 @@ def holds_bytes(pool: Any) -> bool:
 def device_layouts(pool: Any) -> list[str]:
     """A page keeps the order that its bytes have on the device, whatever the host pool's layout is called."""
     return [info.buffers.layout.value for info in getattr(pool, "_buffer_infos", ())]
+
+
+def _load(views: list[KV], keys: list[bytes], page_ids: Any) -> int:
+    loads = [view.load(keys, page_ids) for view in views]
+    return min(load.wait() for load in loads)
+
+
+def _save(views: list[KV], keys: list[bytes], page_ids: Any, parent: bytes | None) -> int:
+    saves = [view.save(keys, page_ids, parent=parent) for view in views]
+    return min(save.wait() for save in saves)
 
 
 def _runs_in(pool: Any) -> list[torch.Tensor]:

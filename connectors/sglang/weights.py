@@ -10,12 +10,15 @@ import torch
 
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.keys import digest_of
-from ucm.connectors.sglang import identity
+from ucm.connectors.sglang import identity, layers
 from ucm.connectors.sglang.engine import Engine
 from ucm.connectors.sglang.listener import Listener, Step
 from ucm.connectors.sglang.ranks import Board
+from ucm.connectors.sglang.sharing import SharedName
 
 _CHILD_NAME = "ucm_listener"
+_START_TIMEOUT_S = 300
+_ATTACH_TIMEOUT_S = 30  # another rank may have refused
 
 
 class Pause(Enum):
@@ -54,23 +57,49 @@ class Weights:
         self._digest: bytes | None = None  # over all ranks
         self._is_agreed = False  # whether that is of this generation
         self._moment: _Moment | None = None
+        self._shared: SharedName | None = None  # once a backend has asked for it
         self._read()
         for place, model in enumerate(self._models):
             model.add_module(_CHILD_NAME, Listener(functools.partial(self._on_step, place)))
 
-    def current(self, is_for_saving: bool = False) -> bytes | Pause:
-        """The digest of the weights, if all the KV in the engine is theirs."""
+    def share(self) -> None:
+        """From now on they also have a name that is the same at any tensor-parallel size. Raises if they cannot."""
+        with self._lock:
+            _check_awake(self._engine)
+            for runner in self._engine.runners:
+                layers.check_unpadded(runner.model_config.hf_text_config)
+            self._shared = self._shared or SharedName(self._models, self._constants)
+            if not self._is_changing:  # or else they are read when the update ends
+                self._shared.check(self._generation, self._patience_s())
+
+    def await_ranks(self) -> None:
+        """At the start, so that all ranks can name the weights in SGLang's handshake."""
+        if not self._engine.has_started:
+            self._board.wait(self._generation, _START_TIMEOUT_S)
+
+    def current(self, is_for_saving: bool = False, is_shared: bool = False) -> bytes | Pause:
+        """The digest of the weights, if all the KV in the engine is theirs. `is_shared` needs a `share` first."""
         with self._lock:
             if self._is_changing and self._has_ended_silently():
                 self._read()
             if is_for_saving and not self._is_changing and not self._is_intact():
                 return Pause.UNKNOWN_WEIGHTS
-            return self._judge()
+            judged = self._judge()
+            if is_shared and self._shared and isinstance(judged, bytes):
+                return self._shared.of(self._generation, judged) or Pause.UNKNOWN_WEIGHTS
+            return judged
 
-    def last_known(self) -> bytes | None:
+    def last_known(self, is_shared: bool = False) -> bytes | None:
         with self._lock:
             self._judge()
-            return self._digest
+            if not (is_shared and self._shared and self._digest):
+                return self._digest
+            return self._shared.of(self._generation, self._digest) or self._shared.latest
+
+    def _patience_s(self) -> float:
+        if not self._engine.has_started:
+            return _START_TIMEOUT_S
+        return 0 if self._engine.has_stages else _ATTACH_TIMEOUT_S  # stages attach one after another
 
     def _judge(self) -> bytes | Pause:
         if self._is_changing:
@@ -122,6 +151,8 @@ class Weights:
         return identity.digest_of_sample(self._models[0]) == self._sample
 
     def _read(self) -> None:
+        if self._shared:
+            self._shared.post(self._generation)
         self._board.post(self._generation, digest_of(*self._constants, *map(identity.digest_of_weights, self._models)))
         self._sample = identity.digest_of_sample(self._models[0])
         self._is_changing = self._is_agreed = False
@@ -137,10 +168,16 @@ class NoWeights:
         self.run_id = uuid.uuid4().hex
         self.failed_clears: dict[str, int] = {}
 
-    def current(self, is_for_saving: bool = False) -> bytes | Pause:
+    def share(self) -> None:
+        """Their name is the same on all ranks already."""
+
+    def await_ranks(self) -> None:
+        """There are no others."""
+
+    def current(self, is_for_saving: bool = False, is_shared: bool = False) -> bytes | Pause:
         return self._digest
 
-    def last_known(self) -> bytes | None:
+    def last_known(self, is_shared: bool = False) -> bytes | None:
         return self._digest
 
 
@@ -150,10 +187,14 @@ _followed: dict[torch.nn.Module, Weights] = {}
 def follow(engine: Engine) -> Weights:
     model = engine.runners[0].model
     if model not in _followed:
-        if engine.is_asleep:
-            raise InvalidArgumentError("UCM cannot read the weights while they are released; resume them first")
+        _check_awake(engine)
         # Nothing says which weights computed the KV from before.
         if engine.has_started and engine.holds_kv() and not engine.flush():
             raise InvalidArgumentError("UCM can be attached only to a server that is idle")
         _followed[model] = Weights(engine)
     return _followed[model]
+
+
+def _check_awake(engine: Engine) -> None:
+    if engine.is_asleep:
+        raise InvalidArgumentError("UCM cannot read the weights while they are released; resume them first")

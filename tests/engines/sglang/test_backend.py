@@ -18,6 +18,8 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolHitPolicy,
     PoolName,
     PoolTransfer,
+    SidecarPoolSpec,
+    merge_l3_layouts,
 )
 from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import build_kv_host_pool
 from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost, make_dsa_indexer_pool_decl
@@ -27,6 +29,7 @@ from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.server_args import ServerArgs
 
 import ucm
+from tests.engines.sglang.router import pages_found
 from tests.engines.sglang.test_server import BACKEND
 from tests.support.bounds import CODECS, is_within_bounds, like_kv
 from tests.support.daemon import Daemon
@@ -82,8 +85,8 @@ def host_pool(device_pool, layout):
         return build_kv_host_pool(kv_pool=device_pool, page_size=PAGE)
 
 
-def mha(layout="page_first", dtype=torch.float16, **changes):
-    return host_pool(memory_pool.MHATokenToKVPool(dtype=dtype, head_num=2, head_dim=32, **DEVICE | changes), layout)
+def mha(layout="page_first", dtype=torch.float16, heads=2, **changes):
+    return host_pool(memory_pool.MHATokenToKVPool(dtype=dtype, head_num=heads, head_dim=32, **DEVICE | changes), layout)
 
 
 def mla(layout="page_first"):
@@ -374,6 +377,101 @@ def test_a_codec_refuses_kv_that_it_does_not_understand(attach, daemon):
         attach(mha(dtype=torch.float8_e4m3fn), options=options)
     with pytest.raises(ucm.UnsupportedModelError, match="not a pool of plain attention KV"):
         attach(mamba(), options=options)
+
+
+def ranks_of(attach, size, options=None, common_size=4, **pool):
+    """A backend and a pool for each rank of a model with 8 heads."""
+    pools = [mha(heads=8 // size, **pool) for _ in range(size)]
+    place = {"tp_size": size, "tp_lcm_size": common_size, "options": options}
+    return [(attach(pool, tp_rank=rank, **place), pool) for rank, pool in enumerate(pools)]
+
+
+def all_heads(ranks, pages):
+    sides = zip(*(by_token(pool) for _, pool in ranks), strict=True)
+    return [torch.cat([own[pages] for own in side], 2).view(torch.uint8) for side in sides]
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        *({"layout": layout} for layout in ("layer_first", "page_first", "page_first_direct", "page_head")),
+        {"v_head_dim": 16},
+        {"dtype": torch.float8_e4m3fn},
+    ],
+    ids=str,
+)
+def test_what_two_ranks_wrote_one_or_four_read_head_for_head(attach, store, pool):
+    writers = ranks_of(attach, 2, **pool)
+    for rank in writers:
+        save(*rank)
+    assert store.stats().blocks == 4 * 4 * (1 + ("v_head_dim" in pool))
+    for size in (1, 4):
+        readers = ranks_of(attach, size, **pool)
+        for rank in readers:
+            load(*rank)
+        assert all(map(torch.equal, all_heads(readers, LOADED), all_heads(writers, SAVED)))
+    assert ranks_of(attach, 2, common_size=None, **pool)[0][0].batch_exists(KEYS) == 0
+
+
+def test_a_hit_needs_every_slice_of_its_rank(attach):
+    (first, first_pool), (second, second_pool) = ranks_of(attach, 2)
+    save(first, first_pool)
+    second.batch_set_v1(KEYS[:1], indices(second_pool, SAVED[:1]))
+    assert [backend.batch_exists(KEYS) for backend, _ in ranks_of(attach, 4)] == [4, 4, 1, 1]
+    ((backend, pool),) = ranks_of(attach, 1)
+    assert backend.batch_exists(KEYS) == 1
+    assert backend.batch_get_v1(KEYS, indices(pool, LOADED)) == [True, False, False, False]
+
+
+def test_slices_go_through_a_codec_and_the_copying_calls(attach, daemon):
+    options = {"address": daemon.address, "codec": "int8"}
+    ((writer, whole),) = ranks_of(attach, 1, options)
+    saved = fill(whole)
+    assert writer.batch_set(KEYS, [whole.get_data_page(page * PAGE) for page in SAVED])
+    for rank, (backend, pool) in enumerate(ranks_of(attach, 2, options)):
+        loaded = load(backend, pool)
+        assert is_near(pool, "int8", [side.chunk(2, 2)[rank] for side in saved])
+        assert [page.view(torch.uint8).numpy().tobytes() for page in backend.batch_get(KEYS)] == loaded
+
+
+def test_mla_is_shared_between_sizes_whole(attach):
+    pool, sharing = mla(), {"is_mla_model": True, "tp_lcm_size": 4}
+    assert save(attach(pool, tp_size=2, **sharing), pool) == load(attach(pool, tp_rank=3, tp_size=4, **sharing), pool)
+
+
+def test_what_has_no_slices_is_refused_at_any_size(attach):
+    with pytest.raises(ucm.UnsupportedModelError, match=r"MambaPoolHost .* Remove tp_lcm_size"):
+        attach(mla(), {PoolName.MAMBA: mamba()}, is_mla_model=True, tp_lcm_size=2)
+    with pytest.raises(ucm.UnsupportedModelError, match="context parallelism"):
+        attach(mha(), attn_cp_size=2, tp_lcm_size=2)
+
+
+def layout_of(backends, sidecars=()):
+    asked = {"sidecar_pool_specs": sidecars, "swa_trailing_pages": 2, "page_size": PAGE}
+    return merge_l3_layouts([backend.describe_l3_object_layout(**asked) for backend in backends])
+
+
+@pytest.mark.parametrize("common_size", [None, 4])
+def test_a_router_finds_the_pages_that_all_ranks_of_all_stages_have(attach, daemon, common_size):
+    pool, sizes = mha(), {"tp_size": 2, "pp_size": 2, "tp_lcm_size": common_size}
+    *others, last = [attach(pool, tp_rank=tp, pp_rank=pp, **sizes) for pp in range(2) for tp in range(2)]
+    for backend in others:
+        save(backend, pool)
+    layout = layout_of([*others, last])
+    assert pages_found(daemon.address, layout, KEYS) == 0
+    last.batch_set_v1(KEYS[:3], indices(pool, SAVED[:3]))
+    assert pages_found(daemon.address, layout, KEYS) == 3
+
+
+def test_a_router_learns_what_a_hit_needs_of_each_pool(attach, daemon):
+    pools = {PoolName.MAMBA: mamba(), PoolName.SWA: mha(), PoolName.DRAFT_SWA: mha()}
+    backend = attach(pool := mla(), pools, is_mla_model=True)
+    save(backend, pool)
+    for name, keys in {PoolName.MAMBA: KEYS[2:], PoolName.SWA: KEYS[1:], PoolName.DRAFT_SWA: KEYS[1:3]}.items():
+        backend.batch_set_v2([PoolTransfer(name, indices(pools[name], SAVED[: len(keys)]), keys=keys)])
+    layout = layout_of([backend], [SidecarPoolSpec(PoolName.DRAFT_SWA, PoolName.SWA, PoolHitPolicy.TRAILING_PAGES)])
+    assert pages_found(daemon.address, layout, KEYS) == 3
+    assert not layout_of([attach(mha(), attn_cp_size=2)])["enabled"]
 
 
 def test_a_wrong_option_or_version_is_refused(attach, monkeypatch):

@@ -10,8 +10,10 @@ import urllib.request
 
 import pytest
 import torch
+from sglang.srt.mem_cache.utils import get_hash_str
 
 import ucm
+from tests.engines.sglang.router import pages_found
 from tests.engines.sglang.test_server import extra_config, generate, launch
 from tests.support.daemon import Daemon
 from tests.support.faults import eventually
@@ -20,7 +22,8 @@ from tests.support.servers import succeeds
 
 pytestmark = pytest.mark.server
 
-FIRST, SECOND = (tiny_model("llama", seed, hidden_size=128, head_dim=32) for seed in range(2))
+_SIZES = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128}  # which SGLang need not pad on a CPU
+FIRST, SECOND = (tiny_model("llama", seed, **_SIZES) for seed in range(2))
 PROMPT, OTHER_PROMPT = tokens(133), tokens(133, 1)
 HIT = 128  # tokens in whole pages
 _ADMIN_KEY = "for-the-tests"
@@ -28,15 +31,15 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Site:
-    def __init__(self, folder, server, daemon, store):
-        self.folder, self.server, self.daemon, self.store = folder, server, daemon, store
+    def __init__(self, folder, server, daemon, store, ranks=2):
+        self.folder, self.server, self.daemon, self.store, self.ranks = folder, server, daemon, store, ranks
 
     def call(self, path, method="POST", **body):
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {_ADMIN_KEY}"}
         _DIRECT.open(urllib.request.Request(self.server.url + path, json.dumps(body).encode(), headers, method=method))
 
-    def attach(self, address):
-        options = extra_config({"address": address})
+    def attach(self, address, **options):
+        options = extra_config({"address": address, **options})
         backend = {"hicache_storage_backend": "dynamic", "hicache_storage_backend_extra_config_json": options}
         self.call("/hicache/storage-backend", "PUT", **backend)
 
@@ -54,11 +57,17 @@ class Site:
     def send(self, tensors, **options):
         payload = base64.b64encode(pickle.dumps([(name, each.clone()) for name, each in tensors.items()])).decode()
         self.call("/begin_weight_update")
-        self.call("/update_weights_from_tensor", serialized_named_tensors=[payload] * 2, **options)
+        self.call("/update_weights_from_tensor", serialized_named_tensors=[payload] * self.ranks, **options)
         self.call("/end_weight_update")
 
     def ask(self, prompt):
         return generate(self.server, input_ids=prompt)
+
+    def pages_for_a_router(self, prompt):
+        hashes = [None]
+        for start in range(0, HIT, 32):
+            hashes.append(get_hash_str(prompt[start : start + 32], hashes[-1]))
+        return pages_found(self.daemon.address, json.loads(self.server.get("/get_hicache_l3_cache_layout")), hashes[1:])
 
     def hits(self, model, *prompts):
         """Tokens from the store, for prompts that must be answered as by `model`. Each is followed by a flush."""
@@ -186,6 +195,43 @@ def test_a_clear_takes_only_the_pages_of_the_weights_in_use(site):
     assert site.hits(FIRST, PROMPT) == [HIT]
 
 
+def test_a_router_finds_the_pages_of_the_weights_in_use(site):
+    assert [site.pages_for_a_router(prompt) for prompt in (PROMPT, OTHER_PROMPT)] == [4, 0]
+    site.load("second")
+    eventually(lambda: json.loads(site.server.get("/get_hicache_l3_cache_layout"))["enabled"])
+    assert site.pages_for_a_router(PROMPT) == 0
+
+
+@pytest.fixture
+def single(site):
+    """A server with one rank, which shares with the two."""
+    sharing = extra_config({"address": site.daemon.address, "tp_lcm_size": 4})
+    flags = ["--skip-tokenizer-init", "--hicache-mem-layout", "layer_first", "--hicache-storage-backend", "dynamic"]
+    site.detach()
+    site.attach(site.daemon.address, tp_lcm_size=2)
+    with launch(
+        site.folder, site.folder / "first", *flags, "--hicache-storage-backend-extra-config", sharing
+    ) as server:
+        yield Site(site.folder, server, site.daemon, site.store, ranks=1)
+    site.detach()
+    site.attach(site.daemon.address)
+
+
+def test_one_rank_and_two_share_the_pages_of_the_same_weights_and_no_others(site, single):
+    assert site.hits(FIRST, PROMPT) == [0]  # those from before are not in slices
+    assert single.pages_for_a_router(PROMPT) == 4
+    assert single.hits(FIRST, PROMPT, OTHER_PROMPT) == [HIT, 0]
+    assert site.hits(FIRST, OTHER_PROMPT) == [HIT]
+
+    changed, name = copy.deepcopy(FIRST), "model.layers.0.mlp.down_proj.weight"
+    with torch.no_grad():
+        changed.get_parameter(name)[:, -8:] *= -3  # the second rank's columns
+    site.send({name: changed.state_dict()[name]})
+    assert site.hits(changed, PROMPT) == [0]
+    single.send({name: changed.state_dict()[name]})
+    assert single.hits(changed, PROMPT, OTHER_PROMPT) == [HIT, 0]
+
+
 @pytest.fixture
 def small_daemon(site, start_daemon):
     daemon = start_daemon(disk_size="16MiB", host_size="2MiB")
@@ -207,7 +253,7 @@ def test_pages_know_their_parents_with_no_option_for_it(site, small_daemon):
 
 
 def test_pages_that_a_failed_clear_left_never_hit_again(site, small_daemon):
-    third = tiny_model("llama", 2, hidden_size=128, head_dim=32)
+    third = tiny_model("llama", 2, **_SIZES)
     site.send(third.state_dict())
     site.hits(third, PROMPT)
     with ucm.connect(small_daemon.address) as store:
