@@ -41,6 +41,17 @@ def test_an_ended_conversation_goes_first_but_not_what_others_share(open_store, 
     assert [engine.load(keys) for keys in (older, ended, revived, newer)] == [6, 2, 6, 6]
 
 
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_chain_that_was_ended_block_by_block_goes_whole_before_older_blocks(open_store, policy):
+    engine = Engine(open_store(host_size=12 * SPEC.block_bytes, policy=policy))
+    engine.save(older := engine.keys(6, "older")), engine.save(ended := engine.keys(6, "ended"))
+    for key in ended:
+        engine.kv.hint([key], ended=True)
+    for salt in range(6):
+        engine.save(engine.keys(1, salt))
+    assert (engine.kv.lookup(older), engine.kv.lookup(ended)) == (6, 0)
+
+
 def test_an_ended_hint_outlasts_a_pin_and_reaches_blocks_on_their_way_to_disk(open_store, drive):
     engine = Engine(store := open_store(host_size="8MiB", disk_size="4MiB", policy="lru"))
     engine.save(older := engine.keys(8, "older"))

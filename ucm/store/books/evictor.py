@@ -41,6 +41,7 @@ class Evictor:
         self._groups: dict[str, _Group] = {}  # by the policy's name; the tier's own comes first
         self._group_by_family: list[_Group] = []
         self._ended = OrderedDict[int, None]()  # rows, in the order of their hints
+        self._followed: set[int] = set()  # ended rows that others followed when their turn came
         self._epochs = np.zeros(1, np.uint8)  # of each row's last use; one lasts until a tier's worth has been used
         self._epoch, self._epoch_bytes = 1, 0
         self._used: list[Rows] = []  # in the order of their uses, of which the policies have not heard yet
@@ -101,9 +102,10 @@ class Evictor:
         self._ended |= dict.fromkeys(rows[::-1][: _MAX_ENDED_BLOCKS - len(self._ended)].tolist())
 
     def revive(self, rows: Rows) -> None:
-        if self._ended:
+        if self._ended or self._followed:
             for row in rows.tolist():
                 self._ended.pop(row, None)
+                self._followed.discard(row)
 
     def evict(self, wanted_bytes: int, bytes_freed_by: BytesFreedBy) -> Rows:
         self._tell_uses()
@@ -135,26 +137,29 @@ class Evictor:
                     self._count_use(group, own)
 
     def _take_ended(self, wanted_bytes: int, bytes_freed_by: BytesFreedBy) -> Rows:
-        """Blocks that others follow are left to the policy, unless some of those are only busy for now."""
+        """A block that others follow is left to the policy, until an ended one that followed it has gone."""
         victims: list[int] = []
-        tried: list[int] = []
-        is_any_busy = False
+        busy: list[int] = []
         while self._ended and wanted_bytes > 0:
             free, free_bytes = [], 0
             while self._ended and free_bytes < wanted_bytes:
                 row, _ = self._ended.popitem(last=False)
                 if tiers := self._index.tiers[row]:
-                    tried.append(row)
                     size_bytes = bytes_freed_by(row) if tiers & self._bit else 0
-                    free += [row] * bool(size_bytes)
-                    free_bytes, is_any_busy = free_bytes + size_bytes, is_any_busy or not size_bytes
+                    (free if size_bytes else busy).append(row)
+                    free_bytes += size_bytes
+            self._followed.update(free)
             for group, rows in self._split(np.array(free, np.int32)):
                 tails = whole_tails(rows.tolist(), group.policy.leaves.parents, group.policy.leaves.children)
+                self._followed.difference_update(tails)
+                for parent in self._followed.intersection(self._index.parents[tails].tolist()):
+                    self._followed.remove(parent)
+                    self._ended[parent] = None
+                    self._ended.move_to_end(parent, last=False)
                 self._remove(group, np.array(tails, np.int32))
                 wanted_bytes -= sum(map(bytes_freed_by, tails))
                 victims += tails
-        gone = set(victims)
-        self._ended |= dict.fromkeys(row for row in tried if is_any_busy and row not in gone)
+        self._ended |= dict.fromkeys(busy)
         return np.array(victims, np.int32)
 
     def _add(self, group: _Group, rows: Rows) -> None:
