@@ -43,6 +43,8 @@ def as_numbers(name: str, tensor: torch.Tensor, spec: Any, backend: str, layout:
         raise _refusal(name, f"the backend {backend} has a layout of its own", "use --attention-backend TRITON_ATTN")
     if spec.kv_quant_mode.name != "NONE" or str(tensor.dtype).removeprefix("torch.") not in ENCODABLE_DTYPES:
         raise _refusal(name, f"its KV is quantized already ({tensor.dtype})", "use --kv-cache-dtype auto")
+    if spec.tokens_per_state != 1:
+        raise _refusal(name, "its entries stand for several tokens each", "use another model")
     _, heads, tokens, width = tensor.shape
     if (heads, width) != (spec.num_kv_heads, spec.head_size + spec.head_size_v) or spec.block_size % tokens:
         raise _refusal(name, f"its shape {list(tensor.shape)} is not K then V", "choose another --attention-backend")
@@ -57,11 +59,11 @@ def as_numbers(name: str, tensor: torch.Tensor, spec: Any, backend: str, layout:
 
 def check_alone(connector: object) -> None:
     """Another connector would save or send lossy KV, and what is computed on it, as exact."""
-    if has_kv_transfer_group() and any(each is not connector for each in _members(get_kv_transfer_group())):
+    if has_kv_transfer_group() and any(each is not connector for each in members(get_kv_transfer_group())):
         raise InvalidArgumentError("with a codec, UCM must be the only KV connector: remove the codec or the others")
 
 
-def _members(connector: Any) -> list[Any]:
+def members(connector: Any) -> list[Any]:
     return list(getattr(connector, "_connectors", [connector]))
 
 

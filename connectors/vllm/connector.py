@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -13,9 +14,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 from vllm.forward_context import ForwardContext
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
@@ -26,7 +28,7 @@ from ucm.base.errors import InvalidArgumentError, UCMError
 from ucm.connectors.options import Options, check_version
 from ucm.connectors.vllm import VERSIONS, coded, keys, proposer, support
 from ucm.connectors.vllm.callers import caller_of_type
-from ucm.connectors.vllm.messages import Handshake, Plan, Report
+from ucm.connectors.vllm.messages import Description, Plan, Report
 from ucm.connectors.vllm.metrics import Metrics, Stats
 from ucm.connectors.vllm.scheduler import Scheduler
 from ucm.connectors.vllm.shards import Shards
@@ -49,9 +51,11 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         self._options = Options.read(self._kv_transfer_config.kv_connector_extra_config, ["load_mode", "draft"])
         support.check_engine(vllm_config, kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
+            whole = caller_of_type(SchedulerInterface).vllm_config.kv_transfer_config
             # vLLM reads this right after it has made the connector. Its default answers a failed load with HTTP 500.
-            # Inside a MultiConnector, `vllm_config` is only a copy.
-            caller_of_type(SchedulerInterface).vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+            whole.kv_load_failure_policy = "recompute"
+            is_beside_others = len(whole.get_from_extra_config("connectors", [])) > 1
+            self._traits = support.Traits.of(vllm_config, kv_cache_config, is_beside_others)
         self._drafts: proposer.Drafts | None = None
         draft_options = self._kv_transfer_config.get_from_extra_config("draft", {})
         if not proposer.is_wanted(vllm_config) and draft_options:
@@ -67,6 +71,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def shutdown(self) -> None:
         if hasattr(self, "_scheduler") and self._store.runtime.is_usable:
             self._scheduler.close()
+        if hasattr(self, "_worker"):
+            self._worker.close()
         try:
             self._store.close()
         except UCMError as error:
@@ -86,19 +92,18 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     # The scheduler's calls
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
-        if hasattr(self, "_scheduler"):  # vLLM sends them again after it has slept
-            return
-        if not all(isinstance(handshake, Handshake) for handshake in metadata.values()):
-            raise InvalidArgumentError("a MultiConnector has one handshake, so UCM cannot run beside NIXL; remove one")
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
         options, config = self._options, self._vllm_config
-        spans_hosts = any(handshake.host != socket.gethostname() for handshake in metadata.values())
+        # A MultiConnector has only one handshake, which NIXL needs.
+        descriptions = caller_of_type(EngineCore).model_executor.collective_rpc(_describe_worker)
+        spans_hosts = any(description.host != socket.gethostname() for description in descriptions)
         if spans_hosts and options.starts_daemon and not options.settings.remote:
             raise InvalidArgumentError("the ranks are on several hosts: give UCM one daemon's `address`, or a `remote`")
-        shards = Shards(self._store, list(metadata.values()))
+        shards = Shards(self._store, descriptions)
         version = check_version("vllm", VERSIONS)
         chain_spec = keys.chain_spec(config, version, options.weights, shards.specs, shards.key_tokens)
-        self._scheduler = Scheduler(config, self._kv_cache_manager, self._store, shards, chain_spec)
+        self._scheduler = Scheduler(config, self._traits, kv_cache_manager, self._store, shards, chain_spec)
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.add(request)
@@ -107,7 +112,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.loads.offer(request, num_computed_tokens)
 
     def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
-        self._scheduler.loads.admit(request, blocks, num_external_tokens)
+        self._scheduler.admit(request, blocks, num_external_tokens)
 
     def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[CacheHitSource, int]:
         loads = self._scheduler.loads
@@ -118,7 +123,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.saves.yield_memory()
 
     def has_pending_push_work(self) -> bool:
-        return len(self._scheduler.saves) > 0
+        return self._scheduler.has_transfers
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Plan:
         return self._scheduler.plan(scheduler_output)
@@ -156,8 +161,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def unregister_kv_caches(self) -> None:
         self._worker.cancel_saves(None)
 
-    def get_handshake_metadata(self) -> Handshake:
-        return self._worker.handshake()
+    def describe_worker(self) -> Description:
+        return self._worker.describe()
 
     def bind_connector_metadata(self, connector_metadata: Plan) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -188,3 +193,11 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_worker_meta(self) -> Report | None:
         return self._worker.take_report()
+
+
+def _describe_worker(_: object) -> Description:
+    """Runs in each worker."""
+    own = [each for each in coded.members(get_kv_transfer_group()) if isinstance(each, UCMConnector)]
+    if len(own) > 1:
+        raise InvalidArgumentError("list UCM once in a MultiConnector; one store can have several disks and remotes")
+    return own[0].describe_worker()

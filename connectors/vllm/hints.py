@@ -24,11 +24,7 @@ class Hints:
 
     def add(self, tracked: Tracked) -> None:
         """For a request that has finished."""
-        hint, chain, size = (
-            (tracked.request.kv_transfer_params or {}).get("ucm"),
-            tracked.chain,
-            self._shards.hit_tokens,
-        )
+        hint, chain, size = tracked.parameters.get("ucm"), tracked.chain, self._shards.hit_tokens
         if hint and chain:
             end = chain.named_tokens // size * size
             keys = {group: chain.keys(end, tokens) for group, tokens in self._shards.block_tokens.items()}

@@ -5,17 +5,19 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.request import Request
 
 from ucm.base.arrays import Bytes
 from ucm.connectors.vllm.keys import Chain
 from ucm.connectors.vllm.lookups import Lookups
 from ucm.connectors.vllm.messages import LoadJob, LoadReport, Plan
+from ucm.connectors.vllm.overlap import Overlap
 from ucm.connectors.vllm.saves import Saves
-from ucm.connectors.vllm.shards import Shards
+from ucm.connectors.vllm.shards import Found, HeldHit, Shards
+from ucm.connectors.vllm.support import Traits
 from ucm.connectors.vllm.tracked import Requests, Tracked
-from ucm.store.books.index import TIER_NAMES
+from ucm.store.books.index import HOST, TIER_NAMES
 from ucm.store.cost import CostModel
 from ucm.store.match import Match
 
@@ -28,21 +30,21 @@ class Hit:
     request_id: str
     start_token: int
     tiers: Bytes  # of the blocks to load
-    is_async: bool
     stored_tokens: int
     declined_tokens: int
+    held: HeldHit | None = None  # for a layer-wise load
     reports: list[LoadReport] = field(default_factory=list)
 
 
 @dataclass
 class Loads:
-    manager: KVCacheManager
+    traits: Traits
     requests: Requests
     shards: Shards
     saves: Saves
     cost: CostModel
+    overlap: Overlap
     counts: Counter[str]
-    mode: str | None  # None for an engine that only saves
     lookups: Lookups = field(default_factory=Lookups)
     offered: Hit | None = None  # vLLM admits it before it asks for the next, or it has no room
     running: dict[str, Hit] = field(default_factory=dict)
@@ -51,19 +53,23 @@ class Loads:
     def offer(self, request: Request, local_tokens: int) -> tuple[int | None, bool]:
         """Tokens to load beyond vLLM's own hit, or None for "ask again"; and whether the load is asynchronous."""
         tracked, size = self.requests[request.request_id], self.shards.hit_tokens
-        if self.requests.awaits_weights(tracked):
+        tracked.has_run = False
+        was_preempted_in_load = request.request_id in self.running
+        if self.requests.awaits_weights(tracked) or was_preempted_in_load:
             return None, False
-        if self._builds_on_unverified(request, local_tokens) or (match := self._look_up(tracked)) is None:
+        if (found := self._look_up(tracked, local_tokens)) is None:
             return None, False
-        may_load = self.mode and tracked.failed_loads < _MAX_FAILED_LOADS and not request.skip_reading_prefix_cache
-        # The last token is always computed, for its logits.
-        rest = match.between(local_tokens // size, (request.num_tokens - 1) // size if may_load else 0)
+        first = local_tokens // size
+        rest = found.match.between(first, self._loadable_tokens(tracked) // size)
         blocks = self.cost.blocks_to_load(rest, local_tokens)
-        # A layer-wise load gives the first token sooner, but its whole batch waits with it.
-        is_async = blocks > 0 and (self.mode == "async" or (self.mode == "auto" and len(self.requests) > 1))
-        sizes = match.blocks * size, (rest.blocks - blocks) * size
-        self.offered = Hit(request.request_id, local_tokens, rest.tiers[:blocks], is_async, *sizes)
-        return blocks * size, is_async
+        sizes = found.match.blocks * size, (rest.blocks - blocks) * size
+        hit = Hit(request.request_id, local_tokens, found.tiers_read(first, first + blocks), *sizes)
+        if blocks and not self._choose_mode(tracked, hit):
+            return None, False
+        if self.traits.state_groups:
+            self._ask_for_state(request, found, local_tokens + blocks * size)
+        self.offered = hit
+        return blocks * size, blocks > 0 and hit.held is None
 
     def admit(self, request: Request, owned: KVCacheBlocks, tokens: int) -> None:
         if not self.offered or self.offered.request_id != request.request_id:
@@ -73,15 +79,23 @@ class Loads:
         if self.requests.lookahead_tokens:  # vLLM's own hashes do not say which tokens its draft layers read ahead
             tracked.saved_tokens = max(tracked.saved_tokens, hit.start_token)
         self.counts["declined_tokens"] += hit.declined_tokens
-        if tokens:
-            assert tracked.chain is not None
-            hit.tiers = hit.tiers[: tokens // self.shards.hit_tokens]
-            groups = tracked.blocks(owned, self.shards.block_tokens, range(hit.start_token, hit.start_token + tokens))
-            self._unsent.append(LoadJob(request.request_id, groups, tokens, hit.is_async, tracked.chain.origin))
-            self.running[request.request_id] = hit
+        if tokens and hit.held:
+            self.overlap.hand_over(request.request_id)
+        self.overlap.drop(request.request_id)
+        if not tokens:
+            return
+        assert tracked.chain is not None
+        hit.tiers = hit.tiers[: tokens // self.shards.hit_tokens]
+        groups = tracked.blocks(owned, self.shards.block_tokens, range(hit.start_token, hit.start_token + tokens))
+        places = hit.held.places if hit.held else None
+        self._unsent.append(LoadJob(request.request_id, groups, tokens, places, tracked.chain.origin))
+        self.running[request.request_id] = hit
+        self.counts["loads_layerwise" if hit.held else "loads_async"] += 1
 
     def write_into(self, plan: Plan) -> None:
         plan.loads, self._unsent, self.offered = self._unsent, [], None
+        self.overlap.drop_forgotten()
+        self.overlap.roll.write_into(plan)
 
     def take_report(self, report: LoadReport) -> None:
         hit = self.running[report.request_id]
@@ -94,53 +108,77 @@ class Loads:
         found, blocks = np.unique(np.where(tiers, tiers, tiers.max(initial=0)), return_counts=True)
         return {int(tier): int(count) * self.shards.hit_tokens for tier, count in zip(found, blocks, strict=True)}
 
-    def forget_locally(self, request_id: str, start_token: int) -> None:
-        """vLLM's prefix cache would go on offering a failed layer-wise load's blocks, and those computed on them."""
-        page_ids = self.manager.get_block_ids(request_id)[0]
-        self.manager.block_pool.evict_blocks(set(page_ids[start_token // self.shards.hit_tokens :]))
+    def _loadable_tokens(self, tracked: Tracked) -> int:
+        request = tracked.request
+        is_sent_by_another = self.traits.is_beside_others and tracked.parameters.get("do_remote_prefill")
+        may_load = self.traits.load_mode and tracked.failed_loads < _MAX_FAILED_LOADS
+        if not may_load or request.skip_reading_prefix_cache or is_sent_by_another:
+            return 0
+        end = int(request.num_tokens) - 1  # the last token is always computed, for its logits
+        return end if self.traits.saves_answers else min(end, int(request.num_prompt_tokens))
 
-    def _builds_on_unverified(self, request: Request, local_tokens: int) -> bool:
-        """vLLM offers a layer-wise load's blocks to other requests before they have arrived."""
-        for job in self._unsent:
-            start = self.running[job.request_id].start_token
-            if not job.is_async and local_tokens > start:
-                block, loader = start // self.shards.hit_tokens, self.requests[job.request_id].request
-                if request.block_hashes[block] == loader.block_hashes[block]:
-                    return True
-        return False
+    def _choose_mode(self, tracked: Tracked, hit: Hit) -> bool:
+        """False while that is not known yet."""
+        assert tracked.chain is not None
+        end = hit.start_token + len(hit.tiers) * self.shards.hit_tokens
+        step_tokens = min(tracked.request.num_tokens - end, self.traits.step_tokens)
+        if not self.overlap.is_wanted(hit.tiers, end, step_tokens, is_alone=len(self.requests) == 1):
+            return True
+        keys = {
+            group: tracked.chain.keys(end, tokens)[hit.start_token // tokens :]
+            for group, tokens in self.shards.block_tokens.items()
+        }
+        if not self.overlap.is_settled(hit.request_id, keys, hit.tiers):
+            return False
+        hit.held = self.overlap.held(hit.request_id)
+        return True
 
-    def _look_up(self, tracked: Tracked) -> Match | None:
+    def _ask_for_state(self, request: Request, found: Found, hit_end: int) -> None:
+        """vLLM keeps a recurrent state at the prompt's end, and at one more place that it is told of."""
+        size = self.shards.hit_tokens
+        last = (request.num_prompt_tokens - max(1, self.requests.lookahead_tokens)) // size * size
+        parting = min(found.shared_blocks * size, last)  # where this prompt leaves an earlier one
+        if parting > max(hit_end, found.match.blocks * size, request.shared_prefix_boundary):
+            request.shared_prefix_boundary = parting
+        elif self.traits.misses_prompt_end and request.shared_prefix_boundary <= hit_end < last:
+            request.shared_prefix_boundary = last
+
+    def _look_up(self, tracked: Tracked, local_tokens: int) -> Found | None:
         chain, size = self.requests.sound_chain(tracked), self.shards.hit_tokens
         if not chain or not (end := chain.named_tokens // size * size):
-            return Match.empty()
+            return Found(Match.empty())
         if tracked.lookup is None or tracked.lookup.is_old:
             keys = {group: chain.keys(end, tokens) for group, tokens in self.shards.block_tokens.items()}
             is_counted, tracked.was_counted = not tracked.was_counted, True
             tracked.lookup = self.lookups.start(lambda: self.shards.look_up(keys, is_counted))
-        match = tracked.lookup.result()
-        if match and (next_end := (match.blocks + 1) * size) <= end and self._awaits_save(tracked, chain, next_end):
+        if (found := tracked.lookup.result()) is None:
+            return None
+        beyond = range(max(found.match.blocks * size, local_tokens), self._loadable_tokens(tracked) // size * size)
+        if self._awaits_save(tracked, chain, range(beyond.start, min(beyond.stop, end))):
             tracked.lookup = None
             return None
-        return match
+        return found
 
-    def _awaits_save(self, tracked: Tracked, chain: Chain, end_token: int) -> bool:
+    def _awaits_save(self, tracked: Tracked, chain: Chain, tokens: range) -> bool:
         """The next turn of a conversation may come before the last one is stored."""
-        group, tokens = next(iter(self.shards.block_tokens.items()))
-        if not self.saves.will_store(group, chain.keys(end_token, tokens)[-1]):
+        if not tokens or not self.saves.will_store(chain, tokens):
             return False
         tracked.awaits_save_until = tracked.awaits_save_until or time.monotonic() + _AWAIT_SAVE_S
         return time.monotonic() < tracked.awaits_save_until
 
     def _end(self, hit: Hit) -> None:
+        if hit.held:
+            hit.held.hold.release()
         size, intact_tokens = self.shards.hit_tokens, min(report.intact_tokens for report in hit.reports)
         for tier, tokens in self.tokens_by_tier(hit.tiers[: intact_tokens // size]).items():
             self.counts[f"loaded_tokens_{TIER_NAMES[tier]}"] += tokens
-        if samples_s := [report.seconds for report in hit.reports if report.seconds is not None]:
-            self.cost.observe_load(hit.tiers, max(samples_s))
+        samples_s = [report.seconds for report in hit.reports if report.seconds is not None]
+        if samples_s and len(hit.tiers):
+            tiers = np.full_like(hit.tiers, HOST) if hit.held else hit.tiers
+            self.cost.observe_load(tiers, max(samples_s))
+            self.overlap.observe_load(tiers, max(samples_s))
         tracked = self.requests.get(hit.request_id)
         if tracked and intact_tokens < len(hit.tiers) * size:
             self.counts["failed_loads"] += 1
             tracked.failed_loads += 1
             tracked.saved_tokens = hit.start_token + intact_tokens
-            if not hit.is_async:
-                self.forget_locally(hit.request_id, tracked.saved_tokens)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ucm.base.workers import Workers
-from ucm.store.match import Match
+from ucm.connectors.vllm.shards import Found
 
 _THREADS = 4
 _WAIT_S = 0.02  # a local daemon answers in well under this; a remote tier or a frozen daemon may take seconds
@@ -16,14 +16,14 @@ _FRESH_S = 0.5  # vLLM asks in every step for as long as a request waits
 
 @dataclass
 class Lookup:
-    future: "concurrent.futures.Future[Match]"
+    future: "concurrent.futures.Future[Found]"
     used_at: float | None = None
 
     @property
     def is_old(self) -> bool:
         return self.used_at is not None and time.monotonic() - self.used_at > _FRESH_S
 
-    def result(self) -> Match | None:
+    def result(self) -> Found | None:
         if not self.future.done():
             return None
         self.used_at = self.used_at or time.monotonic()
@@ -35,9 +35,9 @@ class Lookups:
 
     def __init__(self) -> None:
         self.threads = Workers("lookup", _THREADS)
-        self._overdue: concurrent.futures.Future[Match] | None = None
+        self._overdue: concurrent.futures.Future[Found] | None = None
 
-    def start(self, look_up: Callable[[], Match]) -> Lookup:
+    def start(self, look_up: Callable[[], Found]) -> Lookup:
         future = self.threads.submit(look_up)
         if not self._overdue or self._overdue.done():  # or a crowd of requests would each wait in turn
             with contextlib.suppress(TimeoutError):

@@ -3,23 +3,28 @@
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
-    KVConnectorMetadata,
-    KVConnectorWorkerMetadata,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 from vllm.lora.request import LoRARequest
 
 from ucm.base.keys import digest_of
 from ucm.base.spec import KVSpec
+from ucm.store.hold import Places
 
 BASE_MODEL = 0  # in place of an adapter's id, which vLLM counts from 1
 
 
-@dataclass
-class Handshake(KVConnectorHandshakeMetadata):
-    specs: dict[int, KVSpec]  # for each of vLLM's KV cache groups that has layers on this worker
+class Description(NamedTuple):
+    """Of a worker, at start."""
+
+    specs: list[tuple[int, KVSpec]]  # each with the number of its KV cache group
     host: str
+
+
+class ArenaCall(NamedTuple):
+    """Keep this arena of the daemon's mapped, and say whether you do."""
+
+    number: int
+    arena: bytes
 
 
 class Question(NamedTuple):
@@ -61,8 +66,12 @@ class LoadJob(NamedTuple):
     request_id: str
     groups: dict[int, Blocks]
     tokens: int
-    is_async: bool
+    places: dict[bytes, Places] | None  # for a layer-wise load, by the namespace of each spec
     origin: Origin | None = None  # what the keys name
+
+    @property
+    def is_async(self) -> bool:
+        return self.places is None
 
 
 class SaveJob(NamedTuple):
@@ -96,7 +105,9 @@ class Plan(KVConnectorMetadata):
     saves: list[SaveJob] = field(default_factory=list)
     cancelled_saves: list[int] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
+    arena_call: ArenaCall | None = None
     starts_requests: bool = False
+    hands_off: bool = False  # the step ends only when all saves have
     timed_step: int | None = None
     roster: Roster | None = None
 
@@ -114,6 +125,7 @@ class Report(KVConnectorWorkerMetadata):
     loads: list[LoadReport] = field(default_factory=list)
     saves: list[tuple[int, bool]] = field(default_factory=list)  # the number, and whether all was stored
     timed_steps: list[int] = field(default_factory=list)
+    arenas: list[tuple[int, bool]] = field(default_factory=list)  # a call's number, and whether its arena is kept
     answers: list[Answer] = field(default_factory=list)
     changed: list[int] = field(default_factory=list)  # adapters, or the base model, whose weights are new
     refused_saves: list[int] = field(default_factory=list)  # their keys name weights that the worker no longer has

@@ -48,6 +48,13 @@ class Metrics(KVConnectorPromMetrics):
         )
         for tier in _TIERS:
             self._add(f"loaded_tokens_{tier}", loaded, tier)
+        loads = self._counter_cls(
+            name="vllm:ucm_loads",
+            documentation="Loads that began: under their own forward pass, or while their request waited.",
+            labelnames=[*self._labelnames, "mode"],
+        )
+        for mode in ("layerwise", "async"):
+            self._add(f"loads_{mode}", loads, mode)
         bypassed = self._counter_cls(
             name="vllm:ucm_bypassed_requests",
             documentation="Requests that were kept out of the store, wholly or from some token on.",

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed import get_dcp_group, get_pcp_group, get_pp_group, get_tensor_model_parallel_rank
+from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
-from vllm.v1.kv_cache_interface import KVCacheConfig, iter_layer_specs
+from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
+from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec, iter_layer_specs
 
-from ucm.base.errors import UnsupportedModelError
+from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.base.spec import KVSpec, LayerGroup
 from ucm.connectors.vllm import coded
 from ucm.connectors.vllm.keys import model_name
@@ -21,22 +23,26 @@ from ucm.connectors.vllm.support import window_tokens
 class GroupPages(NamedTuple):
     """One KV cache group's layers on this worker, in the order in which they run."""
 
+    group: int
     spec: KVSpec
     names: list[str]
     pages: list[torch.Tensor]
 
 
-def describe(
-    config: VllmConfig, cache: KVCacheConfig, tensors: dict[str, Any], codec: str | None
-) -> dict[int, GroupPages]:
-    """With no codec, pages are opaque bytes in the order in which they lie, so every layout copies in long runs."""
-    described = {}
-    for number, group in enumerate(cache.kv_cache_groups):
+def describe(config: VllmConfig, cache: KVCacheConfig, tensors: dict[str, Any], codec: str | None) -> list[GroupPages]:
+    """With no codec, pages are opaque bytes in the order in which they lie, so every layout copies in long runs.
+
+    Groups that vLLM's own prefix cache leaves out are left out here: it rebuilds them after any hit.
+    """
+    if codec and config.parallel_config.decode_context_parallel_size > 1:
+        raise InvalidArgumentError("a codec needs whole blocks: remove it, or --decode-context-parallel-size")
+    described = []
+    for number in cache.prefix_cacheable_group_ids:
+        group = cache.kv_cache_groups[number]
         if names := sorted(group.layer_names, key=_place_in_model):
             pages = [_as_pages(name, tensors.get(name), cache.num_blocks) for name in names]
-            described[number] = GroupPages(_spec(config, cache, number, names, pages), names, pages)
-            if codec:
-                described[number] = _with_codec(config, group.kv_cache_spec, described[number], tensors, codec)
+            opaque = GroupPages(number, _spec(config, cache, number, names, pages), names, pages)
+            described.append(_with_codec(config, group.kv_cache_spec, opaque, tensors, codec) if codec else opaque)
     return described
 
 
@@ -72,8 +78,9 @@ def _with_codec(
     pages = list(opaque.pages)
     heads: dict[coded.Heads, list[int]] = {}
     for layer, name in enumerate(opaque.names):
-        if not coded.stays_exact(backend := modules[name].get_attn_backend().get_name()):
-            layer_spec = getattr(group_spec, "kv_cache_specs", {}).get(name, group_spec)
+        backend = modules[name].get_attn_backend().get_name()
+        layer_spec = getattr(group_spec, "kv_cache_specs", {}).get(name, group_spec)
+        if not (coded.stays_exact(backend) or isinstance(layer_spec, MambaSpec)):
             kind, pages[layer] = coded.as_numbers(name, tensors[name], layer_spec, backend, layout)
             heads.setdefault(kind, []).append(layer)
     if not heads:
@@ -83,7 +90,7 @@ def _with_codec(
     for group in opaque.spec.groups:
         if exact := [layer for layer in group.layers if layer not in encoded]:
             groups.append(replace(group, layers=exact))
-    return GroupPages(replace(opaque.spec, groups=groups, layout=layout, codec=codec), opaque.names, pages)
+    return opaque._replace(spec=replace(opaque.spec, groups=groups, layout=layout, codec=codec), pages=pages)
 
 
 def _spec(config: VllmConfig, cache: KVCacheConfig, number: int, names: list[str], pages: list[torch.Tensor]) -> KVSpec:
@@ -96,12 +103,14 @@ def _spec(config: VllmConfig, cache: KVCacheConfig, number: int, names: list[str
     ]
     # Backends arrange the same shape in different ways.
     backends = {layers[name].get_attn_backend().get_name() for name in names}
-    formats = {f"{spec.dtype} {spec.kv_quant_mode.name}" for spec in layer_specs}
+    formats = set(map(_format, layer_specs))
     traits = [[current_platform.device_name, cache.kv_cache_layout], sorted(backends), sorted(formats), names]
+    traits.append(_context_shard(config))
+    block_tokens = resolve_dcp_kv_block_size(group_spec, config.parallel_config.decode_context_parallel_size)
     replicas, stages = cache.kv_tp_replicas, get_pp_group()
     return KVSpec(
         model_name(config.model_config),
-        *(len(names), 1, 1, "uint8", group_spec.block_size),
+        *(len(names), 1, 1, "uint8", block_tokens),
         groups=groups,
         variant=" ".join(map(str, itertools.chain(*traits))),
         tp_rank=get_tensor_model_parallel_rank() // replicas,
@@ -109,3 +118,19 @@ def _spec(config: VllmConfig, cache: KVCacheConfig, number: int, names: list[str
         pp_rank=stages.rank_in_group,
         pp_size=stages.world_size,
     )
+
+
+def _format(spec: Any) -> str:
+    if isinstance(spec, MambaSpec):
+        return f"{spec.shapes} {spec.dtypes} {get_conv_state_layout()}"
+    return f"{spec.dtype} {spec.kv_quant_mode.name}"
+
+
+def _context_shard(config: VllmConfig) -> list[str]:
+    """Which of each block's tokens this rank has."""
+    parallel, shard = config.parallel_config, []
+    if parallel.decode_context_parallel_size > 1:
+        shard.append(f"dcp {get_dcp_group().rank_in_group}/{parallel.decode_context_parallel_size}")
+    if parallel.prefill_context_parallel_size > 1:
+        shard.append(f"pcp {get_pcp_group().rank_in_group}/{parallel.prefill_context_parallel_size}")
+    return [*shard, f"by {parallel.cp_kv_cache_interleave_size}"] if shard else []

@@ -8,7 +8,9 @@ from typing import Any
 
 from vllm.v1.core.block_pool import BlockPool
 
-from ucm.connectors.vllm.messages import Blocks, Origin, Plan, SaveJob
+from ucm.connectors.vllm.keys import Chain
+from ucm.connectors.vllm.messages import Blocks, Plan, SaveJob
+from ucm.connectors.vllm.shards import KeysByGroup, Shards
 
 _PATIENCE_S = 0.25  # that requests which need memory have with a save that holds it
 
@@ -16,7 +18,8 @@ _PATIENCE_S = 0.25  # that requests which need memory have with a save that hold
 @dataclass
 class PendingSave:
     job: SaveJob
-    tokens: int
+    tokens: range  # empty for recurrent states
+    expendable: KeysByGroup  # to be evicted before any prompt's
     reports_left: int
     events: list[Any]  # to publish once it is stored
     needs_hold: bool
@@ -38,10 +41,10 @@ class Saves:
     engine has no request that could take it.
     """
 
-    def __init__(self, pool: BlockPool, workers: int, holds_from_start: bool) -> None:
+    def __init__(self, pool: BlockPool, shards: Shards, holds_from_start: bool) -> None:
         """`holds_from_start` is for models whose blocks vLLM frees or wipes without telling a connector first."""
         self._pool = pool
-        self._workers = workers
+        self._shards = shards
         self._holds_from_start = holds_from_start
         self._numbers = itertools.count()
         self._pending: dict[int, PendingSave] = {}
@@ -52,15 +55,30 @@ class Saves:
     def __len__(self) -> int:
         return len(self._pending)
 
-    def add(self, request_id: str, groups: dict[int, Blocks], origin: Origin, tokens: int, events: list[Any]) -> None:
-        job = SaveJob(next(self._numbers), request_id, groups, origin)
-        self._pending[job.number] = save = PendingSave(job, tokens, self._workers, events, self._holds_from_start)
+    def add(
+        self,
+        request_id: str,
+        groups: dict[int, Blocks],
+        chain: Chain,
+        tokens: range,
+        events: list[Any],
+        expendable: KeysByGroup,
+    ) -> None:
+        job = SaveJob(next(self._numbers), request_id, groups, chain.origin)
+        save = PendingSave(job, tokens, expendable, self._shards.workers, events, self._holds_from_start)
+        self._pending[job.number] = save
         self._unsent.append(job)
         self._settle_hold(save)
 
-    def will_store(self, group: int, key: bytes) -> bool:
-        saves = (save.job.groups for save in self._pending.values() if not save.is_cancelled)
-        return any(group in groups and key in groups[group].keys for groups in saves)
+    def will_store(self, chain: Chain, tokens: range) -> bool:
+        """Whether a save in flight has a block of this chain that ends within these tokens, or at their end."""
+        for save in self._pending.values():
+            end = min(max(tokens.start, save.tokens.start) + self._shards.hit_tokens, save.tokens.stop)
+            if not save.is_cancelled and tokens.start < end <= tokens.stop:
+                key = chain.keys(end, self._shards.hit_tokens)[-1]
+                if any(key in blocks.keys for blocks in save.job.groups.values()):
+                    return True
+        return False
 
     def has_any_of(self, request_id: str) -> bool:
         return any(save.job.request_id == request_id for save in self._pending.values())

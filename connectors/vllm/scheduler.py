@@ -1,27 +1,29 @@
 """The scheduler's side: it follows each request, plans each step's transfers, and moves no KV."""
 
+import functools
 import logging
-import math
-import time
 from collections import Counter
 
 from vllm.config import VllmConfig
-from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from ucm.base.errors import UCMError
 from ucm.base.spec import KVSpec
 from ucm.connectors.vllm import proposer
+from ucm.connectors.vllm.arenas import ArenaRoll
 from ucm.connectors.vllm.events import Events
 from ucm.connectors.vllm.hints import Hints
+from ucm.connectors.vllm.keeping import Keeping
 from ucm.connectors.vllm.loads import Loads
 from ucm.connectors.vllm.messages import Plan, Report
 from ucm.connectors.vllm.origins import Origins
+from ucm.connectors.vllm.overlap import Overlap
 from ucm.connectors.vllm.roster import list_requests
 from ucm.connectors.vllm.saves import PendingSave, Saves
 from ucm.connectors.vllm.shards import Shards
-from ucm.connectors.vllm.support import may_write_before_cancelling, read_load_mode
+from ucm.connectors.vllm.support import Traits, may_write_before_cancelling
 from ucm.connectors.vllm.timing import StepTimer
 from ucm.connectors.vllm.tracked import Requests, Tracked
 from ucm.store.cost import CostModel
@@ -29,38 +31,49 @@ from ucm.store.store import Store
 
 _log = logging.getLogger(__name__)
 
-_DECODE_SAVE_EVERY_S = 0.05  # each costs a worker about 1 ms of Python, so a crowd's blocks are saved in batches
-
 
 class Scheduler:
     def __init__(
-        self, config: VllmConfig, manager: KVCacheManager, store: Store, shards: Shards, chain_spec: KVSpec
+        self,
+        config: VllmConfig,
+        traits: Traits,
+        manager: KVCacheManager,
+        store: Store,
+        shards: Shards,
+        chain_spec: KVSpec,
     ) -> None:
-        cache, transfer = manager.kv_cache_config, config.kv_transfer_config
         cost = CostModel(shards.hit_tokens, store.runtime.settings.load_when)
-        load_mode = read_load_mode(config, cache) if transfer.is_kv_consumer else None
-        self._manager = manager
+        self._traits = traits
         self._shards = shards
         self._has_proposer = proposer.is_wanted(config)
-        self._saves_blocks = transfer.is_kv_producer
         self.counts = Counter[str]()
         self._origins = Origins(config, manager.block_pool, shards.workers)
         self._requests = Requests(config, chain_spec, self._origins, self.counts)
         self._timer = StepTimer(cost)
-        self._decode_saved_at = -math.inf
         hash_tokens = manager.block_pool.hash_block_size
-        holds_from_start = shards.has_windows or may_write_before_cancelling(cache, hash_tokens)
-        self.saves = Saves(manager.block_pool, shards.workers, holds_from_start)
-        self.loads = Loads(manager, self._requests, shards, self.saves, cost, self.counts, load_mode)
+        holds_from_start = shards.has_windows or may_write_before_cancelling(manager.kv_cache_config, hash_tokens)
+        self.saves = Saves(manager.block_pool, shards, holds_from_start)
+        self._overlap = Overlap(traits.load_mode, shards, cost, ArenaRoll(store.runtime, shards.workers))
+        self.loads = Loads(traits, self._requests, shards, self.saves, cost, self._overlap, self.counts)
         self._hints = Hints(shards, self.saves, self.loads.lookups.threads)
         self.events: Events | None = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
             has_disk = "disk" in store.stats().tiers
             self.events = Events(shards, hash_tokens, has_disk, self.loads.lookups.threads)
+        self._keeping = Keeping(traits, manager, self._requests, shards, self.saves, self.events)
+
+    @property
+    def has_transfers(self) -> bool:
+        return bool(len(self.saves) or self.loads.running)
 
     def add(self, request: Request) -> None:
         self._requests.add(request)
         self.saves.set_idle(False)
+
+    def admit(self, request: Request, owned: KVCacheBlocks, tokens: int) -> None:
+        if self.loads.offered and (chain := self._requests[request.request_id].chain):
+            self._keeping.answers.note_prompt(chain)
+        self.loads.admit(request, owned, tokens)
 
     def plan(self, output: SchedulerOutput) -> Plan:
         self.saves.cancel_unheld(output.preempted_req_ids or ())
@@ -68,23 +81,31 @@ class Scheduler:
             self.saves.yield_memory()
         self._requests.note_encodings(output.scheduled_encoder_inputs)
         plan, spans = Plan(roster=list_requests(output, self._requests) if self._has_proposer else None), []
+        # Another connector's load may fail under this step, and then all that the step computes is in doubt.
+        may_save = not (self._traits.is_beside_others and output.has_sync_kv_loads)
         for request_id, count in output.num_scheduled_tokens.items():
             tracked = self._requests[request_id]
             spans.append((start := tracked.request.num_computed_tokens, count))
-            # A rank cannot see another's load fail, so with several, the save waits until all have reported.
-            if request_id not in self.loads.running or self._shards.workers == 1:
-                self._save_up_to(tracked, start + count, may_wait=count < self._shards.hit_tokens)
+            tracked.has_run, tracked.is_in_doubt = True, not may_save
+            if may_save:
+                self._keeping.save_up_to(tracked, start + count, may_wait=count < self._shards.hit_tokens)
+            if start < tracked.request.num_prompt_tokens <= start + count and self._is_handed_off(tracked):
+                plan.hands_off = True
+        for request_id, offers in output.kv_connector_block_state.boundary_state_offloads.items():
+            if may_save and request_id in self._requests:
+                self._keeping.save_states(self._requests[request_id], offers)
+        plan.starts_requests = bool(output.scheduled_new_reqs or output.scheduled_cached_reqs.resumed_req_ids)
         self.loads.write_into(plan)
         self.saves.write_into(plan)
         self._origins.write_into(plan, (self._requests[each].request for each in output.num_scheduled_tokens))
-        plan.starts_requests = bool(output.scheduled_new_reqs or output.scheduled_cached_reqs.resumed_req_ids)
-        if not plan.questions and all(job.is_async for job in plan.loads):
+        if not (plan.questions or plan.hands_off or output.has_sync_kv_loads):
             plan.timed_step = self._timer.start(spans)
         return plan
 
     def take_report(self, report: Report) -> None:
         self._timer.on_output(report.timed_steps)
         self._origins.take_report(report)
+        self._overlap.roll.take_report(report)
         if self.events and self._origins.latest:
             self.events.keep_to(self._origins.latest.base)
         for number in report.refused_saves:
@@ -100,11 +121,14 @@ class Scheduler:
         """vLLM calls this before it passes on the step's reports, but after it has acted on any failed load."""
         if (tracked := self._requests.pop(request.request_id, None)) is None:
             return
-        hit = self.loads.running.get(request.request_id)
-        if hit is None or not (hit.is_async or request.num_in_flight_tokens):
-            self._save_up_to(tracked, request.num_computed_tokens - request.num_in_flight_tokens, may_wait=False)
-        elif not hit.is_async:  # aborted in the step of its load
-            self.loads.forget_locally(request.request_id, hit.start_token)
+        self._overlap.drop(request.request_id)
+        if tracked.has_run and not (tracked.is_in_doubt and request.num_in_flight_tokens):
+            computed_tokens = request.num_computed_tokens - request.num_in_flight_tokens
+            self._keeping.save_up_to(tracked, computed_tokens, may_wait=False)
+        if tracked.chain:
+            self._keeping.answers.note_answer(tracked.chain, request.num_prompt_tokens, tracked.saved_tokens)
+        if not self._requests:
+            self._overlap.roll.end()
         self.saves.set_idle(not self._requests)
         self.saves.outlive(request.request_id)
         self._hints.add(tracked)
@@ -116,31 +140,18 @@ class Scheduler:
 
     def close(self) -> None:
         self.loads.lookups.threads.stop(0)
+        self._overlap.threads.stop(0)
 
-    def _save_up_to(self, tracked: Tracked, computed_tokens: int, may_wait: bool) -> None:
-        """Only tokens that the request really has get keys, so a draft is saved only once it is accepted."""
-        request, size = tracked.request, self._shards.hit_tokens
-        final_tokens = computed_tokens - max(0, self._requests.lookahead_tokens - 1)  # later MTP modules redo the rest
-        if not self._saves_blocks or final_tokens < tracked.saved_tokens + size:
-            return
-        if not (chain := self._requests.sound_chain(tracked)):
-            return
-        end = min(final_tokens, self._requests.savable_tokens(tracked, chain))
-        if not (tokens := range(tracked.saved_tokens, end // size * size)):
-            return
-        if may_wait and tokens.stop > request.num_prompt_tokens and not self._shards.has_windows:
-            if time.monotonic() < self._decode_saved_at + _DECODE_SAVE_EVERY_S:
-                return
-            self._decode_saved_at = time.monotonic()
-        groups = tracked.blocks(self._manager.get_blocks(request.request_id), self._shards.block_tokens, tokens)
-        groups = {group: blocks for group, blocks in groups.items() if blocks.keys}
-        events = self.events.prepare(request, groups, tokens.stop) if self.events else []
-        self.saves.add(request.request_id, groups, chain.origin, len(tokens), events)
-        tracked.saved_tokens = tokens.stop
+    def _is_handed_off(self, tracked: Tracked) -> bool:
+        """Whether another server will look for this prompt as soon as this one has answered."""
+        is_asked = bool(tracked.parameters.get("do_remote_decode")) and not self._traits.is_beside_others
+        return self._traits.is_saving and (self._traits.load_mode is None or is_asked)
 
     def _end_save(self, save: PendingSave) -> None:
+        if save.expendable:
+            self.loads.lookups.threads.submit(functools.partial(self._shards.hint, save.expendable, ended=True))
         if save.is_whole:
-            self.counts["saved_tokens"] += save.tokens
+            self.counts["saved_tokens"] += len(save.tokens)
             if self.events:
                 self.events.announce(save.events, save.job)
             return

@@ -1,43 +1,96 @@
 """The store as the scheduler sees it: a shard for each rank and KV cache group, of which a hit needs all."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ucm.connectors.vllm.messages import Blocks, Handshake
+from ucm.base.arrays import Bytes
+from ucm.connectors.vllm.messages import Blocks, Description
+from ucm.store.hold import Hold, Places
 from ucm.store.match import Match
 from ucm.store.store import Store
 
+KeysByGroup = dict[int, list[bytes]]  # for the same tokens
+
+
+class _ShardTiers(NamedTuple):
+    tiers: Bytes  # of its own blocks
+    stride: int  # so many of those make `hit_tokens`
+    window_blocks: int
+
+
+class Found(NamedTuple):
+    """In blocks of `hit_tokens`."""
+
+    match: Match
+    shared_blocks: int = 0  # that an earlier prompt had too, whether or not its windows and states are stored
+    shards: Sequence[_ShardTiers] = ()
+
+    def tiers_read(self, start: int, stop: int) -> Bytes:
+        """For a load of these blocks. Unlike the match's, they leave out what lies before a window."""
+        slowest = np.zeros(stop - start, np.uint8)
+        for tiers, stride, window_blocks in self.shards if stop > start else ():
+            own = tiers[start * stride : stop * stride].copy()
+            if window_blocks:
+                own[:-window_blocks] = 0
+            np.maximum(slowest, own.reshape(-1, stride).max(axis=1), out=slowest)
+        return slowest
+
+
+class HeldHit(NamedTuple):
+    hold: Hold
+    places: dict[bytes, Places]  # by the namespace of each shard's spec
+
 
 class Shards:
-    def __init__(self, store: Store, handshakes: list[Handshake]) -> None:
-        self.workers = len(handshakes)
-        distinct = dict.fromkeys(pair for handshake in handshakes for pair in handshake.specs.items())
+    def __init__(self, store: Store, descriptions: list[Description]) -> None:
+        self.workers = len(descriptions)
+        distinct = dict.fromkeys(pair for description in descriptions for pair in description.specs)
         self.specs = [spec for _, spec in distinct]
+        self.views = [(group, store.attach(spec)) for group, spec in distinct]
         self.block_tokens = {group: spec.block_tokens for group, spec in distinct}  # by group
+        self.window_blocks = {group: spec.page_groups[0].window_blocks for group, spec in distinct}  # 0 for all
         self.hit_tokens = math.lcm(*self.block_tokens.values())  # hits and saves are multiples of this
         self.key_tokens = math.gcd(*self.block_tokens.values())
-        self.has_windows = any(layers.window_tokens for spec in self.specs for layers in spec.groups)
-        self._views = [(group, store.attach(spec)) for group, spec in distinct]
+        self.has_windows = any(self.window_blocks.values())
+        self._runtime = store.runtime
 
-    def look_up(self, keys: dict[int, list[bytes]], is_counted: bool) -> Match:
-        """`keys` has each group's, for the same tokens. The match counts in `hit_tokens`."""
+    def look_up(self, keys: KeysByGroup, is_counted: bool) -> Found:
         # Each shard gets all its keys, since the store's policies learn from lookups, and must keep the shards alike.
-        matches = [
-            view.match(keys[group], is_counted).coarsened(self.hit_tokens // self.block_tokens[group])
-            for group, view in self._views
-        ]
-        return Match.common(matches)
+        matches, shards, shared = [], [], []
+        for group, view in self.views:
+            match, stride = view.match(keys[group], is_counted), self.hit_tokens // self.block_tokens[group]
+            matches.append(match.coarsened(stride))
+            shards.append(_ShardTiers(match.tiers, stride, self.window_blocks[group]))
+            if not self.window_blocks[group]:
+                shared.append(matches[-1].blocks)
+        return Found(Match.common(matches), min(shared, default=0), shards)
+
+    def prefetch(self, keys: KeysByGroup) -> None:
+        for load in [view.prefetch(keys[group]) for group, view in self.views]:
+            load.wait()
+
+    def hold(self, keys: KeysByGroup) -> HeldHit | None:
+        """All of these blocks in host memory, or none."""
+        hold, places = Hold(self._runtime), {}
+        for group, view in self.views:
+            if view.hold(keys[group], within=hold).count < len(keys[group]):
+                hold.release(was_loaded=False)
+                return None
+            places[view.spec.namespace] = hold.places
+        return HeldHit(hold, places)
 
     def missing(self, group: int, keys: list[bytes]) -> list[int]:
         """The places of the keys that some rank lacks."""
-        tiers = [view.locate(keys) for its_group, view in self._views if its_group == group]
+        tiers = [view.locate(keys) for its_group, view in self.views if its_group == group]
         return [int(place) for place in np.flatnonzero(~np.all(tiers, axis=0))]
 
-    def hint(self, keys: dict[int, list[bytes]], /, ttl_s: float | None = None, ended: bool = False) -> None:
-        for group, view in self._views:
-            view.hint(keys[group], ttl_s=ttl_s, ended=ended)
+    def hint(self, keys: KeysByGroup, /, ttl_s: float | None = None, ended: bool = False) -> None:
+        for group, view in self.views:
+            view.hint(keys.get(group, []), ttl_s=ttl_s, ended=ended)
 
     def delete(self, groups: dict[int, Blocks]) -> None:
-        for group, view in self._views:
+        for group, view in self.views:
             view.delete(groups[group].keys if group in groups else [])

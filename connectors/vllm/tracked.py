@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
@@ -25,9 +26,15 @@ class Tracked:
     was_bypassed: bool = False
     lookup: Lookup | None = None
     saved_tokens: int = 0  # these are stored, or on their way
+    has_run: bool = False  # since it last waited. Before that, vLLM counts tokens that are still loading as computed.
+    is_in_doubt: bool = False  # its last step may have run on another connector's failed load
     failed_loads: int = 0
     was_counted: bool = False
     awaits_save_until: float | None = None
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self.request.kv_transfer_params or {}
 
     def blocks(self, owned: KVCacheBlocks, block_tokens: dict[int, int], tokens: range) -> dict[int, Blocks]:
         """For each group. A window's earlier blocks are left out where vLLM has freed them, or never made them."""

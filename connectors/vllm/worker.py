@@ -1,17 +1,21 @@
 """The worker's side: it copies what the scheduler has decided, and reports how that went."""
 
+import logging
 import socket
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.forward_context import ForwardContext
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ucm.connectors.vllm import pages
-from ucm.connectors.vllm.messages import Handshake, LoadJob, LoadReport, Origin, Plan, Report
+from ucm.connectors.vllm.arenas import ArenaKeeper
+from ucm.connectors.vllm.handoff import HandOff
+from ucm.connectors.vllm.layerwise import LayerWaits
+from ucm.connectors.vllm.messages import ArenaCall, Description, LoadJob, LoadReport, Origin, Plan, Report
 from ucm.connectors.vllm.support import can_keep_part_of_load
 from ucm.connectors.vllm.weights import Weights
 from ucm.store.load import Load
@@ -19,10 +23,20 @@ from ucm.store.save import Save
 from ucm.store.store import Store
 from ucm.store.view import KV
 
+_log = logging.getLogger(__name__)
+
+
+class _Share(NamedTuple):
+    """Some of a KV cache group's bytes on this worker: all of them, as a rule."""
+
+    group: int
+    kv: KV
+    layers: dict[str, int]
+
 
 class _Loading(NamedTuple):
     job: LoadJob
-    loads: dict[int, Load]  # by group
+    loads: list[Load]  # for each share
     is_outdated: bool  # its keys name weights that are gone
 
 
@@ -33,30 +47,37 @@ class Worker:
         self._store = store
         self._codec = codec
         self._keeps_intact_part = can_keep_part_of_load(cache)
-        self._groups: dict[int, KV] = {}
-        self._layers: dict[str, int] = {}
-        self._draft_layers: set[str] = set()
+        self._shares: list[_Share] = []
+        self._is_on_cpu = False
+        self._waits = LayerWaits([], may_trust_hooks=False)
+        self._keeper = ArenaKeeper(store.runtime)
+        self._hand_off = HandOff(store)
+        self._arena_call: ArenaCall | None = None
         self._outdated: set[Origin] = set()  # of this step's jobs
-        self._calls_layer_hooks = False
-        self._unawaited_layers: set[str] = set()
-        self._layerwise: list[_Loading] = []  # of this step
-        self._async: list[_Loading] = []
+        self._is_step_sound = True
+        self._loading: list[_Loading] = []
         self._saving: dict[int, list[tuple[Save, int]]] = {}  # each with its number of blocks
-        self._void_requests: set[str] = set()  # whose KV from this step rests on a failed load
         self._invalid_pages: set[int] = set()
         self._report = Report()
 
     def register(self, tensors: dict[str, Any], draft_layers: Collection[str] = ()) -> None:
-        self._draft_layers = set(draft_layers)
         described = pages.describe(self._config, self._cache, tensors, self._codec)
-        self._groups = {number: self._store.attach(each.spec, each.pages) for number, each in described.items()}
-        self._layers = {name: layer for each in described.values() for layer, name in enumerate(each.names)}
+        self._shares = [
+            _Share(each.group, self._store.attach(each.spec, each.pages), {n: i for i, n in enumerate(each.names)})
+            for each in described
+        ]
+        self._is_on_cpu = all(each.pages[0].is_cpu for each in described)
+        names = {name for share in self._shares for name in share.layers}
         # Other layers, such as sparse attention's indexers, read their cache without asking first.
         modules = self._config.compilation_config.static_forward_context
-        self._calls_layer_hooks = all(type(modules[name]) in (Attention, MLAAttention) for name in self._layers)
+        asks_first = all(type(modules[name]) in (Attention, MLAAttention) for name in names)
+        self._waits = LayerWaits(names - set(draft_layers), asks_first)
 
-    def handshake(self) -> Handshake:
-        return Handshake({number: kv.spec for number, kv in self._groups.items()}, socket.gethostname())
+    def describe(self) -> Description:
+        return Description([(share.group, share.kv.spec) for share in self._shares], socket.gethostname())
+
+    def close(self) -> None:
+        self._hand_off.close()
 
     def cancel_saves(self, numbers: list[int] | None) -> None:
         """None stands for all. When it returns, the pages may be written to."""
@@ -68,60 +89,56 @@ class Worker:
         weights.review(plan, self._report)
         origins = [job.origin for job in plan.loads] + [job.origin for job in plan.saves]
         self._outdated = {origin for origin in origins if origin and not weights.holds(origin)}
+        self._arena_call, self._is_step_sound = plan.arena_call, True
 
     def start_loads(self, plan: Plan, context: ForwardContext) -> None:
-        self._void_requests = set()
-        for job in plan.loads:
-            loads = {n: kv.load(job.groups[n].keys, job.groups[n].page_ids) for n, kv in self._groups.items()}
-            (self._async if job.is_async else self._layerwise).append(
-                _Loading(job, loads, job.origin in self._outdated)
-            )
+        """vLLM calls this before the pass if the step has a layer-wise load, and otherwise after it."""
+        for job in sorted(plan.loads, key=lambda job: job.is_async):
+            loads = [self._start_load(job, share) for share in self._shares]
+            self._loading.append(_Loading(job, loads, job.origin in self._outdated))
         if plan.timed_step is not None:
             self._report.timed_steps.append(plan.timed_step)
-        if self._layerwise:
-            replays_graph = context.attn_metadata is None or context.cudagraph_runtime_mode == CUDAGraphMode.FULL
-            self._unawaited_layers = set(self._layers)
-            for name in self._layers if replays_graph or not self._calls_layer_hooks else []:
-                self.await_layer(name)
+        self._waits.begin_pass(context)
 
     def await_layer(self, name: str) -> None:
-        if name in self._unawaited_layers:
-            self._unawaited_layers.remove(name)
-            for loading in self._layerwise:
-                loading.loads[0].order_after(self._layers[name])
+        self._waits.await_layer(name)
 
     def start_saves(self, plan: Plan) -> None:
-        self._end_layerwise_loads()
+        self._end_pass()
         for job in plan.saves:
-            if job.request_id in self._void_requests or job.number in plan.cancelled_saves:
+            if not self._is_step_sound or job.number in plan.cancelled_saves:
                 self._report.saves.append((job.number, False))
                 continue
             if job.origin in self._outdated:
                 self._report.saves.append((job.number, False))
                 self._report.refused_saves.append(job.number)
                 continue
-            own = [(self._groups[n], blocks) for n, blocks in job.groups.items() if n in self._groups]
+            own = [(share.kv, job.groups[share.group]) for share in self._shares if share.group in job.groups]
             self._saving[job.number] = [
                 (kv.save(blocks.keys, blocks.page_ids, parent=blocks.parent), len(blocks.keys))
                 for kv, blocks in (own if pages.is_writer(self._cache) else [])
             ]
+        if plan.hands_off:
+            self._hand_off.wait_for(save for saves in self._saving.values() for save, _ in saves)
 
     def poll_loads(self, finished_request_ids: set[str]) -> KVConnectorTransferResults:
-        self._end_layerwise_loads()
+        self._end_pass()
         results, still_loading = KVConnectorTransferResults(), []
-        for loading in self._async:
-            request_id = loading.job.request_id
-            if request_id in finished_request_ids:  # aborted; vLLM keeps its blocks until it hears from here
-                for load in loading.loads.values():
+        for loading in self._loading:
+            job, request_id = loading.job, loading.job.request_id
+            has_landed = not job.is_async and self._is_on_cpu  # there the pass itself has waited
+            if job.is_async and request_id in finished_request_ids:  # vLLM keeps its blocks until it hears from here
+                for load in loading.loads:
                     load.cancel()
                 self._report.loads.append(LoadReport(request_id, 0, None))
-            elif not all(load.done() for load in loading.loads.values()):
+            elif not (has_landed or all(load.done() for load in loading.loads)):
                 still_loading.append(loading)
                 continue
             elif not self._conclude(loading) and not self._keeps_intact_part:
                 results.failed_recving.add(request_id)
-            results.finished_recving.add(request_id)
-        self._async = still_loading
+            if job.is_async:
+                results.finished_recving.add(request_id)
+        self._loading = still_loading
         return results
 
     def take_invalid_pages(self) -> set[int]:
@@ -129,6 +146,7 @@ class Worker:
         return invalid
 
     def take_report(self) -> Report | None:
+        self._keeper.follow(self._arena_call, self._report)
         for number, saves in list(self._saving.items()):
             if all(save.done() for save, _ in saves):
                 self._report.saves.append((number, all(save.wait() == blocks for save, blocks in saves)))
@@ -136,29 +154,31 @@ class Worker:
         report, self._report = self._report, Report()
         return report if report != self._report else None
 
-    def _end_layerwise_loads(self) -> None:
-        """After the forward pass. vLLM may ask for results before the saves or after them."""
-        loadings, self._layerwise = self._layerwise, []
-        # A drafter may not have run yet, but then it runs after the wait for the whole load below.
-        may_have_read_early = bool(self._unawaited_layers - self._draft_layers)
-        if may_have_read_early:  # from now on the whole load comes first
-            self._calls_layer_hooks = False
-        for loading in loadings:
-            if not self._conclude(loading, is_void=may_have_read_early):
-                self._void_requests.add(loading.job.request_id)
-        self._unawaited_layers = set()
+    def _start_load(self, job: LoadJob, share: _Share) -> Load:
+        keys, page_ids, _ = job.groups[share.group]
+        if job.places is None:
+            return share.kv.load(keys, page_ids)
+        load = share.kv.load_held(keys, page_ids, job.places[share.kv.spec.namespace])
+        self._waits.add(load, share.layers, len(keys))
+        return load
 
-    def _conclude(self, loading: _Loading, is_void: bool = False) -> bool:
+    def _end_pass(self) -> None:
+        """vLLM may ask for results before the saves or after them."""
+        if not self._waits.end_pass():
+            _log.error("a layer did not wait for its KV, as it had before; from now on each pass waits for all")
+            self._is_step_sound = False
+
+    def _conclude(self, loading: _Loading) -> bool:
         """Reports a load, and says whether it is whole."""
-        job, counts = loading.job, {n: load.wait() for n, load in loading.loads.items()}
-        if is_void or loading.is_outdated:
-            counts = dict.fromkeys(counts, 0)
-        is_whole = all(count == len(job.groups[n].keys) for n, count in counts.items())
-        intact_tokens = job.tokens if is_whole else 0
-        if self._keeps_intact_part and not is_whole:
-            self._invalid_pages.update(job.groups[0].page_ids[counts[0] :])
-            intact_tokens = counts[0] * self._groups[0].spec.block_tokens
-        samples = [load.speed_sample_s() for load in loading.loads.values()]
+        job, counts = loading.job, [load.wait() for load in loading.loads]
+        if loading.is_outdated and job.is_async:
+            counts = [0] * len(counts)
+        wanted = [len(job.groups[share.group].keys) for share in self._shares]
+        intact_tokens = job.tokens if counts == wanted else 0
+        if self._keeps_intact_part and counts != wanted:
+            self._invalid_pages.update(job.groups[0].page_ids[min(counts) :])
+            intact_tokens = min(counts) * self._shares[0].kv.spec.block_tokens
+        samples = [load.speed_sample_s() for load in loading.loads]
         seconds = None if None in samples else sum(filter(None, samples))
         self._report.loads.append(LoadReport(job.request_id, intact_tokens, seconds))
-        return is_whole
+        return counts == wanted

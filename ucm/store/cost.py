@@ -72,6 +72,11 @@ class CostModel:
             later = best + 1 + np.flatnonzero(match.ends[best + 1 : whole + 1])
             return int(later[gains_s[later] >= gains_s[best] - _RETRY_LOSS_S].max(initial=later[0]))
 
+    def prefill_s(self, start_token: int, tokens: int) -> float:
+        """How long computing these tokens would take, or 0 if that has not been measured."""
+        with self._lock:
+            return float(self._compute_s(start_token, 1)[0]) * tokens / self._block_tokens if self._prefills else 0
+
     def _is_stale(self, tier: int) -> bool:
         return self._clock() - self._loaded_at.get(tier, -np.inf) > _RETRY_S
 

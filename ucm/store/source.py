@@ -117,8 +117,9 @@ class Holder(Protocol):
 
 
 class Daemon(Source, Protocol):
-    """Both calls give None while it is away, or if it shares no memory with this process."""
+    def has_remotes(self) -> bool: ...
 
-    def arena(self) -> Arena | None: ...
+    def arena(self) -> Arena | None:
+        """None while it is away, or if it shares no memory with this process. So is the next call's result."""
 
     def start_holding(self) -> Holder | None: ...

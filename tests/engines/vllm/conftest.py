@@ -4,11 +4,13 @@ from unittest import mock
 
 import pytest
 from vllm import ModelRegistry
+from vllm.model_executor.models.mimo_mtp import MiMoMTP
 
 import ucm
 from tests.engines.vllm.engine import Engine
 from tests.support.daemon import Daemon
 from tests.support.models import tiny_model
+from ucm.store.view import KV
 
 _MODULES = {
     "LlamaForCausalLM": "llama",
@@ -17,6 +19,10 @@ _MODULES = {
     "Gemma2ForCausalLM": "gemma2",
     "DeepseekV3ForCausalLM": "deepseek_v2",
     "Lfm2ForCausalLM": "lfm2",
+    "MiMoForCausalLM": "mimo",
+    "JambaForCausalLM": "jamba",
+    "NemotronHForCausalLM": "nemotron_h",
+    "Qwen3NextForCausalLM": "qwen3_next",
 }
 _WIDE_ENOUGH = {"hidden_size": 128, "head_dim": 32, "max_position_embeddings": 1024}
 
@@ -27,6 +33,7 @@ def quick_starts():
     for architecture, module in _MODULES.items():
         model = getattr(importlib.import_module(f"vllm.model_executor.models.{module}"), architecture)
         ModelRegistry.register_model(architecture, model)
+    ModelRegistry.register_model("MiMoMTPModel", MiMoMTP)
     with mock.patch("gc.collect", lambda *_: 0):
         yield
 
@@ -37,7 +44,7 @@ def checkpoint(tmp_path_factory):
 
     @functools.cache
     def saved(architecture="llama", seed=0, **changes):
-        changes = {name: list(value) if isinstance(value, range) else value for name, value in changes.items()}
+        changes = {name: list(value) if isinstance(value, range | tuple) else value for name, value in changes.items()}
         model = tiny_model(architecture, seed, **_WIDE_ENOUGH | changes)
         model.save_pretrained(folder := tmp_path_factory.mktemp(architecture))
         return folder, model
@@ -79,3 +86,16 @@ def start(checkpoint, lasting_daemon, store):
 @pytest.fixture
 def model(checkpoint):
     return checkpoint()[1]
+
+
+@pytest.fixture
+def lose_blocks(monkeypatch):
+    """Makes the next asynchronous loads' blocks vanish after the lookup, from the one at this place on."""
+    places, load = [], KV.load
+
+    def load_after_loss(kv, keys, page_ids):
+        kv.delete(keys[places.pop(0) :] if places else [])
+        return load(kv, keys, page_ids)
+
+    monkeypatch.setattr(KV, "load", load_after_loss)
+    return lambda *new: places.extend(new)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import threading
+import time
 from unittest import mock
 
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -66,12 +67,22 @@ def greedy(count):
 def stalled(pool):
     """Keeps all of a store's threads of one kind busy."""
     go_on = threading.Event()
-    for _ in pool._threads:
+    for _ in range(pool._most_threads):
         pool.start(go_on.wait)
     try:
         yield
     finally:
         go_on.set()
+
+
+@contextlib.contextmanager
+def stalled_loads(runtime):
+    """Copies go through the streams that a GPU uses, whose thread is kept busy."""
+    with (
+        mock.patch("ucm.transfer.executors.cpu._is_native", lambda plan: not plan.to_pages),
+        stalled(runtime.cpu.streams._launchers[True]),
+    ):
+        yield
 
 
 def _overlapping_steps():
@@ -123,6 +134,11 @@ class Engine:
     def abort(self, name):
         self.llm.llm_engine.abort_request([name])
 
+    def preempt_all(self):
+        """As vLLM does to the last requests when it runs out of blocks."""
+        while self.scheduler.running:
+            self.scheduler._preempt_request(self.scheduler.running.pop(), time.monotonic())
+
     def drain(self):
         """Steps until the engine is idle. All its blocks must then be free."""
         eventually(lambda: self.step() or not (self.scheduler.has_requests() or self.core.batch_queue))
@@ -147,6 +163,9 @@ class Engine:
     def scramble(self):
         self.llm.collective_rpc("scramble")
 
+    def run_until_answered(self, name):
+        eventually(lambda: self.step() or (name in self.outputs and self.outputs[name].finished))
+
     def counted(self, name):
         return self._counters().get(name, 0) - self._counted_before.get(name, 0)
 
@@ -158,6 +177,6 @@ class Engine:
     def _counters(self):
         counters = {}
         for metric in filter(lambda metric: hasattr(metric, "value"), self.llm.get_metrics()):
-            labels = [metric.labels[name] for name in ("tier", "source", "reason") if name in metric.labels]
+            labels = [metric.labels[name] for name in ("tier", "source", "reason", "mode") if name in metric.labels]
             counters[" ".join([metric.name.removeprefix("vllm:"), *labels])] = metric.value
         return counters

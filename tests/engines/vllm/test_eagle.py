@@ -1,10 +1,12 @@
-"""An EAGLE head has KV of its own, which at each position depends on the next token."""
+"""An EAGLE or MTP head has KV of its own, which at each position depends on the next token."""
+
+import json
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.engines.vllm.engine import BLOCK, MODES
+from tests.engines.vllm.engine import BLOCK
 from tests.support.faults import eventually
 from tests.support.models import plain_greedy, tokens
 
@@ -26,6 +28,23 @@ def start_eagle(start, checkpoint, tmp_path):
     return started
 
 
+@pytest.fixture
+def start_mtp(start, checkpoint, tmp_path):
+    """MiMo is Qwen2 with an MTP layer in the same checkpoint."""
+
+    def started(**arguments):
+        (_, model), (_, head) = checkpoint("qwen2"), checkpoint("qwen2", seed=1, num_hidden_layers=1)
+        own = dict(head.model.layers[0].state_dict()) | {"input_proj.weight": torch.eye(128).repeat(1, 2)}
+        own |= {f"{name}_layernorm.weight": torch.ones(128) for name in ("token", "hidden", "final")}
+        tensors = model.state_dict() | {f"model.mtp_layers.0.{name}": each for name, each in own.items()}
+        save_file(tensors, tmp_path / "model.safetensors")
+        config = model.config.to_dict() | {"architectures": ["MiMoForCausalLM"], "num_nextn_predict_layers": 1}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return start(tmp_path, speculative_config={"method": "mtp", "num_speculative_tokens": 1}, **arguments), model
+
+    return started
+
+
 def run(engine, prompt, **arguments):
     """The size of the hit, and the head's KV for the prompt's full blocks."""
     engine.scramble()
@@ -42,9 +61,10 @@ def is_decoding(engine):
     return any(request.num_output_tokens for request in engine.scheduler.running)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_a_hit_restores_the_head_for_the_tokens_that_follow_now(start_eagle, model, mode):
-    engine = start_eagle(options={"load_mode": mode})
+@pytest.mark.parametrize(("head", "mode"), [("eagle", "layerwise"), ("eagle", "async"), ("mtp", "layerwise")])
+def test_a_hit_restores_the_head_for_the_tokens_that_follow_now(start_eagle, start_mtp, model, head, mode):
+    options = {"load_mode": mode, "load_when": "always"}
+    engine, model = (start_eagle(options=options), model) if head == "eagle" else start_mtp(options=options)
     answer, _ = engine.ask(PROMPT, BLOCK)
     assert answer == plain_greedy(model, PROMPT, BLOCK)
     forked = [*PROMPT[: 2 * BLOCK], PROMPT[2 * BLOCK] + 1, *PROMPT[2 * BLOCK + 1 :]]

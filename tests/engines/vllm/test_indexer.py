@@ -44,7 +44,11 @@ def test_an_indexers_state_is_restored_before_the_pass_begins(start, checkpoint,
     for tensor in tensors.values():
         tensor.fill_(7)
     context = type("Context", (), {"attn_metadata": {}, "cudagraph_runtime_mode": None})
-    worker.start_loads(Plan(loads=[LoadJob("loader", {0: Blocks(keys, [6, 4, 5])}, 48, is_async=False)]), context)
+    ((_, spec),) = worker.describe().specs
+    hold = store.attach(spec).hold(keys)
+    job = LoadJob("loader", {0: Blocks(keys, [6, 4, 5])}, 48, {spec.namespace: hold.places})
+    worker.start_loads(Plan(loads=[job]), context)
+    hold.release()
     assert len(tensors) == 6 and len(latents) == (3 if codec else 0)
     for name in latents:
         lossy = tensors.pop(name)[[6, 4, 5]]

@@ -7,26 +7,11 @@ from unittest import mock
 
 import pytest
 
-from tests.engines.vllm.engine import BLOCK, MODES, WINDOWED, greedy, stalled, transfer_config
+from tests.engines.vllm.engine import BLOCK, WINDOWED, greedy, stalled, stalled_loads
 from tests.support.faults import eventually
 from tests.support.models import plain_greedy, tokens
-from ucm.store.load import Load
-from ucm.store.view import KV
 
 PROMPT = tokens(4 * BLOCK + 5)
-
-
-@pytest.fixture
-def lose_blocks(monkeypatch):
-    """Makes the next loads' blocks vanish after the lookup, from the one at this place on."""
-    places, load = [], KV.load
-
-    def load_after_loss(kv, keys, page_ids):
-        kv.delete(keys[places.pop(0) :] if places else [])
-        return load(kv, keys, page_ids)
-
-    monkeypatch.setattr(KV, "load", load_after_loss)
-    return lambda *new: places.extend(new)
 
 
 @pytest.mark.parametrize("arguments", [{}, {"enable_prefix_caching": True}, {"async_scheduling": True}], ids=str)
@@ -99,7 +84,7 @@ def test_a_cancelled_save_keeps_its_blocks_from_a_runner_that_zeroes_them_first(
 def test_other_requests_run_during_a_load(start, model):
     engine = start()
     engine.ask(PROMPT)
-    with stalled(engine.runtime.copiers):
+    with stalled_loads(engine.runtime):
         loading, running = engine.add(PROMPT), engine.add([1, 2, 3], 8)
         eventually(lambda: engine.step() or (running in engine.outputs and engine.outputs[running].finished))
         assert loading not in engine.outputs
@@ -107,29 +92,9 @@ def test_other_requests_run_during_a_load(start, model):
     assert engine.answer(loading) == (plain_greedy(model, PROMPT, 4), 4 * BLOCK)
 
 
-def test_a_layer_computes_before_the_later_ones_are_awaited(start, monkeypatch):
-    engine, order = start(options={"load_mode": "layerwise"}), []
-    engine.ask(PROMPT)
-    order_after = Load.order_after
-    monkeypatch.setattr(Load, "order_after", lambda load, n: (order.append(f"wait {n}"), order_after(load, n))[1])
-    for n, layer in enumerate(engine.llm.apply_model(lambda model: model.model.layers)[0]):
-        layer.register_forward_hook(lambda *_, n=n: order.append(f"done {n}"))
-    assert engine.ask(PROMPT, 1)[1] == 4 * BLOCK
-    assert order == ["wait 0", "done 0", "wait 1", "done 1", "wait 2", "done 2"]
-
-
-def test_a_model_that_skips_the_layer_hook_is_noticed(start, model, monkeypatch):
-    engine = start(options={"load_mode": "layerwise"})
-    engine.ask(PROMPT)
-    monkeypatch.setattr(type(engine.scheduler.connector), "wait_for_layer_load", lambda *_: None)
-    assert [engine.ask(PROMPT)[0] for _ in range(2)] == [plain_greedy(model, PROMPT, 4)] * 2
-    assert engine.counted("ucm_failed_loads") == 1 and engine.counted("ucm_loaded_tokens host") == 4 * BLOCK
-
-
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("intact", [0, 2])
-def test_a_failed_load_is_recomputed_and_saved_again_right(start, model, lose_blocks, mode, intact):
-    engine, longer = start(options={"load_mode": mode}), PROMPT + tokens(2 * BLOCK, seed=1)
+def test_a_failed_load_is_recomputed_and_saved_again_right(start, model, lose_blocks, intact):
+    engine, longer = start(options={"load_mode": "async"}), PROMPT + tokens(2 * BLOCK, seed=1)
     engine.ask(PROMPT)
     lose_blocks(intact)
     assert engine.ask(longer)[0] == plain_greedy(model, longer, 4)
@@ -137,18 +102,10 @@ def test_a_failed_load_is_recomputed_and_saved_again_right(start, model, lose_bl
     assert engine.ask(longer) == (plain_greedy(model, longer, 4), 6 * BLOCK)
 
 
-def test_a_failed_load_is_recomputed_inside_a_multiconnector(start, model, lose_blocks, lasting_daemon):
-    members = {"connectors": [transfer_config(address=lasting_daemon.address)]}
-    engine = start(kv_transfer_config=transfer_config(**members) | {"kv_connector": "MultiConnector"})
-    engine.ask(PROMPT)
-    lose_blocks(1)
-    assert engine.ask(PROMPT)[0] == plain_greedy(model, PROMPT, 4)
-
-
 @pytest.mark.parametrize(("architecture", "changes", "_"), WINDOWED)
 def test_a_failed_load_of_a_window_starts_the_request_again(start, checkpoint, lose_blocks, architecture, changes, _):
     folder, model = checkpoint(architecture, **changes)
-    engine = start(folder)
+    engine = start(folder, {"load_mode": "async"})
     engine.ask(PROMPT)
     lose_blocks(1)
     assert engine.ask(PROMPT)[0] == plain_greedy(model, PROMPT, 4)
@@ -157,7 +114,7 @@ def test_a_failed_load_of_a_window_starts_the_request_again(start, checkpoint, l
 
 @pytest.mark.parametrize("is_aborted", [False, True])
 def test_vllms_own_cache_does_not_spread_a_failed_load(start, model, lose_blocks, is_aborted):
-    engine = start(options={"load_mode": "layerwise"}, enable_prefix_caching=True)
+    engine = start(options={"load_mode": "async"}, enable_prefix_caching=True)
     engine.ask(PROMPT)
     assert engine.llm.reset_prefix_cache()
     engine.ask([1], 1)  # so that the weights are read, and the next step loads
@@ -178,9 +135,9 @@ def test_vllms_own_cache_does_not_spread_a_failed_load(start, model, lose_blocks
 def test_an_abort_in_any_state_frees_the_blocks(start, model, overlap):
     engine = start(options={"load_mode": "async"}, max_num_batched_tokens=48, async_scheduling=overlap)
     engine.ask(PROMPT)
-    for pool in (engine.runtime.copiers, engine.runtime.savers):
+    for stall in (lambda: stalled_loads(engine.runtime), lambda: stalled(engine.runtime.savers)):
         for steps in range(7):
-            with stalled(pool):
+            with stall():
                 name = engine.add(PROMPT + tokens(3 * BLOCK, seed=1 + steps), 40)
                 for _ in range(steps):
                     engine.step()
@@ -193,7 +150,7 @@ def test_an_abort_in_any_state_frees_the_blocks(start, model, overlap):
 def test_a_pause_deletes_nothing_and_saves_nothing_from_discarded_memory(start, model, store):
     engine, prompt = start(), tokens(2 * BLOCK - 1, seed=1)
     engine.ask(PROMPT)
-    with mock.patch("ucm.connectors.vllm.scheduler._DECODE_SAVE_EVERY_S", math.inf):
+    with mock.patch("ucm.connectors.vllm.keeping._DECODE_SAVE_EVERY_S", math.inf):
         engine.ask(prompt, 3, cache_salt="the first save of a generated block does not wait")
         name = engine.add(prompt, 3)
         eventually(lambda: engine.step() or (name in engine.outputs and engine.outputs[name].finished))
@@ -208,7 +165,7 @@ def test_a_pause_deletes_nothing_and_saves_nothing_from_discarded_memory(start, 
 
 @pytest.mark.parametrize("arguments", [{"enable_prefix_caching": True}, {"async_scheduling": True}], ids=str)
 @pytest.mark.parametrize("is_hybrid", [False, True])
-def test_random_traffic_with_faults_gives_no_wrong_answer(start, checkpoint, lose_blocks, arguments, is_hybrid):
+def test_random_traffic_with_faults_gives_no_wrong_answer(start, checkpoint, store, lose_blocks, arguments, is_hybrid):
     folder, model = checkpoint(WINDOWED[0][0], **WINDOWED[0][1]) if is_hybrid else checkpoint()
     sizes = {"num_gpu_blocks_override": 14 + 8 * is_hybrid, "max_model_len": 256, "max_num_batched_tokens": 80}
     engine, dice, expected = start(folder, **sizes, **arguments), random.Random(0), {}
@@ -223,4 +180,5 @@ def test_random_traffic_with_faults_gives_no_wrong_answer(start, checkpoint, los
             del expected[name]
     engine.drain()
     assert {name: engine.answer(name)[0] for name in expected} == expected
-    assert engine.counted("ucm_failed_loads") and engine.counted("ucm_loaded_tokens host")
+    assert all(map(engine.counted, ["ucm_failed_loads", "ucm_loads async", "ucm_loads layerwise"]))
+    eventually(lambda: store.stats().pinned_blocks == 0)

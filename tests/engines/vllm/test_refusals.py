@@ -8,8 +8,8 @@ import vllm
 from vllm.distributed import cleanup_dist_env_and_memory
 
 import ucm
-from tests.engines.vllm.engine import WINDOWED
-from ucm.connectors.vllm import pages, support
+from tests.engines.vllm.engine import transfer_config
+from ucm.connectors.vllm import pages
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,6 @@ def no_half_started_engine():
         ({"hostsize": "1GiB"}, {}, "did you mean 'host_size'"),
         ({"gpu_size": "1GiB"}, {}, "remove gpu_size"),
         ({"load_mode": "sync"}, {}, "did you mean 'async'"),
-        ({"load_mode": "layerwise"}, {"async_scheduling": True}, "--no-async-scheduling"),
         ({"host_size": "1000TiB"}, {}, "of memory is available"),
         ({"address": "unix:///nonexistent/ucm.sock"}, {}, "cannot connect to the daemon"),
     ],
@@ -34,23 +33,20 @@ def test_a_wrong_setting_is_refused(start, options, arguments, hint):
         start(options=options, **arguments)
 
 
-def test_layerwise_loads_are_refused_where_vllm_could_not_recover(start, checkpoint):
-    with pytest.raises(ucm.InvalidArgumentError, match="use load_mode 'async'"):
-        start(checkpoint(WINDOWED[0][0], **WINDOWED[0][1])[0], {"load_mode": "layerwise"})
-
-
-def test_the_v2_runner_gets_no_layerwise_loads(start, monkeypatch):
-    engine = start()
-    config, cache = engine.core.vllm_config, engine.scheduler.kv_cache_config
-    assert support.read_load_mode(config, cache) == "auto"
-    monkeypatch.setattr(type(config), "use_v2_model_runner", True)
-    assert support.read_load_mode(config, cache) == "async"
-
-
-def test_recurrent_state_is_refused(start, checkpoint):
+@pytest.mark.parametrize(
+    ("options", "is_caching", "hint"),
+    [({}, False, "--enable-prefix-caching"), ({"load_mode": "layerwise"}, True, "use load_mode 'auto'")],
+)
+def test_what_a_recurrent_state_rules_out_is_refused(start, checkpoint, options, is_caching, hint):
     folder, _ = checkpoint("lfm2", full_attn_idxs=range(1, 2), conv_dim=128, block_dim=128)
-    with pytest.raises(ucm.UnsupportedModelError, match="recurrent layers"):
-        start(folder)
+    with pytest.raises(ucm.InvalidArgumentError, match=hint):
+        start(folder, options, enable_prefix_caching=is_caching)
+
+
+def test_ucm_twice_in_a_multiconnector_is_refused(start, lasting_daemon):
+    members = [transfer_config(address=lasting_daemon.address)] * 2
+    with pytest.raises(ucm.InvalidArgumentError, match="list UCM once"):
+        start(kv_transfer_config=transfer_config(connectors=members) | {"kv_connector": "MultiConnector"})
 
 
 def test_an_unknown_layout_is_refused():

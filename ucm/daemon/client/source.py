@@ -90,6 +90,9 @@ class DaemonSource:
             return StreamedLease(connection, wanted, len(keys))
         return SharedLease(connection, arena, wanted, lent, asked_at)
 
+    def has_remotes(self) -> bool:
+        return bool((contact := self._link.contact) and contact.has_remotes)
+
     def arena(self) -> Arena | None:
         contact = self._link.contact
         return named(contact.instance, arena) if contact and (arena := contact.arena) else None
