@@ -29,8 +29,9 @@ faults: $(VENV)/.ucm $(VENV)/.test
 	$(VENV)/bin/python -m tests.simulation
 	FUZZ_FACTOR=20 $(VENV)/bin/pytest --timeout=0 tests/fuzz
 
-bench-vllm: $(ENGINES)/vllm/.ucm
-	$(ENGINE_TESTS) PYTHONPATH="$(CURDIR)" $(ENGINES)/vllm/bin/python tools/vllm_figures.py $(CASES)
+bench-vllm: $(ENGINES)/vllm/.ucm $(ENGINES)/lmcache/.installed
+	$(ENGINE_TESTS) PYTHONPATH="$(CURDIR):$(CURDIR)/$(ENGINES)/lmcache" \
+		$(ENGINES)/vllm/bin/python tools/vllm_figures.py $(CASES)
 
 test: $(VENV)/.ucm $(VENV)/.test
 	$(PYTEST) $(addprefix --ignore=,$(SLOW_TESTS))
@@ -87,6 +88,10 @@ $(ENGINES)/%/.installed: requirements/%.txt
 
 $(ENGINES)/vllm-0.32/.installed: $(ENGINES)/vllm/.installed
 	$(ENGINES)/vllm/bin/pip $(ENGINE_PIP) --no-deps --upgrade --target $(@D) vllm==0.32.0
+	touch $@
+
+$(ENGINES)/lmcache/.installed: $(ENGINES)/vllm/.installed requirements/lmcache.txt
+	$(ENGINES)/vllm/bin/pip $(ENGINE_PIP) --no-deps --upgrade --target $(@D) -r requirements/lmcache.txt
 	touch $@
 
 # All environments share the compiled modules, so they take turns to build them.

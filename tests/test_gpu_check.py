@@ -1,6 +1,6 @@
 """The rules of tools/gpu_check.py, with small steps in place of its own."""
 
-import importlib.util
+import importlib
 import json
 from pathlib import Path
 
@@ -8,8 +8,9 @@ import pytest
 
 from tests.support.faults import ROOT, eventually
 
-_SCRIPT = importlib.util.spec_from_file_location("gpu_check", ROOT / "tools/gpu_check.py")
-_SCRIPT.loader.exec_module(check := importlib.util.module_from_spec(_SCRIPT))
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(ROOT / "tools")
+    check = importlib.import_module("gpu_check")
 
 DEAF = """
 import os, signal, sys, time
@@ -61,3 +62,18 @@ def test_a_skipped_test_is_no_pass(tmp_path, monkeypatch, body, outcome):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     (path := tmp_path / "test_two.py").write_text(f"import pytest\ndef test_a(): pass\ndef test_b(): {body}")
     assert run(tmp_path, tests=(lambda shell: check.run_tests(shell, path), 60)) == outcome
+
+
+@pytest.mark.parametrize(
+    ("peer_p90_ms", "own_rate", "status"), [(21, 99, "passed"), (19, 99, "MISSED"), (21, 97, "MISSED")]
+)
+def test_ucm_must_beat_each_peer_and_cost_little_without_reuse(tmp_path, peer_p90_ms, own_rate, status):
+    def replayed(p90_ms, rate):
+        both = {check.CHATS: check.Figures(10, p90_ms, 5, 0), check.NO_REUSE: check.Figures(10, 20, rate, 0)}
+        named = [(f"{title}, {name}", value) for title, each in both.items() for name, _, value in each.named()]
+        result = check.Result(check.PASSED, figures=[{"name": name, "value": value} for name, value in named])
+        return lambda _: result, 60
+
+    steps = {"vllm-ucm": (20, own_rate), "vllm-plain": (30, 100), "vllm-lmcache": (peer_p90_ms, 200)}
+    _, statuses = run(tmp_path, **{name: replayed(*each) for name, each in steps.items()}, ranking=(check.ranking, 60))
+    assert statuses[-1] == status

@@ -1,7 +1,7 @@
-"""Checks UCM on a GPU: the tests, `ucm bench`, and vLLM beside its own offloading. It needs no network and no model.
+"""Checks UCM on a GPU: the tests, `ucm bench`, and vLLM beside its own offloading and LMCache.
 
-The exit status is 0 if every step passed, 1 if one failed, ran out of time or missed a target, and 3 if none did
-but one could not run. docs/gpu.md says what to install.
+It needs no network and no model. The exit status is 0 if every step passed, 1 if one failed, ran out of time or missed
+a target, and 3 if none did but one could not run. docs/gpu.md says what to install.
 """
 
 import argparse
@@ -20,6 +20,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
+
+from vllm_chats import CHATS, NO_REUSE, Figures, misses_in_chats, misses_without_reuse
 
 ROOT = Path(__file__).resolve().parents[1]
 TOOLS = ROOT / "tools"
@@ -207,6 +209,26 @@ def vllm(connector: str, shell: Shell) -> Result:
     return Result(result.status, result.detail or told["setup"], figures=told["figures"])
 
 
+def ranking(shell: Shell) -> Result:
+    """Of the replays that the earlier steps have finished."""
+    steps = json.loads((shell.options.out / "report.json").read_text())["steps"]
+    chats, no_reuse = (_replay_figures(steps, title) for title in (CHATS, NO_REUSE))
+    if not {"ucm", "plain"} <= chats.keys() & no_reuse.keys():
+        return Result(NOT_RUN, "it needs the replays of vllm-ucm and vllm-plain")
+    if (misses := misses_in_chats(chats) + misses_without_reuse(no_reuse)) and not shell.options.rehearse:
+        return Result(MISSED, "; ".join(misses))
+    return Result(PASSED, f"among {', '.join(chats)}")
+
+
+def _replay_figures(steps: dict[str, Any], title: str) -> dict[str, Figures]:
+    found = {}
+    for step, result in steps.items():
+        values = [each["value"] for each in result["figures"] if each["name"].startswith(f"{title}, ")]
+        if step.startswith("vllm-") and len(values) == len(Figures._fields):
+            found[step.removeprefix("vllm-")] = Figures(*values)
+    return found
+
+
 def _disk_flags(shell: Shell) -> list[object]:
     return ["--disk-path", shell.options.disk_path] if shell.options.disk_path else []
 
@@ -221,15 +243,17 @@ class Step(NamedTuple):
 
 
 STEPS = {
-    "device": Step(find_gpu, 20),
-    "doctor": Step(doctor, 25),
-    "gpu-tests": Step(gpu_tests, 70),
-    "kernel-tests": Step(kernel_tests, 45),
-    "bench-memory": Step(bench_memory, 40),
-    "vllm-ucm": Step(functools.partial(vllm, "ucm"), 135),  # the first engine compiles the model for all three
-    "vllm-offloading": Step(functools.partial(vllm, "offloading"), 75),
-    "vllm-plain": Step(functools.partial(vllm, "plain"), 65),
-    "bench-model": Step(bench_model, 50),
+    "device": Step(find_gpu, 15),
+    "doctor": Step(doctor, 20),
+    "gpu-tests": Step(gpu_tests, 50),
+    "kernel-tests": Step(kernel_tests, 30),
+    "bench-memory": Step(bench_memory, 30),
+    "vllm-ucm": Step(functools.partial(vllm, "ucm"), 125),  # the first engine compiles the model for all four
+    "vllm-offloading": Step(functools.partial(vllm, "offloading"), 72),
+    "vllm-plain": Step(functools.partial(vllm, "plain"), 72),
+    "vllm-lmcache": Step(functools.partial(vllm, "lmcache"), 75),
+    "ranking": Step(ranking, 1),
+    "bench-model": Step(bench_model, 35),
 }
 
 

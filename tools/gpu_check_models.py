@@ -1,4 +1,4 @@
-"""The shapes of gpu_check.py's random models. As a program, it saves the one for `ucm bench` into a folder."""
+"""The shapes of the tools' random models. As a program, it saves the one for `ucm bench` into a folder."""
 
 import argparse
 
@@ -33,6 +33,14 @@ TINY = LLAMA_8B | {
     "head_dim": 32,
     "vocab_size": 2048,
     "max_position_embeddings": 8192,
+}
+SMOL_8_LAYERS = TINY | {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
 }
 
 

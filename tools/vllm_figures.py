@@ -1,10 +1,12 @@
-"""Measures the connector on `vllm serve`, on a CPU, beside the same server without it. Run it as `make bench-vllm`.
+"""Measures the connector on a CPU. Run it as `make bench-vllm`; docs/benchmarks.md describes the cases.
 
+Those in this file use `vllm serve`, beside the same server without the connector.
 It ends with status 1 if a figure misses its aim.
 """
 
 import contextlib
 import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +14,6 @@ from typing import Any, NamedTuple
 from multi_turn import Server, Traffic, compare, print_reports
 
 from tests.engines.servers import ENVIRONMENT, SMOL, EngineServer
-from tests.engines.vllm.engine import serve_command
 from ucm.cli.options import scratch_folder
 
 _BOTH_TIERS = {"host_size": "1GiB", "disk_size": "4GiB"}
@@ -48,9 +49,13 @@ _SETUPS = [
         },
     ),
 ]
+# Each sets vLLM up in its own way, and so has a process of its own.
+_PROGRAMS = {"vllm_replay.py": ["replay", "replay-no-reuse"], "vllm_step.py": ["scheduler-step"]}
 
 
 def measure(setup: Setup, names: list[str], folder: Path) -> bool:
+    from tests.engines.vllm.engine import serve_command  # it imports vLLM, which takes long
+
     is_met = True
     with contextlib.ExitStack() as running:
         urls = {}
@@ -73,6 +78,7 @@ def measure(setup: Setup, names: list[str], folder: Path) -> bool:
 def main(wanted: list[str]) -> int:
     os.environ.update(ENVIRONMENT)
     known = [name for setup in _SETUPS for name in setup.cases]
+    known += [name for names in _PROGRAMS.values() for name in names]
     if set(wanted) - set(known):
         sys.exit(f"the cases are {', '.join(known)}")
     is_met = True
@@ -80,6 +86,10 @@ def main(wanted: list[str]) -> int:
         if names := [name for name in setup.cases if name in (wanted or known)]:
             with scratch_folder() as folder:
                 is_met &= measure(setup, names, folder)
+    for program, cases in _PROGRAMS.items():
+        if names := [name for name in cases if name in (wanted or known)]:
+            arguments = names if len(cases) > 1 else []
+            is_met &= not subprocess.run([sys.executable, Path(__file__).with_name(program), *arguments]).returncode
     return int(not is_met)
 
 
