@@ -74,6 +74,7 @@ class UCMStorage(HiCacheStorage):
                 if _splits_tokens(config):
                     raise UnsupportedModelError("context parallelism splits pages by token")
                 self._weights.share()
+        self._weights.await_ranks()
         self._settings = digest_of_settings()
         self._label = (options.weights or "").encode()
         self._codec = options.codec
@@ -161,7 +162,6 @@ class UCMStorage(HiCacheStorage):
         self, *, sidecar_pool_specs: Any, swa_trailing_pages: int | None, page_size: int
     ) -> dict[str, Any]:
         """On the scheduler's thread, at its start and for each /get_hicache_l3_cache_layout."""
-        self._weights.await_ranks()
         digest = self._weights.current(is_shared=self._is_shared)
         if isinstance(digest, Pause) or _splits_tokens(self._config):
             reason = _WARNINGS[digest] if isinstance(digest, Pause) else "context parallelism splits pages by token"

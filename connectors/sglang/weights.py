@@ -73,7 +73,7 @@ class Weights:
                 self._shared.check(self._generation, self._patience_s())
 
     def await_ranks(self) -> None:
-        """At the start, so that all ranks can name the weights in SGLang's handshake."""
+        """Only at the start, so that all ranks can name the weights in the layout that SGLang then asks for."""
         if not self._engine.has_started:
             self._board.wait(self._generation, _START_TIMEOUT_S)
 
