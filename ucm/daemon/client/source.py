@@ -18,6 +18,7 @@ from ucm.base.family import Family
 from ucm.base.metrics import Counters, Stats
 from ucm.base.settings import LISTS, Settings
 from ucm.base.sizes import format_size
+from ucm.daemon.client.catalog import Catalog
 from ucm.daemon.client.contact import FAULTS
 from ucm.daemon.client.erasures import ErasureFollower
 from ucm.daemon.client.holder import DaemonHolder, named
@@ -55,6 +56,9 @@ class DaemonSource:
     def follow_erasures(self, pool: Source) -> None:
         self._link.on_beat = ErasureFollower(pool).catch_up
         self._catch_up()
+
+    def catalog(self) -> Catalog:
+        return Catalog(self._link, self._try)
 
     def locate(self, family: Family, keys: Keys, reachable: int, is_lookup: bool) -> Bytes:
         tiers, call = np.zeros(len(keys), np.uint8), "lookup" if is_lookup else "contains"

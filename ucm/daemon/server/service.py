@@ -6,21 +6,24 @@ import math
 import time
 from collections.abc import Iterator
 
+import numpy as np
 from grpc import StatusCode
 
 from ucm.base.arrays import leading
 from ucm.base.errors import DiskError, InvalidArgumentError, StoreClosedError
 from ucm.base.settings import LISTS, MAX_TIMEOUT_S, MAX_TTL_S
-from ucm.daemon.protocol.messages import Batch, RefusalError, batch_of, require, stats_message
+from ucm.daemon.protocol.messages import Batch, RefusalError, batch_of, int64s, require, stats_message
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.daemon.server.access import Tenant
+from ucm.daemon.server.changes import Changes
 from ucm.daemon.server.erasures import Erasures
 from ucm.daemon.server.events import Events
 from ucm.daemon.server.flows import start_prefetch
 from ucm.daemon.server.pins import Pins
 from ucm.daemon.server.prometheus import Metrics
 from ucm.daemon.server.rooms import Rooms
+from ucm.storage_backends.nvme.notes import NoteBatch
 from ucm.store.books.index import DISK, HOST
 from ucm.store.store import Store
 
@@ -40,6 +43,7 @@ class Service:
         self.pins = Pins(self.runtime.tiers)
         self.rooms = Rooms(self.runtime.tiers.memory[HOST])
         self._erasures = Erasures()
+        self._changes = Changes(self.runtime.tiers)
         self.events = Events(self.runtime.tiers)
         self.is_draining = False
         self._store = store
@@ -132,6 +136,20 @@ class Service:
 
     def erasures(self, tenant: Tenant, request: fast.Erasures) -> fast.Erasures:
         return self._erasures.since(request.seen, tenant.name)
+
+    def changes(self, tenant: Tenant, request: fast.Changes) -> fast.Changes:
+        return self._changes.since(request.seen, tenant.name)
+
+    def annotate(self, tenant: Tenant, request: fast.Notes) -> pb.Count:
+        family, keys, _ = batch_of(request.blocks, tenant.name)
+        lengths, texts = int64s(request.lengths), np.frombuffer(request.texts, np.uint8)
+        are_in_range = np.all((lengths >= 0) & (lengths <= len(texts)))
+        require(len(lengths) == len(keys) and are_in_range and lengths.sum() == len(texts), "each key needs one note")
+        return pb.Count(blocks=self.runtime.tiers.notes.add(NoteBatch(family.namespace, keys, lengths, texts)))
+
+    def notes(self, tenant: Tenant, request: pb.Blocks) -> fast.Notes:
+        found = self.runtime.tiers.notes.of(batch_of(request, tenant.name).family.namespace)
+        return fast.Notes(lengths=found.lengths.tobytes(), texts=found.texts.tobytes())
 
     def flush(self, tenant: Tenant, request: pb.Empty, since: float | None = None) -> pb.Empty:
         self.runtime.check_usable()

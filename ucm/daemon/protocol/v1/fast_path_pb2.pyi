@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Call(_message.Message):
-    __slots__ = ("greet", "ping", "load", "release", "reserve", "publish", "erasures", "hold", "lookup", "prefetch", "pin", "unpin", "delete", "clear", "flush", "check", "stats", "hint", "configure", "contains")
+    __slots__ = ("greet", "ping", "load", "release", "reserve", "publish", "erasures", "changes", "annotate", "notes", "hold", "lookup", "prefetch", "pin", "unpin", "delete", "clear", "flush", "check", "stats", "hint", "configure", "contains")
     GREET_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,9 @@ class Call(_message.Message):
     RESERVE_FIELD_NUMBER: _ClassVar[int]
     PUBLISH_FIELD_NUMBER: _ClassVar[int]
     ERASURES_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    ANNOTATE_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
     PREFETCH_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +39,9 @@ class Call(_message.Message):
     reserve: Reserve
     publish: _store_pb2.Empty
     erasures: Erasures
+    changes: Changes
+    annotate: Notes
+    notes: _store_pb2.Blocks
     hold: _store_pb2.Blocks
     lookup: _store_pb2.Blocks
     prefetch: _store_pb2.Blocks
@@ -49,10 +55,10 @@ class Call(_message.Message):
     hint: _store_pb2.HintRequest
     configure: _store_pb2.ConfigureRequest
     contains: _store_pb2.Blocks
-    def __init__(self, greet: _Optional[_Union[Greeting, _Mapping]] = ..., ping: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., publish: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ..., hold: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., prefetch: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., unpin: _Optional[_Union[_store_pb2.UnpinRequest, _Mapping]] = ..., delete: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., clear: _Optional[_Union[_store_pb2.ClearRequest, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., check: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., hint: _Optional[_Union[_store_pb2.HintRequest, _Mapping]] = ..., configure: _Optional[_Union[_store_pb2.ConfigureRequest, _Mapping]] = ..., contains: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ...) -> None: ...
+    def __init__(self, greet: _Optional[_Union[Greeting, _Mapping]] = ..., ping: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., publish: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., annotate: _Optional[_Union[Notes, _Mapping]] = ..., notes: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., hold: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., prefetch: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., unpin: _Optional[_Union[_store_pb2.UnpinRequest, _Mapping]] = ..., delete: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., clear: _Optional[_Union[_store_pb2.ClearRequest, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., check: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., hint: _Optional[_Union[_store_pb2.HintRequest, _Mapping]] = ..., configure: _Optional[_Union[_store_pb2.ConfigureRequest, _Mapping]] = ..., contains: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("code", "error", "welcome", "lease", "room", "empty", "count", "lookup", "pin", "stats", "erasures")
+    __slots__ = ("code", "error", "welcome", "lease", "room", "empty", "count", "lookup", "pin", "stats", "erasures", "changes", "notes")
     CODE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +70,8 @@ class Answer(_message.Message):
     PIN_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     ERASURES_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     code: int
     error: str
     welcome: Welcome
@@ -75,7 +83,9 @@ class Answer(_message.Message):
     pin: _store_pb2.PinReply
     stats: _store_pb2.StatsReply
     erasures: Erasures
-    def __init__(self, code: _Optional[int] = ..., error: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., empty: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., count: _Optional[_Union[_store_pb2.Count, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.LookupReply, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinReply, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.StatsReply, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ...) -> None: ...
+    changes: Changes
+    notes: Notes
+    def __init__(self, code: _Optional[int] = ..., error: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., empty: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., count: _Optional[_Union[_store_pb2.Count, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.LookupReply, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinReply, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.StatsReply, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ...) -> None: ...
 
 class Greeting(_message.Message):
     __slots__ = ("token", "instance", "wants_arena")
@@ -133,6 +143,28 @@ class Erasures(_message.Message):
     seen: int
     erasures: _containers.RepeatedCompositeFieldContainer[Erasure]
     def __init__(self, seen: _Optional[int] = ..., erasures: _Optional[_Iterable[_Union[Erasure, _Mapping]]] = ...) -> None: ...
+
+class Changes(_message.Message):
+    __slots__ = ("seen", "marks", "missed_some", "tenant")
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    MARKS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_SOME_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    seen: int
+    marks: bytes
+    missed_some: bool
+    tenant: str
+    def __init__(self, seen: _Optional[int] = ..., marks: _Optional[bytes] = ..., missed_some: _Optional[bool] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class Notes(_message.Message):
+    __slots__ = ("blocks", "lengths", "texts")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    blocks: _store_pb2.Blocks
+    lengths: bytes
+    texts: bytes
+    def __init__(self, blocks: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., lengths: _Optional[bytes] = ..., texts: _Optional[bytes] = ...) -> None: ...
 
 class Flush(_message.Message):
     __slots__ = ("unflushed_s", "closing")
