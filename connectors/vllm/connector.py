@@ -26,7 +26,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from ucm.base.errors import InvalidArgumentError, UCMError
 from ucm.connectors.options import Options, check_version
-from ucm.connectors.vllm import VERSIONS, coded, keys, proposer, support
+from ucm.connectors.vllm import VERSIONS, coded, heads, keys, proposer, support
 from ucm.connectors.vllm.callers import caller_of_type
 from ucm.connectors.vllm.messages import Description, Plan, Report
 from ucm.connectors.vllm.metrics import Metrics, Stats
@@ -48,7 +48,9 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._options = Options.read(self._kv_transfer_config.kv_connector_extra_config, ["load_mode", "draft"])
+        self._options = Options.read(
+            self._kv_transfer_config.kv_connector_extra_config, ["load_mode", "draft", "share_tp"]
+        )
         support.check_engine(vllm_config, kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
             whole = caller_of_type(SchedulerInterface).vllm_config.kv_transfer_config
@@ -63,7 +65,10 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         if proposer.is_wanted(vllm_config) and role == KVConnectorRole.WORKER:
             self._drafts = proposer.Drafts(vllm_config, draft_options)
         if role == KVConnectorRole.WORKER:
-            self._weights = Weights(vllm_config, caller_of_type(WorkerBase), self._options.weights is not None)
+            if shares_tp := heads.is_wanted(vllm_config):
+                kv_cache_config = heads.checked(vllm_config, kv_cache_config)
+            is_named = self._options.weights is not None
+            self._weights = Weights(vllm_config, caller_of_type(WorkerBase), is_named, shares_tp)
         self._store = self._options.connect()
         if role == KVConnectorRole.WORKER:
             self._worker = Worker(vllm_config, kv_cache_config, self._store, self._options.codec)

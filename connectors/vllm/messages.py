@@ -40,6 +40,7 @@ class Answer(NamedTuple):
     number: int
     base: bytes | None  # None if the worker cannot tell
     adapter: bytes
+    reading: bytes = b""  # with `share_tp`, in the first answer that names these weights
 
 
 class Origin(NamedTuple):
@@ -48,9 +49,12 @@ class Origin(NamedTuple):
     lora_id: int
     base: tuple[bytes, ...]
     adapter: tuple[bytes, ...]
+    whole: bytes | None = None  # with `share_tp`, the base model's name at any tensor-parallel size
 
     @property
     def digest(self) -> bytes:
+        if self.whole:  # each rank holds all of an adapter
+            return digest_of(self.whole, *sorted(set(self.adapter)))
         return digest_of(*self.base, *self.adapter)
 
 

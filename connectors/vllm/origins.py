@@ -1,6 +1,7 @@
 """Which weights compute each request. Only the workers know, so the scheduler asks them."""
 
 import itertools
+import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,7 +12,11 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
 
+from ucm.base.errors import UnsupportedModelError
+from ucm.connectors import whole
 from ucm.connectors.vllm.messages import BASE_MODEL, Answer, Origin, Plan, Question, Report
+
+_log = logging.getLogger(__name__)
 
 _Label = tuple[str, str] | None  # all that vLLM's own hashes say of the weights: an adapter's name and path
 
@@ -51,6 +56,7 @@ class Origins:
         self._unsent: list[Inquiry] = []
         self._sent: dict[int, Inquiry] = {}
         self._numbers = itertools.count()
+        self._wholes = _Wholes()
 
     def ask(self, lora: LoRARequest | None) -> Inquiry:
         self.notice_reset()
@@ -119,7 +125,7 @@ class Origins:
             inquiry = self._sent[answer.number]
             inquiry.answers.append(answer)
             if len(inquiry.answers) == self._workers:
-                self._close(self._sent.pop(answer.number), _combined(inquiry))
+                self._close(self._sent.pop(answer.number), _combined(inquiry, self._wholes))
 
     def _send(self, inquiry: Inquiry, plan: Plan, loads_adapter: bool) -> None:
         self._sent[number := next(self._numbers)] = inquiry
@@ -143,9 +149,33 @@ class Origins:
                 inquiry.is_outdated, inquiry.origin = True, None
 
 
-def _combined(inquiry: Inquiry) -> Origin | None:
-    bases = [answer.base for answer in inquiry.answers if answer.base is not None]
+class _Wholes:
+    """With `share_tp`, the name of the weights that all workers hold together."""
+
+    def __init__(self) -> None:
+        self._readings: dict[bytes, bytes] = {}  # by a worker's own name for its weights
+        self._bases: tuple[bytes, ...] = ()
+        self._name: bytes | None = None
+
+    def take_readings(self, answers: list[Answer]) -> None:
+        self._readings |= {answer.base: answer.reading for answer in answers if answer.base and answer.reading}
+
+    def name_of(self, bases: tuple[bytes, ...]) -> bytes | None:
+        if bases != self._bases:
+            self._readings = {base: self._readings[base] for base in bases if base in self._readings}
+            self._bases, self._name = bases, None
+            if self._readings:
+                try:
+                    self._name = whole.join(self._readings.get(base, b"") for base in bases)
+                except UnsupportedModelError as error:
+                    _log.warning("only engines of this tensor-parallel size share these weights' blocks: %s", error)
+        return self._name
+
+
+def _combined(inquiry: Inquiry, wholes: _Wholes) -> Origin | None:
+    wholes.take_readings(inquiry.answers)
+    bases = tuple(sorted(answer.base for answer in inquiry.answers if answer.base is not None))
     if len(bases) < len(inquiry.answers):
         return None
     adapters = [answer.adapter for answer in inquiry.answers]
-    return Origin(inquiry.lora_id, tuple(sorted(bases)), tuple(sorted(adapters)))
+    return Origin(inquiry.lora_id, bases, tuple(sorted(adapters)), wholes.name_of(bases))

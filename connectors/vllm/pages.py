@@ -15,7 +15,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec, iter_layer_spec
 
 from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.base.spec import KVSpec, LayerGroup
-from ucm.connectors.vllm import coded
+from ucm.connectors.vllm import coded, heads
 from ucm.connectors.vllm.keys import model_name
 from ucm.connectors.vllm.support import window_tokens
 
@@ -43,6 +43,8 @@ def describe(config: VllmConfig, cache: KVCacheConfig, tensors: dict[str, Any], 
             pages = [_as_pages(name, tensors.get(name), cache.num_blocks) for name in names]
             opaque = GroupPages(number, _spec(config, cache, number, names, pages), names, pages)
             described.append(_with_codec(config, group.kv_cache_spec, opaque, tensors, codec) if codec else opaque)
+    if heads.is_wanted(config):
+        return [head for whole in described for head in heads.split(config, cache, whole, tensors)]
     return described
 
 
@@ -76,17 +78,17 @@ def _with_codec(
     """Attention KV becomes numbers. What stays opaque gets other keys all the same: it is computed on lossy KV."""
     modules, layout = config.compilation_config.static_forward_context, coded.layout_of(tensors[opaque.names[0]])
     pages = list(opaque.pages)
-    heads: dict[coded.Heads, list[int]] = {}
+    kinds: dict[coded.Heads, list[int]] = {}
     for layer, name in enumerate(opaque.names):
         backend = modules[name].get_attn_backend().get_name()
         layer_spec = getattr(group_spec, "kv_cache_specs", {}).get(name, group_spec)
         if not (coded.stays_exact(backend) or isinstance(layer_spec, MambaSpec)):
             kind, pages[layer] = coded.as_numbers(name, tensors[name], layer_spec, backend, layout)
-            heads.setdefault(kind, []).append(layer)
-    if not heads:
+            kinds.setdefault(kind, []).append(layer)
+    if not kinds:
         return opaque._replace(spec=replace(opaque.spec, variant=f"{opaque.spec.variant} on {codec}"))
-    encoded, window = set(itertools.chain(*heads.values())), opaque.spec.groups[0].window_tokens
-    groups = [LayerGroup(layers, **kind._asdict(), window_tokens=window) for kind, layers in heads.items()]
+    encoded, window = set(itertools.chain(*kinds.values())), opaque.spec.groups[0].window_tokens
+    groups = [LayerGroup(layers, **kind._asdict(), window_tokens=window) for kind, layers in kinds.items()]
     for group in opaque.spec.groups:
         if exact := [layer for layer in group.layers if layer not in encoded]:
             groups.append(replace(group, layers=exact))

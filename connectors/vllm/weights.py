@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed import get_dp_group
+from vllm.distributed import get_dp_group, get_tp_group
 
 from ucm.base.errors import UnsupportedModelError
 from ucm.base.keys import digest_of
+from ucm.connectors import whole
 from ucm.connectors.fingerprint import fingerprint
+from ucm.connectors.vllm import heads, layers
 from ucm.connectors.vllm.messages import BASE_MODEL, Answer, Origin, Plan, Question, Report
 
 _log = logging.getLogger(__name__)
@@ -32,15 +34,22 @@ class _Adapter(NamedTuple):
     digest: bytes
 
 
+class _Name(NamedTuple):
+    base: bytes  # of this worker's weights
+    reading: bytes = b""  # with `share_tp`, its part of the name of the whole
+
+
 class Weights:
     """All of them are read for the first request, and for the first after a reset. An update that comes with no
     reset, or before it, shows in a sample of them."""
 
-    def __init__(self, config: VllmConfig, worker: Any, is_named_by_user: bool) -> None:
+    def __init__(self, config: VllmConfig, worker: Any, is_named_by_user: bool, shares_tp: bool = False) -> None:
         parallel = config.parallel_config
         self._config = config
         self._worker = weakref.proxy(worker)
+        self._shares_tp = shares_tp
         self._base: bytes | None = None
+        self._unsent_reading = b""
         self._sampled: list[tuple[torch.nn.Module, str]] = []
         self._sample = b""
         self._adapters: dict[int, _Adapter] = {}
@@ -49,7 +58,10 @@ class Weights:
         is_spread = parallel.data_parallel_size > 1 and config.model_config.is_moe  # other engines have experts too
         self._sees_all = not (is_hidden or is_spread)
         if is_hidden and is_named_by_user:
-            self._begin(b"named by the user")
+            self._begin(_Name(b"named by the user", whole.read([], layers.place, {}) if shares_tp else b""))
+        elif shares_tp:
+            with heads.refusing():
+                self._begin_sharing(is_hidden, is_spread)
         elif is_hidden:
             _log.warning("UCM cannot read these weights: to share blocks with other engines, give the option `weights`")
         elif is_spread and not parallel.enable_elastic_ep:
@@ -84,7 +96,7 @@ class Weights:
         if self._base is None or question.rereads:
             self._begin(self._read_alone())
         if (lora := question.lora) is None:
-            return Answer(question.number, self._base, b"")
+            return Answer(question.number, self._base, b"", self._take_reading())
         try:
             if question.loads_adapter:
                 self._worker.add_lora(lora)
@@ -92,34 +104,53 @@ class Weights:
         except Exception as error:  # vLLM meets the same one when it runs the request, and deals with it there
             _log.warning("UCM cannot read the adapter %r: %r", lora.lora_name, error)
             return Answer(question.number, None, b"")
-        return Answer(question.number, self._base, digest)
+        return Answer(question.number, self._base, digest, self._take_reading())
 
-    def _begin(self, base: bytes) -> None:
-        self._base = base
+    def _take_reading(self) -> bytes:
+        """It is long, so only the first answer has it."""
+        reading, self._unsent_reading = self._unsent_reading, b""
+        return reading
+
+    def _begin_sharing(self, is_hidden: bool, is_spread: bool) -> None:
+        """Raises unless the ranks make up a whole. Only at their start do they all run the same code at once."""
+        if is_hidden:
+            raise UnsupportedModelError("it cannot read the weights, and the option `weights` does not name them")
+        if self._config.parallel_config.enable_elastic_ep:
+            raise UnsupportedModelError("elastic expert parallelism moves the experts among the engines")
+        name = self._read_with_other_engines() if is_spread else self._read()
+        whole.join(_gathered(name.reading, get_tp_group()))
+        if is_spread:  # or else they are read again for the first request, since an update may come before it
+            self._begin(name)
+
+    def _begin(self, name: _Name) -> None:
+        self._base, self._unsent_reading = name
         parameters = [] if self._is_offloaded else list(self._fixed_parameters())
         self._sampled = random.Random(0).sample(parameters, min(len(parameters), _SAMPLED_PARAMETERS))
         self._sample = self._take_sample()
 
-    def _read_alone(self) -> bytes:
+    def _read_alone(self) -> _Name:
         """Weights that cannot be seen whole get a name that no other engine has, and that lasts until a reset."""
         try:
             if self._sees_all:
                 return self._read()
         except UnsupportedModelError as error:
             _log.warning("this engine shares blocks with no other: %s", error)
-        return secrets.token_bytes(32)
+        return _Name(secrets.token_bytes(32))
 
-    def _read_with_other_engines(self) -> bytes:
+    def _read_with_other_engines(self) -> _Name:
         """Only at their start do they all run the same code at once."""
-        group = get_dp_group()
-        digests: list[Any] = [None] * group.world_size
-        torch.distributed.all_gather_object(digests, self._read(), group=group.cpu_group)
-        return digest_of(*digests)
+        bases, readings = zip(*_gathered(self._read(), get_dp_group()), strict=True)
+        return _Name(digest_of(*bases), whole.merged(readings) if self._shares_tp else b"")
 
-    def _read(self) -> bytes:
+    def _read(self) -> _Name:
+        rank = str(self._worker.rank).encode()
+        if self._shares_tp:
+            code = {f"code {digest_of(source).hex()}": b"" for source in self._own_code()}  # stages may differ in it
+            reading = whole.read(self._models(), layers.place, code)
+            return _Name(digest_of(rank, reading), reading)
         tensors = (pair for model in self._models() for pair in model.state_dict(keep_vars=True).items())
         digest = fingerprint(pair for pair in tensors if isinstance(pair[1], torch.Tensor))
-        return digest_of(str(self._worker.rank).encode(), digest, *self._own_code())
+        return _Name(digest_of(rank, digest, *self._own_code()))
 
     def _own_code(self) -> list[bytes]:
         """Such as a checkpoint brings with it."""
@@ -167,6 +198,12 @@ class Weights:
 
     def _modules(self) -> Iterator[torch.nn.Module]:
         return (module for model in self._models() for module in model.modules())
+
+
+def _gathered(own: object, group: Any) -> list[Any]:
+    gathered: list[Any] = [None] * group.world_size
+    torch.distributed.all_gather_object(gathered, own, group=group.cpu_group)
+    return gathered
 
 
 def _hides_weights(module: torch.nn.Module) -> bool:
