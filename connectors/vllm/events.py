@@ -1,112 +1,171 @@
-"""KV events for routers: blocks that this engine has saved, and those of them that have left the store since."""
+"""KV events for routers. A thread makes and publishes them, so they cost a step little and need none."""
 
+import logging
+import threading
 import time
 from collections import deque
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
-from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, BlockStored
-from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
+from vllm import envs
+from vllm.distributed.kv_events import KVEventBatch
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from ucm.base.workers import Workers
+from ucm.base.errors import StoreClosedError
+from ucm.base.keys import digest_of
+from ucm.base.sizes import MIB
+from ucm.base.spec import KVSpec
+from ucm.connectors.vllm.keys import Chain
+from ucm.connectors.vllm.ledger import Ledger
+from ucm.connectors.vllm.listings import Span
 from ucm.connectors.vllm.messages import Blocks, SaveJob
 from ucm.connectors.vllm.shards import Shards
+from ucm.daemon.client.catalog import DaemonAwayError
+from ucm.daemon.client.source import DaemonSource
 
-MAX_ANNOUNCED_BLOCKS = 1 << 19  # beyond it, the oldest are announced as removed
+_log = logging.getLogger(__name__)
 
-_CHECK_EVERY_S = 0.1
-_RUNS_PER_CHECK = 16
+MAX_LISTED_BYTES = 256 * MIB  # beyond it, the longest unused blocks are announced as removed
 
+_TICK_S = 0.1
+_AWAY_S = 1.0
+_MAX_WAITING_SPANS = 1 << 14
+_EVENTS_PER_BATCH = 64
+_REMOTE_BLOCKS_PER_CHECK = 1024
+_REMOTE_CHECK_S = 1.0
+_TOPIC_BYTES = 8
 
-class _Run(NamedTuple):
-    group: int
-    keys: list[bytes]
-    hashes: list[Any]
+_Weights = tuple[bytes, ...]
 
 
 class Events:
-    """It looks its blocks up again in turn, which sees evictions from every tier, and a daemon's death."""
+    """The scheduler calls the public methods, which only leave word for the thread."""
 
-    def __init__(self, shards: Shards, hash_tokens: int, has_disk: bool, threads: Workers) -> None:
-        self._shards = shards
-        self._hash_tokens = hash_tokens
-        self._medium = MEDIUM_STORAGE if has_disk else MEDIUM_CPU
-        self._threads = threads
-        self._weights: tuple[bytes, ...] = ()
-        self._ready: list[Any] = []
-        self._announced: deque[_Run] = deque()
-        self._announced_blocks = 0
-        self._check: tuple[list[_Run], Future[list[list[int]]]] | None = None
-        self._checked_at = 0.0
+    def __init__(self, engine: Scheduler, shards: Shards, chain_spec: KVSpec) -> None:
+        manager, runtime = engine.kv_cache_manager, shards.views[0][1].runtime
+        self._engine = engine
+        self._pool = manager.block_pool
+        self._chain_spec = chain_spec
+        self._catalog = next(source for source in runtime.sources if isinstance(source, DaemonSource)).catalog()
+        # vLLM has no hash for a block that is smaller than those which it hashes.
+        self._block_tokens = {
+            n: size for n, size in shards.block_tokens.items() if not size % self._pool.hash_block_size
+        }
+        self._ledgers = {}
+        for group in self._block_tokens:
+            views = [view for its_group, view in shards.views if its_group == group]
+            limit_bytes = MAX_LISTED_BYTES // len(self._block_tokens)
+            self._ledgers[group] = Ledger(group, views, manager, self._catalog, self._send, limit_bytes)
+        # The scheduler writes these.
+        self._spans: deque[tuple[_Weights, Span]] = deque(maxlen=_MAX_WAITING_SPANS)
+        self._weights: _Weights = ()
+        self._prefix_cache = self._pool.cached_block_hash_to_block
+        self._clears = self._published_clears = 0
+        self._publishing = threading.Lock()
+        self._closed = threading.Event()
+        # And the thread these.
+        self._listed_weights: _Weights = ()
+        self._repaired_clears = 0
+        self._must_check_all = False
+        self._remote_checked_at = 0.0
+        self._unsent: list[Any] = []
+        threading.Thread(target=self._run, name="ucm-events", daemon=True).start()
 
-    def prepare(self, request: Request, groups: dict[int, Blocks], end_token: int) -> list[BlockStored]:
-        """For a save that ends at this token. Blocks go by vLLM's own hashes."""
-        events, lora = [], request.lora_request
-        for group, blocks in groups.items():
-            size = self._shards.block_tokens[group]
-            start = end_token - len(blocks.keys) * size
-            ends = range(start, end_token + 1, size)
-            hashes = [self._hash_before(request, end) for end in ends]
-            extras = [generate_block_hash_extra_keys(request, end - size, end, 0)[0] for end in ends[1:]]
-            event = BlockStored(
-                block_hashes=hashes[1:],
-                parent_block_hash=hashes[0],
-                token_ids=request.all_token_ids[start:end_token],
-                block_size=size,
-                lora_id=lora and lora.adapter_id,
-                medium=self._medium,
-                lora_name=lora and lora.name,
-                extra_keys=to_event_extra_keys(extras),
-                group_idx=group,
-            )
-            events.append(event)
-        return events
+    def prepare(self, request: Request, groups: dict[int, Blocks], end_token: int) -> list[Span]:
+        """For a save that ends at this token."""
+        return [Span(request, n, blocks.keys, end_token) for n, blocks in groups.items() if n in self._ledgers]
 
-    def announce(self, events: list[BlockStored], job: SaveJob) -> None:
-        if job.origin and job.origin.base != self._weights:
-            return
-        self._ready += events
-        for event in events:
-            self._remember(_Run(event.group_idx, job.groups[event.group_idx].keys, event.block_hashes))
-        while self._announced_blocks > MAX_ANNOUNCED_BLOCKS:
-            self._withdraw(run := self._oldest(), range(len(run.keys)))
+    def announce(self, spans: list[Span], job: SaveJob) -> None:
+        self._spans.extend((job.origin.base if job.origin else self._weights, span) for span in spans)
 
-    def keep_to(self, weights: tuple[bytes, ...]) -> None:
-        """The blocks of earlier weights are still stored, but this engine no longer hits them."""
-        if weights == self._weights:
-            return
+    def recall(self, request: Request, chain: Chain, end_token: int) -> None:
+        """For a request that has ended. Its hit may have been of blocks that this engine never saved."""
+        for group, size in self._block_tokens.items():
+            if keys := chain.keys(end_token, size):
+                self._spans.append((chain.origin.base, Span(request, group, keys, len(keys) * size)))
+
+    def keep_to(self, weights: _Weights) -> None:
+        """The blocks of other weights may still be stored, but this engine does not hit them."""
         self._weights = weights
-        runs, self._check = self._check[0] if self._check else [], None
-        for run in [*runs, *(self._oldest() for _ in range(len(self._announced)))]:
-            self._withdraw(run, range(len(run.keys)))
 
     def take(self) -> list[Any]:
-        if self._check and self._check[1].done():
-            (runs, missing), self._check = self._check, None
-            for run, places in zip(runs, missing.result(), strict=True):
-                self._withdraw(run, places)
-        if not self._check and self._announced and time.monotonic() > self._checked_at + _CHECK_EVERY_S:
-            runs = [self._oldest() for _ in range(min(_RUNS_PER_CHECK, len(self._announced)))]
-            self._check = runs, self._threads.submit(lambda: [self._shards.missing(r.group, r.keys) for r in runs])
-            self._checked_at = time.monotonic()
-        ready, self._ready = self._ready, []
-        return ready
+        """vLLM calls this just before it publishes a step's events, and gets none.
 
-    def _hash_before(self, request: Request, token: int) -> Any:
-        return maybe_convert_block_hash(request.block_hashes[token // self._hash_tokens - 1]) if token else None
+        After a reset it publishes AllBlocksCleared, on which routers forget every tier. So the thread is silent from
+        this call to the next, and then repeats all.
+        """
+        self._published_clears = self._clears
+        if self._pool.cached_block_hash_to_block is not self._prefix_cache:
+            self._prefix_cache = self._pool.cached_block_hash_to_block
+            with self._publishing:
+                self._clears += 1
+        return []
 
-    def _remember(self, run: _Run) -> None:
-        if run.keys:
-            self._announced.append(run)
-            self._announced_blocks += len(run.keys)
+    def close(self) -> None:
+        self._closed.set()
 
-    def _oldest(self) -> _Run:
-        self._announced_blocks -= len(self._announced[0].keys)
-        return self._announced.popleft()
+    def _run(self) -> None:
+        while not self._closed.wait(_TICK_S):
+            try:
+                if self._weights and self._clears == self._published_clears:
+                    self._tick(self._published_clears)
+            except StoreClosedError:
+                return
+            except Exception:
+                _log.exception("KV events were lost")
 
-    def _withdraw(self, run: _Run, places: range | list[int]) -> None:
-        if places:
-            self._ready.append(BlockRemoved([run.hashes[n] for n in places], self._medium, run.group))
-        kept = sorted(set(range(len(run.keys))) - set(places))
-        self._remember(_Run(run.group, [run.keys[n] for n in kept], [run.hashes[n] for n in kept]))
+    def _tick(self, clears: int) -> None:
+        # First, so that the weights are at least as new as any of the spans.
+        spans = [self._spans.popleft() for _ in range(len(self._spans))]
+        if (weights := self._weights) != self._listed_weights:
+            self._turn_to(weights)
+        if clears != self._repaired_clears:
+            self._unsent, self._repaired_clears = [], clears
+            for ledger in self._ledgers.values():
+                ledger.repeat_all()
+        try:
+            self._follow_store([span for its_weights, span in spans if its_weights == weights])
+        except DaemonAwayError:
+            for ledger in self._ledgers.values():
+                ledger.withdraw_all()
+            self._publish()
+            self._closed.wait(_AWAY_S)
+        self._publish()
+
+    def _turn_to(self, weights: _Weights) -> None:
+        self._listed_weights, self._must_check_all = weights, True
+        for group, ledger in self._ledgers.items():
+            hashing = f"listing-1 {group} {self._pool.hash_block_size} {envs.VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES}"
+            topic = digest_of(hashing.encode(), kv_cache_utils.NONE_HASH, self._chain_spec.namespace, *weights)
+            ledger.turn_to(topic[:_TOPIC_BYTES])
+
+    def _follow_store(self, spans: list[Span]) -> None:
+        marks = self._catalog.changes()
+        checks_all, self._must_check_all = self._must_check_all, False
+        for ledger in self._ledgers.values():
+            if checks_all or marks is None:
+                ledger.check_all()
+            else:
+                ledger.check_marked(marks)
+        for span in spans:
+            self._ledgers[span.group].learn(span)
+        if checks_remote := time.monotonic() > self._remote_checked_at + _REMOTE_CHECK_S:
+            self._remote_checked_at = time.monotonic()
+        for ledger in self._ledgers.values():
+            if checks_remote:
+                ledger.check_remote(_REMOTE_BLOCKS_PER_CHECK)
+            ledger.trim()
+            ledger.write_notes()
+
+    def _send(self, event: Any) -> None:
+        self._unsent.append(event)
+        if len(self._unsent) >= _EVENTS_PER_BATCH:
+            self._publish()
+
+    def _publish(self) -> None:
+        """The publisher has a queue, which any thread may add to."""
+        events, self._unsent = self._unsent, []
+        with self._publishing:
+            if events and self._clears == self._repaired_clears and not self._closed.is_set():
+                self._engine.kv_event_publisher.publish(KVEventBatch(time.time(), events))

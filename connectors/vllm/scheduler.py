@@ -6,6 +6,7 @@ from collections import Counter
 
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
@@ -13,6 +14,7 @@ from ucm.base.errors import UCMError
 from ucm.base.spec import KVSpec
 from ucm.connectors.vllm import proposer
 from ucm.connectors.vllm.arenas import ArenaRoll
+from ucm.connectors.vllm.callers import caller_of_type
 from ucm.connectors.vllm.events import Events
 from ucm.connectors.vllm.hints import Hints
 from ucm.connectors.vllm.keeping import Keeping
@@ -58,8 +60,7 @@ class Scheduler:
         self._hints = Hints(shards, self.saves, self.loads.lookups.threads)
         self.events: Events | None = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
-            has_disk = "disk" in store.stats().tiers
-            self.events = Events(shards, hash_tokens, has_disk, self.loads.lookups.threads)
+            self.events = Events(caller_of_type(SchedulerInterface), shards, chain_spec)
         self._keeping = Keeping(traits, manager, self._requests, shards, self.saves, self.events)
 
     @property
@@ -127,6 +128,8 @@ class Scheduler:
             self._keeping.save_up_to(tracked, computed_tokens, may_wait=False)
         if tracked.chain:
             self._keeping.answers.note_answer(tracked.chain, request.num_prompt_tokens, tracked.saved_tokens)
+            if self.events:
+                self.events.recall(request, tracked.chain, tracked.saved_tokens)
         if not self._requests:
             self._overlap.roll.end()
         self.saves.set_idle(not self._requests)
@@ -141,6 +144,8 @@ class Scheduler:
     def close(self) -> None:
         self.loads.lookups.threads.stop(0)
         self._overlap.threads.stop(0)
+        if self.events:
+            self.events.close()
 
     def _is_handed_off(self, tracked: Tracked) -> bool:
         """Whether another server will look for this prompt as soon as this one has answered."""

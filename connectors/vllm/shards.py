@@ -82,11 +82,6 @@ class Shards:
             places[view.spec.namespace] = hold.places
         return HeldHit(hold, places)
 
-    def missing(self, group: int, keys: list[bytes]) -> list[int]:
-        """The places of the keys that some rank lacks."""
-        tiers = [view.locate(keys) for its_group, view in self.views if its_group == group]
-        return [int(place) for place in np.flatnonzero(~np.all(tiers, axis=0))]
-
     def hint(self, keys: KeysByGroup, /, ttl_s: float | None = None, ended: bool = False) -> None:
         for group, view in self.views:
             view.hint(keys.get(group, []), ttl_s=ttl_s, ended=ended)

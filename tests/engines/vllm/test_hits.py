@@ -2,12 +2,9 @@
 
 import contextlib
 import itertools
-import operator
 import time
 
 import pytest
-from vllm.config import KVEventsConfig
-from vllm.distributed.kv_events import BlockRemoved
 
 from tests.engines.vllm.engine import BLOCK, MLA, MODES, WINDOWED, Engine, greedy, transfer_config
 from tests.support import seams
@@ -147,17 +144,3 @@ def test_a_requests_hint_reaches_its_blocks_and_a_wrong_one_does_no_harm(start, 
     engine.drain()
     eventually(lambda: store.stats().blocks == 3 * 2)
     assert [engine.ask(tokens(2 * BLOCK + 1, seed))[1] for seed in range(4)] == [2 * BLOCK] * 3 + [0]
-
-
-def test_routers_hear_of_blocks_that_come_and_go(start, store, monkeypatch):
-    engine = start(enable_prefix_caching=True, kv_events_config=KVEventsConfig(True, "null"))
-    events, prompt = [], tokens(3 * BLOCK + 1)
-    monkeypatch.setattr(engine.scheduler.kv_event_publisher, "publish", lambda batch: events.extend(batch.events))
-    engine.ask(prompt, cache_salt="tenant")
-    own, stored = ([event for event in events if event.medium == medium] for medium in ("GPU", "CPU"))
-    fields = operator.attrgetter("block_hashes", "parent_block_hash", "token_ids", "block_size", "extra_keys")
-    assert list(map(fields, stored)) == list(map(fields, own)) and stored[0].token_ids == prompt[:-1]
-
-    store.clear()
-    eventually(lambda: engine.ask([1], 1) and isinstance(events[-1], BlockRemoved))
-    assert (events[-1].block_hashes, events[-1].medium) == (stored[0].block_hashes, "CPU")

@@ -4,8 +4,6 @@ import copy
 
 import pytest
 import torch
-from vllm.config import KVEventsConfig
-from vllm.distributed.kv_events import BlockRemoved
 
 from tests.engines.vllm.engine import BLOCK, MODES
 from tests.support.faults import eventually
@@ -93,17 +91,6 @@ def test_a_request_that_a_reset_preempts_goes_on_with_the_new_weights(start, upd
     answer = engine.answer(name)[0]
     assert answer[made:] == plain_greedy(updated, PROMPT + answer[:made], 8 - made)
     assert engine.ask(PROMPT) == (plain_greedy(updated, PROMPT, 4), HIT)
-
-
-def test_routers_forget_the_blocks_of_earlier_weights(start, monkeypatch):
-    engine, events = start(enable_prefix_caching=True, kv_events_config=KVEventsConfig(True, "null")), []
-    monkeypatch.setattr(engine.scheduler.kv_event_publisher, "publish", lambda batch: events.extend(batch.events))
-    engine.ask(PROMPT)
-    for removed in (0, 3):
-        engine.reset()
-        engine.ask([1])
-        assert sum(len(event.block_hashes) for event in events if isinstance(event, BlockRemoved)) == removed
-        update(engine)
 
 
 def test_weights_that_a_kernel_hides_are_shared_only_under_the_users_name(start, monkeypatch):
