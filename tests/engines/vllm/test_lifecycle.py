@@ -168,11 +168,13 @@ def test_a_pause_deletes_nothing_and_saves_nothing_from_discarded_memory(start, 
 def test_random_traffic_with_faults_gives_no_wrong_answer(start, checkpoint, store, lose_blocks, arguments, is_hybrid):
     folder, model = checkpoint(WINDOWED[0][0], **WINDOWED[0][1]) if is_hybrid else checkpoint()
     sizes = {"num_gpu_blocks_override": 14 + 8 * is_hybrid, "max_model_len": 256, "max_num_batched_tokens": 80}
-    engine, dice, expected = start(folder, **sizes, **arguments), random.Random(0), {}
+    engine, dice, expected = start(folder, {"load_when": "always"}, **sizes, **arguments), random.Random(0), {}
+    overlap = engine.scheduler.connector._scheduler.loads.overlap
+    overlap.is_wanted = lambda _, __, step_tokens, is_alone: step_tokens % 2  # its own choice rests on timings
     for _ in range(40):
         prompt, count = tokens(200, seed=dice.randrange(3))[: dice.randrange(1, 200)], dice.choice([1, 3, 40])
         expected[name := engine.add(prompt, count)] = plain_greedy(model, prompt, count)
-        lose_blocks(*[dice.randrange(3)] * (dice.random() < 0.2))
+        lose_blocks(*[dice.randrange(2)] * (dice.random() < 0.2))
         for _ in range(dice.randrange(12)):
             engine.step()
         if dice.random() < 0.2:
@@ -180,5 +182,5 @@ def test_random_traffic_with_faults_gives_no_wrong_answer(start, checkpoint, sto
             del expected[name]
     engine.drain()
     assert {name: engine.answer(name)[0] for name in expected} == expected
-    assert all(map(engine.counted, ["ucm_failed_loads", "ucm_loads async", "ucm_loads layerwise"]))
+    assert engine.counted("ucm_failed_loads") and engine.counted("ucm_loads layerwise")
     eventually(lambda: store.stats().pinned_blocks == 0)

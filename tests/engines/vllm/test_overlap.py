@@ -32,7 +32,7 @@ def watch_layers(engine, monkeypatch):
 
 
 def call_connector_as_v2(engine, monkeypatch, replays_graph):
-    """The V2 runner's kernels need a GPU. So its own class for a connector's calls goes around the CPU runner's pass."""
+    """The V2 runner needs a GPU. So its own class for a connector's calls goes around the CPU runner's pass."""
     runner = engine.core.model_executor.driver_worker.model_runner
     with mock.patch.object(type(get_kv_transfer_group()), "register_kv_caches"):
         calls = ActiveKVConnector(engine.core.vllm_config, {})
