@@ -15,10 +15,12 @@ import torch
 
 from ucm.base.errors import UnsupportedModelError
 from ucm.base.keys import digest_of
+from ucm.base.sizes import MIB
 from ucm.connectors.cuts import Cut, Placed, uncut
 from ucm.connectors.fingerprint import plain_parts
 
-_PIECE_BYTES = 4 << 20  # scratch memory is up to 16 times this
+_PIECE_BYTES = MIB  # on a CPU, four times this ran at half the speed
+_DEVICE_PIECE_BYTES = 8 * MIB  # scratch memory is up to nine times this
 _SUMS = 1 << 64  # they wrap, so their order does not matter
 
 _Box = tuple[tuple[int, int], ...]  # for each axis, a start in the whole and a length
@@ -84,9 +86,9 @@ def _checksum(part: torch.Tensor, starts: list[int]) -> torch.Tensor:
     """In operations that every accelerator has. A word's factor is the product of one for each axis."""
     if part.ndim == 0:
         return _checksum(part[None], [0])
-    if part.nbytes > _PIECE_BYTES:
+    if part.nbytes > (piece_bytes := _PIECE_BYTES if part.is_cpu else _DEVICE_PIECE_BYTES):
         axis = next(axis for axis, length in enumerate(part.shape) if length > 1)
-        step = max(1, _PIECE_BYTES * part.shape[axis] // part.nbytes)
+        step = max(1, piece_bytes * part.shape[axis] // part.nbytes)
         sums = [
             _checksum(piece, [*starts[:axis], starts[axis] + number * step, *starts[axis + 1 :]])
             for number, piece in enumerate(torch.split(part, step, axis))
@@ -94,10 +96,10 @@ def _checksum(part: torch.Tensor, starts: list[int]) -> torch.Tensor:
         return torch.stack(sums).sum()
     # Words are short, since a change in a high bit leaves only the low bits of its factor in the sum.
     flat = part.contiguous().as_strided([part.numel()], [1]).view(torch.int16 if part.itemsize > 1 else torch.uint8)
-    total = flat.view(*part.shape[:-1], -1)
+    total = flat.view(*part.shape[:-1], -1).long()  # a copy
     starts = [*starts[:-1], starts[-1] * len(flat) // part.numel()]
     for axis in reversed(range(part.ndim)):
-        total = (total * _factors(axis, starts[axis], total.shape[-1]).to(part.device)).sum(-1)
+        total = total.mul_(_factors(axis, starts[axis], total.shape[-1]).to(part.device)).sum(-1)
     return total
 
 

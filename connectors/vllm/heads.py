@@ -101,7 +101,7 @@ def _spec_of(name: str, group: Any) -> Any:
 
 def _is_latent(spec: Any) -> bool:
     """Every rank then has all of the layer's KV."""
-    return spec.max_tp_shards == 1
+    return bool(spec.max_tp_shards == 1)
 
 
 def _own_heads(config: VllmConfig, name: str, spec: Any, tensor: torch.Tensor) -> list[_Head]:
