@@ -75,6 +75,9 @@ class _Run:
         self._settings |= {"staging_size": "1MiB", "policy": rng.choice(["auto", "lru", "lfu", "s3fifo", "arc"])}
         if self._has_daemon:
             self._settings["host_size"] = "128KiB"
+        if {"stalled reader", "expired lease"} & set(self._faults):
+            # The caller makes a small copy itself, and if that stalled, nothing would turn the tiers over.
+            patch.setattr("ucm.transfer.executors.cpu._MOST_BYTES_AT_ONCE", 0)
         self._specs = _SPECS[:-1]
         if seed % 4 == 3:  # the last spec's blocks are 16 times as large, and need larger tiers
             self._specs = _SPECS
