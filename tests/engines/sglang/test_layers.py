@@ -15,6 +15,8 @@ import ucm
 from tests.engines.sglang.test_backend import published_settings  # noqa: F401
 from ucm.connectors import whole
 from ucm.connectors.sglang import identity, layers
+from ucm.connectors.sglang.ranks import Board
+from ucm.connectors.sglang.sharing import SharedName
 
 WIDTH, HEAD, INNER, EXPERTS = 128, 32, 96, 4
 
@@ -76,6 +78,24 @@ def test_ranks_beyond_the_heads_are_known_to_hold_copies():
     del model[0].qkv_proj
     with pytest.raises(ucm.UnsupportedModelError, match="cannot tell which"):
         layers.ranks_with_one_head([model])
+
+
+def test_ranks_whose_copies_of_a_weight_differ_are_refused_at_first_and_share_nothing_later(monkeypatch):
+    store, models, names = torch.distributed.HashStore(), [], []
+    for rank in range(2):
+        monkeypatch.setattr(Board, "of_world", lambda topic, rank=rank: Board(store, rank, 2, topic))
+        with as_rank(rank, 2):
+            models.append(loaded())
+        names.append(SharedName([models[-1]], [b"config"]))
+        names[-1].check(0, timeout_s=0)
+    assert names[0].of(0, b"split") == names[1].of(0, b"split") != b"split"
+
+    models[1][0].o_proj.bias.data += 1
+    names[0].post(1)
+    assert names[0].of(1, b"split") is None
+    with pytest.raises(ucm.UnsupportedModelError, match=r"differ in 0\.o_proj\.bias"):
+        names[1].check(1, timeout_s=0)
+    assert names[0].of(1, b"split") == b"split"
 
 
 def test_what_is_split_in_an_unknown_way_is_refused():

@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
+import torch
 from vllm import ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory, get_ep_group, get_tp_group
@@ -19,6 +21,8 @@ from tests.engines.vllm.test_keys import LORA, write_adapter
 from tests.support.models import plain_greedy, tokens
 from ucm.connectors import whole
 from ucm.connectors.vllm import coded, heads, layers, weights
+from ucm.connectors.vllm.messages import Answer, Plan, Report
+from ucm.connectors.vllm.origins import Origins
 
 PROMPT, OTHER_PROMPT = tokens(3 * BLOCK + 5), tokens(3 * BLOCK + 5, seed=1)
 HIT = 3 * BLOCK
@@ -99,6 +103,22 @@ def test_the_same_weights_have_one_name_at_each_size(start, checkpoint, monkeypa
     names = {name_at(engine, monkeypatch, size) for size in (1, 2, 4)} | {name_at(engine, monkeypatch, 2, **parallel)}
     other = start(checkpoint(architecture, seed=1, **changes)[0], SHARING)
     assert len(names) == 1 and name_at(other, monkeypatch, 2) not in names
+
+
+def test_ranks_whose_copies_of_a_weight_differ_share_with_no_other_size():
+    def digest(*copies):
+        config = SimpleNamespace(cache_config=SimpleNamespace(enable_prefix_caching=False), lora_config=None)
+        origins, report = Origins(config, SimpleNamespace(cached_block_hash_to_block={}), len(copies)), Report()
+        inquiry = origins.ask(None)
+        origins.write_into(Plan(), [])
+        for rank, value in enumerate(copies):
+            (norm := torch.nn.RMSNorm(4)).weight.data.fill_(value)
+            report.answers.append(Answer(0, bytes([rank, value]), b"", whole.read([norm], layers.place, {})))
+        origins.take_report(report)
+        return origins.origin_of(inquiry).digest
+
+    assert digest(1) == digest(1, 1)
+    assert len({digest(1), digest(2), digest(1, 2), digest(2, 1)}) == 4
 
 
 def test_other_weights_adapters_and_engines_without_the_option_share_nothing(start, checkpoint, tmp_path):
