@@ -1,7 +1,6 @@
 """Real servers with no host pool, one for each kind of state. transformers says what each answer must be."""
 
 import contextlib
-import functools
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -32,15 +31,16 @@ class Site:
     def __init__(self, folder, model, flags, ranks, daemon, store):
         self.folder, self.model, self.ranks, self.daemon, self.store = folder, model, ranks, daemon, store
         model.save_pretrained(folder / "model")
-        options = {"address": daemon.address, "network_timeout_s": 5, "fetch_wait_s": 60}
-        linker = {"linker": "GatedLinker", "linker_module_path": "tests.engines.sglang.gated_linker"}
-        command = ["sglang.launch_server", "--model-path", folder / "model", *_FLAGS.split(), *flags.split()]
-        command += ["--tp-size", ranks, "--unified-cache-external-linker-config"]
-        command.append(json.dumps(linker | {"linker_extra_config": options}))
-        # With no room set aside for answers, SGLang admits requests that it must retract later.
-        environment = {"GATES": str(folder), "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "1"}
-        self.launch = functools.partial(EngineServer, folder, command, **environment)
+        self._command = ["sglang.launch_server", "--model-path", folder / "model", "--tp-size", ranks]
+        self._command += [*_FLAGS.split(), *flags.split(), "--unified-cache-external-linker-config"]
         self.server, self._caller = None, ThreadPoolExecutor(1)
+
+    def launch(self, linker="GatedLinker", module="tests.engines.sglang.gated_linker"):
+        options = {"address": self.daemon.address, "network_timeout_s": 5, "fetch_wait_s": 60}
+        config = json.dumps({"linker": linker, "linker_module_path": module, "linker_extra_config": options})
+        # With no room set aside for answers, SGLang admits requests that it must retract later.
+        environment = {"GATES": str(self.folder), "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "1"}
+        return EngineServer(self.folder, [*self._command, config], **environment)
 
     def send(self, prompts, new_tokens=4, server=None, **body):
         sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
@@ -209,9 +209,6 @@ class TestTwoRanks(Scenarios):
     def model(seed=0):
         return tiny_model("llama", seed, **_SHAPE)
 
-    def test_salts_share_nothing(self, site):
-        assert [site.hits(PROMPT, cache_salt=salt) for salt in "aba"] == [[0], [0], [HIT]]
-
     def test_a_page_that_one_rank_loses_after_the_lookup_is_computed_on_both(self, site):
         assert site.hits(PROMPT, rid=["lost on the second rank"]) + site.hits(PROMPT) == [0, HIT]
 
@@ -246,9 +243,13 @@ class TestSlidingWindows(Scenarios):
             site.daemon.thaw()
         assert hits.result() == [HIT]
 
+    @pytest.mark.parametrize("label", ["cache_salt", "extra_key"])  # SGLang puts an adapter's id in the second
+    def test_salts_and_adapters_share_nothing(self, site, label):
+        assert [site.hits(PROMPT, **{label: text}) for text in "aba"] == [[0], [0], [HIT]]
+
     def test_two_servers_keep_one_copy(self, site):
         blocks = site.store.stats().blocks
-        with site.launch() as second:
+        with site.launch("UCMLinker", "ucm.connectors.sglang") as second:
             assert site.hits(PROMPT, server=second) == [HIT]
             assert site.store.stats().blocks == blocks
             assert site.hits(OTHER_PROMPT, server=second) + site.hits(OTHER_PROMPT) == [0, HIT]

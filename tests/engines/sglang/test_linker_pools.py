@@ -66,6 +66,12 @@ def mha(kind=memory_pool.MHATokenToKVPool, dtype=torch.float16, heads=2, **chang
     return kind(dtype=dtype, head_num=heads, head_dim=64 // heads, layer_num=3, **DEVICE | changes)
 
 
+def with_scales():
+    cache = mha()
+    cache.k_scale_buffer = [torch.zeros(len(keys)) for keys in cache.k_buffer]
+    return cache
+
+
 def mla():
     return memory_pool.MLATokenToKVPool(**LATENT, **DEVICE)
 
@@ -241,6 +247,7 @@ def test_a_daemon_whose_memory_is_of_no_use_is_refused(daemon, start_daemon):
         (lambda: setup_of(mha(), pp_size=2), {}, "pipeline stages"),
         (lambda: setup_of(mha()), {"enable_unified_memory": True}, "--enable-unified-memory"),
         (lambda: setup_of(mha(type("Paged", (memory_pool.MHATokenToKVPool,), {}))), {}, "the pool Paged"),
+        (lambda: setup_of(with_scales()), {}, "keeps scales"),
         (lambda: setup_of(mha(), ComponentType.SWA), {}, "not those that SGLang's cache tracks"),
         (lambda: setup_of(mha(), sidecar_draft_device_pools=[mha(page_size=1)]), {}, "pages of 1 tokens"),
         (lambda: setup_of(mha(), mtp_draft_mamba_pools=[object()]), {}, "recurrent state of its own"),
