@@ -141,7 +141,8 @@ class Evictor:
         victims: list[int] = []
         busy: list[int] = []
         while self._ended and wanted_bytes > 0:
-            free, free_bytes = [], 0
+            free: list[int] = []
+            free_bytes = 0
             while self._ended and free_bytes < wanted_bytes:
                 row, _ = self._ended.popitem(last=False)
                 if tiers := self._index.tiers[row]:
