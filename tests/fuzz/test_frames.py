@@ -25,6 +25,9 @@ CALLS = (
     fast.Call(hint=pb.HintRequest(blocks=blocks(2, "new"), ended=True)),
     fast.Call(unpin=pb.UnpinRequest(pin=bytes(16))),
     fast.Call(stats=pb.Empty()),
+    fast.Call(changes=fast.Changes(seen=1)),
+    fast.Call(annotate=fast.Notes(blocks=blocks(1, "new"), lengths=(4).to_bytes(8, "little"), texts=b"note")),
+    fast.Call(notes=STORED),
 )
 
 

@@ -5,11 +5,13 @@ from collections import Counter
 
 import msgspec
 import pytest
+import zmq
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, KVEventBatch
 
 import ucm
 from tests.engines.vllm.engine import BLOCK, WINDOWED
+from tests.engines.vllm.test_recurrent import FAMILIES
 from tests.support.engine import Engine as Neighbour
 from tests.support.faults import eventually
 from tests.support.models import tokens
@@ -109,6 +111,26 @@ def test_blocks_are_described_as_vllm_describes_its_own(routed, checkpoint, stor
     assert {name for _, name in stored} == full.keys() and {group for group, _ in stored} == kinds.keys()
     store.clear()
     router.await_blocks({})
+
+
+def test_a_recurrent_state_comes_through_vllms_own_sockets(start, checkpoint, store, sockets):
+    def replayed():
+        asker.send_multipart([b"", bytes(8)])
+        batches = iter(lambda: asker.recv_multipart()[-1], b"")
+        heard = [event for batch in batches for event in msgspec.msgpack.decode(batch, type=KVEventBatch).events]
+        return {event.kv_cache_spec_kind: event for event in heard if event.medium == "CPU"}
+
+    config = KVEventsConfig(True, "zmq", f"ipc://{sockets}/events", f"ipc://{sockets}/replay")
+    arguments = {"worker_cls": "tests.engines.vllm.recurrent_kernels.Worker", "kv_events_config": config}
+    engine = start(checkpoint("lfm2", **FAMILIES["lfm2"])[0], enable_prefix_caching=True, **arguments)
+    block = engine.scheduler.block_size
+    engine.ask(prompt := tokens(3 * block + 5))
+    with zmq.Context() as context, context.socket(zmq.DEALER) as asker:
+        asker.connect(config.replay_endpoint)
+        eventually(lambda: replayed().keys() == {"full_attention", "mamba"})
+        attention, state = replayed()["full_attention"], replayed()["mamba"]
+    assert [state.parent_block_hash, *state.block_hashes] == attention.block_hashes[-2:]
+    assert state.token_ids == prompt[2 * block : 3 * block]
 
 
 def test_a_block_is_listed_under_its_fastest_tier(routed, start_daemon):

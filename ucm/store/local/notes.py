@@ -61,7 +61,8 @@ class Notes:
             try:
                 batches = [batch for batch in self._log.read() if batch.namespace == namespace]
             except OSError as error:
-                raise DiskError(f"cannot read the notes on blocks: {error}") from error
+                _log.warning("notes on blocks were not read: %s", error)
+                batches = []
         return self._of_stored_blocks(NoteBatch.joined(namespace, batches))
 
     def erase(self, namespace: bytes | None) -> None:
