@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -84,6 +85,7 @@ class Chain:
         self._lookahead_tokens = lookahead_tokens
         self._last_link = spec.root_key(request.cache_salt, origin.digest)
         self._keys: list[bytes] = []
+        self._lock = threading.Lock()  # a lookup's thread makes the prompt's keys
 
     @property
     def named_tokens(self) -> int:
@@ -97,6 +99,12 @@ class Chain:
 
     def keys(self, end_token: int, block_tokens: int) -> list[bytes]:
         """For the blocks of this size before `end_token`."""
+        with self._lock:
+            self._extend(end_token)
+        stride = block_tokens // self._spec.block_tokens
+        return self._keys[stride - 1 : end_token // self._spec.block_tokens : stride]
+
+    def _extend(self, end_token: int) -> None:
         own_tokens = self._spec.block_tokens
         if (start := len(self._keys) * own_tokens) + own_tokens <= end_token:
             links = self._hash(self._last_link, start, end_token, own_tokens)
@@ -105,8 +113,6 @@ class Chain:
                 ends = range(start + own_tokens, end_token + 1, own_tokens)
                 links = [self._hash(link, end, end + ahead, ahead)[0] for link, end in zip(links, ends, strict=True)]
             self._keys += links
-        stride = block_tokens // own_tokens
-        return self._keys[stride - 1 : end_token // own_tokens : stride]
 
     def _hash(self, parent: bytes, start: int, end: int, step_tokens: int) -> list[bytes]:
         media = [

@@ -1,7 +1,9 @@
 """Decides how much of each hit is loaded, and follows those loads to their end."""
 
+import itertools
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,6 +24,7 @@ from ucm.store.cost import CostModel
 from ucm.store.match import Match
 
 _MAX_FAILED_LOADS = 2  # for one request. A second try gets the blocks before a damaged one.
+_AHEAD_REQUESTS = 2  # of the queue's next. Further back, a lookup would be old when its turn came.
 _AWAIT_SAVE_S = 1.0  # how long a request waits for a save in flight that would lengthen its hit
 
 
@@ -54,6 +57,7 @@ class Loads:
         """Tokens to load beyond vLLM's own hit, or None for "ask again"; and whether the load is asynchronous."""
         tracked, size = self.requests[request.request_id], self.shards.hit_tokens
         tracked.has_run = False
+        self.requests.unasked.pop(request.request_id, None)
         was_preempted_in_load = request.request_id in self.running
         if self.requests.awaits_weights(tracked) or was_preempted_in_load:
             return None, False
@@ -92,6 +96,14 @@ class Loads:
         self.running[request.request_id] = hit
         self.counts["loads_layerwise" if hit.held else "loads_async"] += 1
 
+    def look_ahead(self) -> None:
+        """Hashes and looks up the queue's next prompts while the model runs, so that no step waits for that."""
+        for tracked in itertools.islice(self.requests.unasked.values(), _AHEAD_REQUESTS):
+            if tracked.lookup or tracked.request.lora_request or self.requests.awaits_weights(tracked):
+                continue
+            if (chain := self.requests.sound_chain(tracked)) and chain.named_tokens >= self.shards.hit_tokens:
+                tracked.lookup = self.lookups.start_early(self._search(tracked, chain))
+
     def write_into(self, plan: Plan) -> None:
         plan.loads, self._unsent, self.offered = self._unsent, [], None
         self.overlap.drop_forgotten()
@@ -105,8 +117,10 @@ class Loads:
 
     def tokens_by_tier(self, tiers: Bytes) -> dict[int, int]:
         """Blocks before a window need not be stored, and count with the slowest."""
-        found, blocks = np.unique(np.where(tiers, tiers, tiers.max(initial=0)), return_counts=True)
-        return {int(tier): int(count) * self.shards.hit_tokens for tier, count in zip(found, blocks, strict=True)}
+        blocks = np.bincount(tiers, minlength=1).tolist()
+        unstored, blocks[0] = blocks[0], 0
+        blocks[-1] += unstored
+        return {tier: count * self.shards.hit_tokens for tier, count in enumerate(blocks) if count}
 
     def _loadable_tokens(self, tracked: Tracked) -> int:
         request = tracked.request
@@ -148,9 +162,7 @@ class Loads:
         if not chain or not (end := chain.named_tokens // size * size):
             return Found(Match.empty())
         if tracked.lookup is None or tracked.lookup.is_old:
-            keys = {group: chain.keys(end, tokens) for group, tokens in self.shards.block_tokens.items()}
-            is_counted, tracked.was_counted = not tracked.was_counted, True
-            tracked.lookup = self.lookups.start(lambda: self.shards.look_up(keys, is_counted))
+            tracked.lookup = self.lookups.start(self._search(tracked, chain))
         if (found := tracked.lookup.result()) is None:
             return None
         beyond = range(max(found.match.blocks * size, local_tokens), self._loadable_tokens(tracked) // size * size)
@@ -158,6 +170,17 @@ class Loads:
             tracked.lookup = None
             return None
         return found
+
+    def _search(self, tracked: Tracked, chain: Chain) -> Callable[[], Found]:
+        """For another thread."""
+        end = chain.named_tokens // self.shards.hit_tokens * self.shards.hit_tokens
+        is_counted, tracked.was_counted = not tracked.was_counted, True
+
+        def search() -> Found:
+            keys = {group: chain.keys(end, tokens) for group, tokens in self.shards.block_tokens.items()}
+            return self.shards.look_up(keys, is_counted)
+
+        return search
 
     def _awaits_save(self, tracked: Tracked, chain: Chain, tokens: range) -> bool:
         """The next turn of a conversation may come before the last one is stored."""

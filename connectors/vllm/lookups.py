@@ -44,3 +44,7 @@ class Lookups:
                 future.exception(_WAIT_S)
             self._overdue = future
         return Lookup(future)
+
+    def start_early(self, look_up: Callable[[], Found]) -> Lookup:
+        """Nobody waits for it, and it ages from now."""
+        return Lookup(self.threads.submit(look_up), time.monotonic())

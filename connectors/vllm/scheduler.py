@@ -101,6 +101,8 @@ class Scheduler:
         self._origins.write_into(plan, (self._requests[each].request for each in output.num_scheduled_tokens))
         if not (plan.questions or plan.hands_off or output.has_sync_kv_loads):
             plan.timed_step = self._timer.start(spans)
+        if spans:
+            self.loads.look_ahead()
         return plan
 
     def take_report(self, report: Report) -> None:
@@ -122,6 +124,7 @@ class Scheduler:
         """vLLM calls this before it passes on the step's reports, but after it has acted on any failed load."""
         if (tracked := self._requests.pop(request.request_id, None)) is None:
             return
+        self._requests.unasked.pop(request.request_id, None)
         self._overlap.drop(request.request_id)
         if tracked.has_run and not (tracked.is_in_doubt and request.num_in_flight_tokens):
             computed_tokens = request.num_computed_tokens - request.num_in_flight_tokens

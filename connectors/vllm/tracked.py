@@ -55,6 +55,7 @@ class Requests(dict[str, Tracked]):
 
     def __init__(self, config: VllmConfig, chain_spec: KVSpec, origins: Origins, counts: Counter[str]) -> None:
         self.lookahead_tokens = int(config.num_prefill_lookahead_tokens)
+        self.unasked: dict[str, Tracked] = {}  # that vLLM has not tried to schedule yet, as they came
         self._may_reuse = may_reuse_prefixes(config)
         self._chain_spec = chain_spec
         self._origins = origins
@@ -62,7 +63,7 @@ class Requests(dict[str, Tracked]):
         self._counts = counts
 
     def add(self, request: Request) -> None:
-        self[request.request_id] = tracked = Tracked(request)
+        self[request.request_id] = self.unasked[request.request_id] = tracked = Tracked(request)
         if self._may_reuse:
             self._name_media(tracked)
         else:
