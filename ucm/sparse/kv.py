@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ucm.attention.blocks.batch import Batch
 from ucm.sparse.layers import DenseLayer, SparseLayer
 from ucm.sparse.offload import Offload
 from ucm.sparse.plan import Plan
@@ -26,7 +27,7 @@ class SparseKV:
         self._following = dict(zip(plan.sparse_layers, plan.sparse_layers[1:] + plan.sparse_layers[:1], strict=True))
         self._reading: Reading | None = None
         self._summarized_blocks = self._stored_summaries = 0
-        self._budget_blocks = 0
+        self._batch: Batch | None = None  # of the last step
         self._captured: list[float] = []
 
     @property
@@ -73,15 +74,16 @@ class SparseKV:
         """Around a pass over one token, while this many requests are decoding."""
         started_at, size = time.perf_counter(), self._plan.block_tokens
         self._fit_pools(requests)
-        self._budget_blocks = self._plan.budget.blocks(self._offload.blocks, requests)
-        self._offload.reader.hold()
+        budget_blocks = self._plan.budget.blocks(self._offload.blocks, requests)
+        self._batch = self._plan.batch(self.seen_tokens + 1, budget_blocks)
         try:
+            self._offload.reader.hold()
             yield
         finally:
             self._offload.reader.release()
         self._plan.budget.observe_step(time.perf_counter() - started_at)
         self._stats.steps += 1
-        self._stats.budget_tokens = self._budget_blocks * size
+        self._stats.budget_tokens = budget_blocks * size
         self.seen_tokens += 1
         if self.seen_tokens % size == 0:
             for layer in self._sparse.values():
@@ -96,10 +98,11 @@ class SparseKV:
             return layer.attend(queries, rows, scale)
         if self._reading:
             return self._reading.attend(layer, queries, rows, scale)
+        assert self._batch is not None
         tail_tokens = self.seen_tokens % self._plan.block_tokens
-        output, chosen = layer.attend(queries, rows, scale, tail_tokens, self._budget_blocks)
-        if self._plan.prefetches and layer.weights is not None:
-            self._sparse[self._following[number]].prefetch(layer.weights, self._budget_blocks)
+        output, chosen = layer.attend(queries, rows, scale, tail_tokens, self._batch)
+        if layer.weights is not None and self._plan.prefetches(self._offload.reader.is_direct):
+            self._sparse[self._following[number]].prefetch(layer.weights, self._batch)
         if self._plan.setting.audit:
             self._captured.append(layer.captured(queries, scale, chosen, tail_tokens + 1))
         return output
@@ -108,6 +111,8 @@ class SparseKV:
         for layer in self._sparse.values():
             layer.stop()
         self._offload.close()
+        for layer in self._sparse.values():
+            layer.report()
         if self._captured:
             self._stats.captured_attention = sum(self._captured) / len(self._captured)
 

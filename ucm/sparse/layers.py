@@ -2,23 +2,24 @@
 
 import time
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from ucm.attention.blocks.pool import Missing
+from ucm.attention.blocks.attention import attend, group_queries
+from ucm.attention.blocks.batch import Batch
+from ucm.attention.blocks.choice import choose, rank, weigh
+from ucm.attention.blocks.pool import Admission
+from ucm.attention.blocks.summaries import summarize_pages
 from ucm.attention.plain import LayerTraits, attend_causally
-from ucm.base.arrays import Int64s, round_up
-from ucm.sparse.offload import Arrival, Offload
+from ucm.base.arrays import round_up
+from ucm.base.errors import BlockLostError
+from ucm.sparse.fetch import Arrival
+from ucm.sparse.offload import Offload
 from ucm.sparse.plan import Plan
 from ucm.sparse.stats import SparseStats
-from ucm.store.heads import HeadPages
-from ucm.store.load import Load
+from ucm.transfer.pages import row_pages
 
 _LEAST_STALL_S = 1e-4  # a finished prefetch returns sooner
 _FADE, _HINT_WEIGHT = 0.7, 0.3  # they gave the fewest misses in a replay of SmolLM2's choices
-
-Weights = NDArray[np.float32]  # estimated attention, [kv_heads, blocks]
 
 
 class DenseLayer:
@@ -65,13 +66,17 @@ class SparseLayer:
         self.number = number
         self.summaries = plan.empty_summaries(number, plan.room(0))
         self.pool = plan.new_pool(number, 0)
-        self.weights: Weights | None = None  # of the last step
-        self._likely = np.zeros((plan.traits[number].kv_heads, 0), np.float32)  # a fading mean of their logarithms
+        self.weights: torch.Tensor | None = None  # the last step's estimated attention, [kv_heads, stored blocks]
+        # A fading mean of their logarithms.
+        self._likely = torch.zeros(plan.traits[number].kv_heads, 0, dtype=torch.float32, device=plan.device)
+        # Counted on the device, and read once.
+        self._missed_blocks, self._prefetched_blocks = torch.zeros(2, dtype=torch.int64, device=plan.device)
+        self._chosen_blocks = 0
         self._plan = plan
         self._traits: LayerTraits = plan.traits[number]
         self._offload = offload
         self._stats = stats
-        self._prefetch: tuple[Load, Missing] | None = None
+        self._prefetch: tuple[Arrival, Admission] | None = None
 
     @property
     def held_bytes(self) -> int:
@@ -84,11 +89,11 @@ class SparseLayer:
             known = self.summaries[:first_block]
             self.summaries = self._plan.empty_summaries(self.number, self._plan.room((first_block + count) * size))
             self.summaries[:first_block] = known
-        keys = torch.unflatten(rows[..., : self._traits.key_dim], 1, (count, size)).transpose(0, 1)
+        pages = row_pages(rows, size)
         at_once = self._plan.pass_tokens // size  # bounds the temporaries
         for start in range(0, count, at_once):
             with torch.autocast(rows.device.type, enabled=False):
-                some = self._plan.scorer.summarize(keys[start : start + at_once].float())
+                some = summarize_pages(self._plan.scorer, pages[start : start + at_once], self._traits.key_dim)
             self.summaries[first_block + start :][: len(some)] = some
 
     def resize(self, slots: int) -> None:
@@ -99,45 +104,49 @@ class SparseLayer:
         self.pool.tail.copy_(tail)
 
     def attend(
-        self, queries: torch.Tensor, rows: torch.Tensor, scale: float, tail_tokens: int, budget_blocks: int
-    ) -> tuple[torch.Tensor, Int64s]:
-        """One step. Also gives the chosen blocks, [kv_heads, budget_blocks]."""
+        self, queries: torch.Tensor, rows: torch.Tensor, scale: float, tail_tokens: int, batch: Batch
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """One step. Also gives the chosen blocks, [kv_heads, budget]."""
         self.pool.tail[:, tail_tokens : tail_tokens + 1] = rows
-        grouped = self._grouped(queries, scale)
-        chosen = self._choose(grouped, budget_blocks)
+        grouped = group_queries(queries.transpose(0, 1), self._traits.kv_heads, scale)
+        chosen = self._choose(grouped, batch)
         self.settle()
-        missing = self.pool.admit(chosen)
-        self._stats.chosen_blocks += chosen.size
-        self._stats.pool_hits += chosen.size - (missing.pages if missing else 0)
-        if missing:
-            self._fetch(missing)
-        output = self.pool.attend(grouped, chosen, tail_tokens + 1)
+        admission = self.pool.admit(chosen)
+        self._fetch(admission)
+        output = attend(grouped, self.pool.pages, self.pool.page_ids(admission)[None], batch.read_tokens)
         return output.reshape(len(queries), 1, -1).to(queries.dtype), chosen
 
-    def prefetch(self, hint: Weights, budget_blocks: int) -> None:
+    def prefetch(self, hint: torch.Tensor, batch: Batch) -> None:
         """Starts to load the likeliest blocks, by this layer's recent weights and those of the layer before it."""
-        count = min((budget_blocks + self.pool.slots + 1) // 2, self._offload.blocks)
-        if self.weights is None or self._prefetch or count <= budget_blocks:
+        count = min((batch.most_blocks + self.pool.slots + 1) // 2, self._offload.blocks)
+        if self.weights is None or self._prefetch or count <= batch.most_blocks:
             return
         likely, known = _log(self.weights), self._likely.shape[1]
         likely[:, :known] += _FADE * (self._likely - likely[:, :known])
-        self._likely, guess = likely, np.zeros((len(likely), hint.shape[1]), np.float32)
-        guess[:, : likely.shape[1]] = likely + _HINT_WEIGHT * _log(hint.mean(0))[: likely.shape[1]]
-        if missing := self.pool.admit(self._top(guess, count)):
-            pages = HeadPages(self.pool.pages, missing.places)
-            self._prefetch = self._offload.reader.load(self.number, missing.blocks, pages), missing
+        self._likely, guess = likely, likely.new_zeros(1, len(likely), batch.block_table.shape[1])
+        guess[0, :, : likely.shape[1]] = likely + _HINT_WEIGHT * _log(hint.mean(0))[: likely.shape[1]]
+        admission = self.pool.admit(rank(guess, batch, count)[0])
+        self._prefetch = self._offload.reader.start_fetch(self.number, self.pool.pages, admission), admission
 
     def settle(self) -> None:
         """Ends the prefetch. If it failed, its blocks are fetched once they are chosen."""
         if self._prefetch:
-            (load, missing), self._prefetch, started_at = self._prefetch, None, time.perf_counter()
-            if load.wait() < len(missing.blocks):
-                self.pool.forget(missing)
-            else:
-                self._stats.prefetched_blocks += missing.pages
-                self._stats.fetched_bytes += missing.pages * self.pool.pages[0].nbytes
+            (arrival, admission), self._prefetch, started_at = self._prefetch, None, time.perf_counter()
+            try:
+                arrival.wait()
+                self._prefetched_blocks += admission.is_missing.sum()
+            except BlockLostError:
+                self.pool.forget(admission)
             if (waited_s := time.perf_counter() - started_at) > _LEAST_STALL_S:
                 self._count_stall(waited_s)
+
+    def report(self) -> None:
+        """Adds its counts to the request's, at the end."""
+        missed, prefetched = int(self._missed_blocks), int(self._prefetched_blocks)
+        self._stats.chosen_blocks += self._chosen_blocks
+        self._stats.pool_hits += self._chosen_blocks - missed
+        self._stats.prefetched_blocks += prefetched
+        self._stats.fetched_bytes += (missed + prefetched) * self.pool.tail[0].nbytes
 
     def stop(self) -> None:
         if self._prefetch:
@@ -146,50 +155,40 @@ class SparseLayer:
     def last_block(self) -> torch.Tensor:
         return self.pool.tail
 
-    def captured(self, queries: torch.Tensor, scale: float, chosen: Int64s, tail_tokens: int) -> float:
+    def captured(self, queries: torch.Tensor, scale: float, chosen: torch.Tensor, tail_tokens: int) -> float:
         """The share of dense attention that falls on the chosen blocks and the tail. It reads the whole layer."""
         size, blocks = self._plan.block_tokens, self._offload.blocks
         rows = self._plan.empty_rows(self.number, round_up(blocks * size + tail_tokens, size))
         self._offload.load_whole(self.number, 0, rows).wait()
         rows[:, blocks * size :] = self.pool.tail
         keys = rows[:, : blocks * size + tail_tokens, : self._traits.key_dim]
-        weights = (self._grouped(queries, scale) @ keys.float().mT).softmax(-1).mean(1).float()
+        grouped = group_queries(queries.transpose(0, 1), self._traits.kv_heads, scale)[0]
+        weights = (grouped @ keys.float().mT).softmax(-1).mean(1).float()
         by_block = torch.unflatten(weights[:, : blocks * size], 1, (blocks, size)).sum(2)
-        return 1 - float(by_block.scatter(1, torch.from_numpy(chosen).to(rows.device), 0).sum(1).mean())
+        return 1 - float(by_block.scatter(1, chosen, 0).sum(1).mean())
 
-    def _choose(self, grouped: torch.Tensor, count: int) -> Int64s:
-        plan, blocks = self._plan, self._offload.blocks
-        if count == blocks:
+    def _choose(self, grouped: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Without the current block, which is the pool's tail."""
+        if batch.most_blocks == self._offload.blocks:
             self.weights = None
-            return np.tile(np.arange(blocks), (self._traits.kv_heads, 1))
-        logits = plan.scorer.logits(grouped, self.summaries[:blocks], plan.block_tokens)
-        # Each query head has one unit of attention to give, so none outshouts its group.
-        self.weights = weights = logits.float().softmax(-1).sum(1).cpu().numpy()
-        return self._top(np.fmax(weights, 0), count)
+            return batch.block_table[:, :-1].expand(self._traits.kv_heads, -1)
+        weights = weigh(self._plan.scorer, grouped, self.summaries, batch)
+        self.weights = weights[0, :, :-1]
+        return choose(weights, batch)[0, :, :-1]
 
-    def _top(self, scores: Weights, count: int) -> Int64s:
-        """In the order of the blocks, so that the result does not depend on where the pool has them."""
-        setting, blocks = self._plan.setting, scores.shape[1]
-        scores[:, : setting.sink_blocks] = scores[:, blocks - setting.recent_blocks :] = np.inf
-        return np.sort(scores.argpartition(-count)[:, -count:])
-
-    def _grouped(self, queries: torch.Tensor, scale: float) -> torch.Tensor:
-        return queries.reshape(self._traits.kv_heads, -1, self._traits.key_dim).float().contiguous() * scale
-
-    def _fetch(self, missing: Missing) -> None:
-        reader, pages = self._offload.reader, HeadPages(self.pool.pages, missing.places)
-        started_at = time.perf_counter()
-        if missing.blocks[-1] < reader.held_blocks:
-            reader.copy_held(self.number, missing.blocks, pages)
-        else:
-            Arrival(reader.load(self.number, missing.blocks, pages), len(missing.blocks)).wait()
-        self._stats.fetched_bytes += missing.pages * self.pool.pages[0].nbytes
-        self._count_stall(time.perf_counter() - started_at)
+    def _fetch(self, admission: Admission) -> None:
+        self._chosen_blocks += admission.blocks.numel()
+        self._missed_blocks += admission.is_missing.sum()
+        reader, started_at = self._offload.reader, time.perf_counter()
+        if reader.is_direct:
+            reader.fetch_directly(self.number, self.pool.pages, admission)
+        elif reader.fetch_by_store(self.number, self.pool.pages, admission):
+            self._count_stall(time.perf_counter() - started_at)
 
     def _count_stall(self, seconds: float) -> None:
         self._stats.stalls += 1
         self._stats.stall_s += seconds
 
 
-def _log(weights: Weights) -> Weights:
-    return np.log(np.fmax(weights, np.float32(1e-12)))
+def _log(weights: torch.Tensor) -> torch.Tensor:
+    return weights.clamp(min=1e-12).log()

@@ -12,9 +12,9 @@ import torch
 from ucm.base.errors import BlockLostError, DaemonError, InvalidArgumentError, UCMError
 from ucm.base.sizes import KIB, format_size
 from ucm.base.spec import KVSpec, LayerGroup
+from ucm.sparse.fetch import Arrival, Fetcher
 from ucm.store.books.index import DISK, HOST
-from ucm.store.heads import HeadPages, HeadReader
-from ucm.store.load import Load
+from ucm.store.heads import HeadPages
 from ucm.store.store import Store
 from ucm.store.view import KV, Pin
 from ucm.transfer.pages import row_pages
@@ -62,7 +62,7 @@ class Offload:
         self._view = store.attach(spec)
         self._keys = list(prompt_keys)
         self._pin = Pin(0, [])
-        self.reader = HeadReader(self._view, str(device))
+        self.reader = Fetcher(self._view, str(device))
 
     def adopt_hit(self, most_blocks: int) -> int:
         """Takes over the stored prefix, and returns its length."""
@@ -99,7 +99,7 @@ class Offload:
             )
         self._add(end)
 
-    def load_whole(self, layer: int, first_block: int, buffer: torch.Tensor) -> "Arrival":
+    def load_whole(self, layer: int, first_block: int, buffer: torch.Tensor) -> Arrival:
         """Starts to fill [kv_heads, tokens, width] with all the blocks from `first_block` on."""
         pages = buffer.view(-1, self._spec.block_tokens, buffer.shape[2])
         blocks = np.arange(first_block, self.blocks)
@@ -152,19 +152,3 @@ class Offload:
         kv = self._store.attach(spec, pages)
         kv.reachable = HOST | DISK  # a copy in the store's GPU pool would be no offload
         return kv
-
-
-class Arrival:
-    """A load that must not fall short."""
-
-    def __init__(self, load: Load | None, blocks: int) -> None:
-        self._load = load
-        self._blocks = blocks
-
-    def wait(self) -> None:
-        if self._load and self._load.wait() < self._blocks:
-            raise BlockLostError("a block of the context could not be read back from the store")
-
-    def cancel(self) -> None:
-        if self._load:
-            self._load.cancel()

@@ -2,6 +2,7 @@
 
 import torch
 
+from ucm.attention.blocks.batch import Batch
 from ucm.attention.blocks.pool import Pool
 from ucm.attention.plain import LayerTraits
 from ucm.base.arrays import round_up
@@ -32,8 +33,6 @@ class Plan:
         self.traits = traits
         self.block_tokens = block_tokens
         self.device = device
-        # On a CPU, a load takes the model's own cores, whenever it is made.
-        self.prefetches = device.type != "cpu" if setting.prefetch is None else setting.prefetch
         self.prompt_room = round_up(prompt_tokens, block_tokens)
         self._most_room = round_up(most_tokens, block_tokens)
         self.sparse_layers = sparse_layers(setting, traits)
@@ -42,6 +41,19 @@ class Plan:
         self.widest_token_bytes = max((traits[layer].token_bytes for layer in self.sparse_layers), default=0)
         if setting.max_bytes:
             self._fit(int(setting.max_bytes))
+
+    def prefetches(self, is_direct: bool) -> bool:
+        """By default not on a CPU, whose cores a load takes, nor where it would be a step's only wait for the host."""
+        if self.setting.prefetch is None:
+            return self.device.type != "cpu" and not is_direct
+        return self.setting.prefetch
+
+    def batch(self, tokens: int, budget_blocks: int) -> Batch:
+        """The sequence alone, with the step's new token. Its summaries lie in the order of its blocks."""
+        table = torch.arange(-(-tokens // self.block_tokens), device=self.device)[None]
+        lengths, budgets = table.new_full((1,), tokens), table.new_full((1,), budget_blocks)
+        forced = self.setting.sink_blocks, self.setting.recent_blocks
+        return Batch(table, lengths, budgets, budget_blocks, self.block_tokens, *forced)
 
     def room(self, tokens: int) -> int:
         """For something that has to hold this many tokens now, and grows."""

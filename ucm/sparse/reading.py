@@ -3,8 +3,9 @@
 import torch
 
 from ucm.attention.plain import attend_causally
+from ucm.sparse.fetch import Arrival
 from ucm.sparse.layers import SparseLayer
-from ucm.sparse.offload import Arrival, Offload
+from ucm.sparse.offload import Offload
 from ucm.sparse.plan import Plan
 
 

@@ -13,7 +13,7 @@ class SparseStats:
     pool_hits: int = 0  # chosen blocks that were in the pool already, prefetched ones included
     prefetched_blocks: int = 0
     fetched_bytes: int = 0  # into the pool, prefetches included
-    stalls: int = 0  # times that a layer waited for the store
+    stalls: int = 0  # times that a layer waited for the store; a device that fetches for itself does not
     stall_s: float = 0.0
     peak_bytes: int = 0  # of KV and summaries in the model's memory, while reading the prompt too
     summarized_blocks: int = 0  # of the prompt, over all layers and heads at once; a hit brings its summaries

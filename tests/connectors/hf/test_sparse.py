@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 from dataclasses import replace
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 import ucm
+from tests.sparse.batches import batch_of, no_waits
 from tests.support.faults import failing_with, flip_bit, regions
 from tests.support.models import plain_greedy, tiny_model, tokens
 from ucm.compression import Compress
@@ -12,6 +14,7 @@ from ucm.connectors.hf import Runner
 from ucm.connectors.hf.model import Model
 from ucm.connectors.hf.tap import TappedCache
 from ucm.sparse import Sparse
+from ucm.sparse.kv import SparseKV
 from ucm.sparse.settings import SCORERS
 from ucm.store.view import KVView
 
@@ -82,7 +85,9 @@ def test_a_step_equals_dense_attention_with_the_other_blocks_masked(model, open_
         if count == 1 and layer:
             summaries = scorer.summarize(keys[:, : 16 * blocks].unflatten(1, (blocks, 16)).transpose(0, 1))
             # A key's last bit can move a summary by a level and so turn a close choice: follow the runner's scores.
-            own_scores, scores = score(queries.reshape(2, 2, 16) * scale, summaries, 16), scored.pop(0)
+            batch = batch_of(torch.arange(blocks + 1)[None], [rows.shape[1]])
+            own_scores = score(queries.reshape(1, 2, 2, 16) * scale, summaries, batch)[0, :, :, :blocks]
+            scores = scored.pop(0)[0, :, :, :blocks]
             assert (scores - own_scores).abs().max() < 0.1 * own_scores.std()
             weights = scores.softmax(-1).sum(1)
             weights[:, [0, -1, -2]] = 9
@@ -235,6 +240,21 @@ def test_on_a_gpu(open_store, tier):
     settings = [replace(QUARTER, prefetch=prefetch) for prefetch in (True, False)]
     with_it, without = (runner.with_options(sparse=each).generate(PROMPT, 40) for each in settings)
     assert with_it.tokens == without.tokens
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_no_layer_of_a_step_waits_unless_blocks_come_from_the_disk(open_store, monkeypatch, device):
+    model, attend = tiny_model().to(device), SparseKV.attend
+
+    def watched(kv, layer, queries, *rest):
+        with no_waits(device) if queries.shape[1] == 1 else contextlib.nullcontext():
+            return attend(kv, layer, queries, *rest)
+
+    monkeypatch.setattr(SparseKV, "attend", watched)
+    stats = Runner(model, open_store(host_size="8MiB"), sparse=QUARTER).generate(PROMPT, 8).sparse
+    assert (stats.steps, stats.stalls) == (7, 0) and 0 < stats.pool_hits < stats.chosen_blocks
+    with pytest.raises(RuntimeError, match=r"waits for the device|synchronizing"):
+        Runner(model, open_store(disk_size="32MiB"), sparse=QUARTER).generate(PROMPT, 8)
 
 
 def test_a_block_evicted_before_its_pin_is_saved_again(model, open_store, quarter_answer, monkeypatch):

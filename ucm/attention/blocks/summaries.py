@@ -4,6 +4,7 @@ from typing import Protocol
 
 import torch
 
+from ucm.attention.blocks.batch import Batch
 from ucm.base.arrays import round_up
 
 SCALE_BYTES = 4
@@ -17,10 +18,11 @@ class Scorer(Protocol):
     def summarize(self, keys: torch.Tensor) -> torch.Tensor:
         """From float32 [blocks, heads, block_tokens, key_dim] to uint8 [blocks, heads, summary_bytes]."""
 
-    def logits(self, queries: torch.Tensor, summaries: torch.Tensor, block_tokens: int) -> torch.Tensor:
-        """Estimates the log of each block's attention weight, [heads, group, blocks].
+    def logits(self, queries: torch.Tensor, summaries: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Estimates the log of each earlier block's attention weight, [requests, heads, group, blocks].
 
-        `queries` is float32 [heads, group, key_dim], and scaled.
+        `queries` is float32 [requests, heads, group, key_dim], and scaled. `summaries` has a row for each page id.
+        The other blocks' logits may be anything.
         """
 
 
@@ -34,9 +36,9 @@ class Mean:
         codes, scale = to_levels(keys.mean(2), 127)
         return pack([scale], [codes])
 
-    def logits(self, queries: torch.Tensor, summaries: torch.Tensor, block_tokens: int) -> torch.Tensor:
-        scales, codes = unpack(summaries, 1)
-        return queries @ codes[..., : queries.shape[2]].float().mT * scales.mT
+    def logits(self, queries: torch.Tensor, summaries: torch.Tensor, batch: Batch) -> torch.Tensor:
+        scales, codes = unpack(earlier_summaries(summaries, batch), 1)
+        return queries @ codes[..., : queries.shape[-1]].float().mT * scales.mT
 
 
 class Quest:
@@ -49,10 +51,21 @@ class Quest:
         _, scale = to_levels(keys.flatten(2), 126)
         return pack([scale], [(keys.amin(2) / scale).floor(), (keys.amax(2) / scale).ceil()])
 
-    def logits(self, queries: torch.Tensor, summaries: torch.Tensor, block_tokens: int) -> torch.Tensor:
-        scales, codes = unpack(summaries, 1)
-        by_sign = torch.cat([queries.clamp(max=0), queries.clamp(min=0)], 2)
-        return by_sign @ codes[..., : by_sign.shape[2]].float().mT * scales.mT
+    def logits(self, queries: torch.Tensor, summaries: torch.Tensor, batch: Batch) -> torch.Tensor:
+        scales, codes = unpack(earlier_summaries(summaries, batch), 1)
+        by_sign = torch.cat([queries.clamp(max=0), queries.clamp(min=0)], -1)
+        return by_sign @ codes[..., : by_sign.shape[-1]].float().mT * scales.mT
+
+
+def summarize_pages(scorer: Scorer, pages: torch.Tensor, key_dim: int) -> torch.Tensor:
+    """From [count, heads, block_tokens, key_dim + value_dim]. A page that is not full gives one that is of no use."""
+    return scorer.summarize(pages[..., :key_dim].float())
+
+
+def earlier_summaries(summaries: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """[requests, blocks, heads, summary_bytes]"""
+    page_ids = batch.earlier_pages
+    return torch.unflatten(summaries.index_select(0, page_ids.flatten()), 0, page_ids.shape)
 
 
 def to_levels(vectors: torch.Tensor, top: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -72,6 +85,6 @@ def pack(scales: list[torch.Tensor], codes: list[torch.Tensor]) -> torch.Tensor:
 
 
 def unpack(summaries: torch.Tensor, scales: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """[heads, blocks, scales] and [heads, blocks, codes and padding]."""
-    by_head = summaries.transpose(0, 1)
+    """From [..., blocks, heads, bytes] to [..., heads, blocks, scales] and [..., heads, blocks, codes and padding]."""
+    by_head = summaries.transpose(-3, -2)
     return by_head.view(torch.float32)[..., :scales], by_head.view(torch.int8)[..., scales * SCALE_BYTES :]
