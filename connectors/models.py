@@ -33,6 +33,8 @@ def load_model(name: str, device: str, dtype: str) -> Any:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=getattr(torch, dtype), trust_remote_code=False
         )
+    config = model.generation_config  # commands are greedy, unless a flag asks for sampling
+    config.do_sample, config.num_beams, config.num_return_sequences = False, 1, 1
     return model.to(device).eval()
 
 

@@ -1,17 +1,20 @@
 """The model's own KV memory: preallocated, so that loads land where attention reads."""
 
+import bisect
+import copy
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import Cache
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
 from ucm.base.arrays import round_up
 from ucm.base.errors import InvalidArgumentError
-from ucm.connectors.hf.model import KVLayout
+from ucm.connectors.hf.layout import KVLayout
 from ucm.storage_backends.memory import Mapping
 
 SPARE_TOKENS = 256  # room for an answer; a longer one grows the buffers
@@ -119,13 +122,71 @@ class BufferLayer(CacheLayerMixin):
         self.buffer = larger
 
 
-class BufferCache(Cache):
-    """A plain cache over buffers whose first `length` tokens are filled."""
+class _RecurrentBufferLayer(LinearAttentionLayer, BufferLayer):
+    """Of a layer that runs attention and a recurrence side by side."""
 
-    def __init__(self, layout: KVLayout, buffers: list[torch.Tensor], length: int) -> None:
-        pairs = zip(buffers, layout.layers, strict=True)
-        self.buffer_layers = [BufferLayer(buffer, shape.key_dim, length) for buffer, shape in pairs]
-        super().__init__(layers=list(self.buffer_layers))
+    is_compileable = False
+
+    def __init__(self, buffer: torch.Tensor, key_dim: int, length: int, number_of_states: int) -> None:
+        BufferLayer.__init__(self, buffer, key_dim, length)
+        LinearAttentionLayer.__init__(self, number_of_states)
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        LinearAttentionLayer.crop(self, tokens_to_remove)
+        BufferLayer.crop(self, tokens_to_remove)
+
+
+class BufferCache(Cache):
+    """A plain cache over buffers whose first `length` tokens are filled. `states` are those behind these tokens."""
+
+    def __init__(
+        self, layout: KVLayout, buffers: list[torch.Tensor], length: int, states: Sequence[torch.Tensor] = ()
+    ) -> None:
+        self._layout = layout
+        own: dict[int, BufferLayer] = {}
+        with torch.inference_mode(False):  # users' own calls write to the states outside that mode
+            for number, buffer, shape in zip(layout.model_layers, buffers, layout.layers, strict=True):
+                if isinstance(blank := layout.blank_layers[number], LinearAttentionLayer):
+                    own[number] = _RecurrentBufferLayer(buffer, shape.key_dim, length, blank.number_of_states)
+                else:
+                    own[number] = BufferLayer(buffer, shape.key_dim, length)
+            layers = [own[n] if n in own else copy.deepcopy(blank) for n, blank in enumerate(layout.blank_layers)]
+        self.buffer_layers = list(own.values())
+        super().__init__(layers=layers)
+        self.start_states(states)
+
+    def buffer_number(self, model_layer: int) -> int:
+        """A layer with no KV gets the next one's, which the running pass has not made longer yet."""
+        return min(bisect.bisect_left(self._layout.model_layers, model_layer), len(self.buffer_layers) - 1)
+
+    def get_seq_length(self, layer_idx: int | None = 0) -> int:
+        return self.buffer_layers[self.buffer_number(layer_idx or 0)].length
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int | None = 0) -> tuple[int, int]:
+        return self.buffer_layers[self.buffer_number(layer_idx or 0)].get_mask_sizes(query_length)
+
+    def states(self) -> list[torch.Tensor]:
+        """A copy of each of the layout's, [rows, ...]. Zeros stand for those before the first token."""
+        copies, rows = [], len(self.buffer_layers[0].buffer)
+        for each in self._layout.states:
+            layer: Any = self.layers[each.model_layer]
+            state = (layer.conv_states if each.is_convolution else layer.recurrent_states)[each.index]
+            if state is None:
+                state = torch.zeros(rows, *each.shape, dtype=each.dtype, device=self._layout.device)
+            copies.append(state.detach().clone(memory_format=torch.contiguous_format))
+        return copies
+
+    def start_states(self, states: Sequence[torch.Tensor]) -> None:
+        """Once, before the first pass. They are copied."""
+        with torch.inference_mode(False):
+            for each, state in zip(self._layout.states, states, strict=bool(states)):
+                if each.is_convolution:
+                    self.update_conv_state(state, each.model_layer, each.index)
+                else:
+                    self.update_recurrent_state(state, each.model_layer, each.index)
 
     def set_length(self, length: int) -> None:
         if self.buffer_layers[0].length != length:
@@ -142,3 +203,7 @@ class BufferCache(Cache):
     def row_buffers(self, row: int, padding: int) -> list[torch.Tensor]:
         """One row, from its first real token on."""
         return [layer.buffer[row : row + 1, :, padding:] for layer in self.buffer_layers]
+
+
+def stacked(states_of_rows: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+    return [torch.cat(rows) for rows in zip(*states_of_rows, strict=True)]

@@ -1,18 +1,13 @@
 """Caches that load a stored prefix under the model's forward pass, and save behind it."""
 
-import weakref
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from ucm.base.errors import InvalidArgumentError
-from ucm.connectors.hf.buffers import SPARE_TOKENS, BufferCache, clear_padding
-from ucm.connectors.hf.caller import check_skipped_tokens
+from ucm.connectors.hf.buffers import BufferCache, clear_padding, stacked
 from ucm.connectors.hf.generation import Result
 from ucm.connectors.hf.sequence import Context, StoredSequence
 from ucm.connectors.hf.stopwatch import PrefillStopwatch
-
-_TENSOR_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", "cache_position", "logits_to_keep", "labels")
 
 
 class PrefixCache(BufferCache):
@@ -20,6 +15,7 @@ class PrefixCache(BufferCache):
 
     def __init__(self, context: Context, buffers: list[torch.Tensor], sequences: list[StoredSequence]) -> None:
         self._sequences = sequences
+        self._copies = 1  # rows that each sequence has, side by side. Its prompt is saved from the first.
         self._stopwatch = PrefillStopwatch(context)
         self._width = max(len(sequence.prompt) for sequence in sequences)
         self._paddings = [self._width - len(sequence.prompt) for sequence in sequences]
@@ -28,24 +24,26 @@ class PrefixCache(BufferCache):
         super().__init__(context.layout, buffers, start)
         for row, (sequence, padding) in enumerate(self._rows()):
             sequence.start_load(self.row_buffers(row, padding), max(0, start - padding))
+        if start:
+            self.start_states(stacked([sequence.states for sequence in sequences]))
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        layer = self.buffer_layers[layer_idx]
+        layer = self.buffer_layers[number := self.buffer_number(layer_idx)]
         end = layer.length + key_states.shape[2]
         # A pass that outgrows the buffers writes to new ones, so it is saved only at the end.
         ends_prompt = layer.length < self._width <= end <= layer.buffer.shape[2]
-        self._stopwatch.pause(layer_idx)
+        self._stopwatch.pause(number)
         for sequence in self._sequences:
-            sequence.await_layer(layer_idx)
-        self._stopwatch.resume(layer_idx, layer.length, key_states)
+            sequence.await_layer(number)
+        self._stopwatch.resume(number, layer.length, key_states)
         keys_and_values = layer.update(key_states, value_states)
         if ends_prompt:
             for row, (sequence, padding) in enumerate(self._rows()):
-                if layer_idx == 0:
-                    sequence.begin_prompt_save(self.row_buffers(row, padding))
-                sequence.save_layer(layer_idx)
+                if number == 0:
+                    sequence.begin_prompt_save(self.row_buffers(row * self._copies, padding))
+                sequence.save_layer(number)
         return keys_and_values
 
     def _rows(self) -> list[tuple[StoredSequence, int]]:
@@ -58,173 +56,12 @@ class PromptSequence(StoredSequence):
     def read(self, buffers: list[torch.Tensor]) -> torch.Tensor:
         """Fills the buffers with the prompt's KV, and returns the logits behind it."""
         cache = PrefixCache(self._context, buffers, [self])
-        return self._context.model.forward([self.prompt[cache.get_seq_length() :]], cache)
+        logits = self._context.model.forward([self.prompt[cache.get_seq_length() :]], cache)
+        self.states = cache.states()
+        return logits
 
     def report(self, result: Result) -> None:
         result.reused_tokens = self.reused_tokens
 
     def learn(self) -> None:
         """Work for later requests, which waits until this one has its answer."""
-
-
-class UCMCache(PrefixCache):
-    """The cache for one `model.generate` call of your own. From `runner.cache(input_ids)`; use it in `with`.
-
-    It watches what the model is fed. Inputs that differ from those it was made for raise an error, so that no KV
-    is ever stored under the keys of other tokens. Closing saves the generated tokens too.
-    """
-
-    def __init__(self, context: Context, prompts: list[list[int]]) -> None:
-        limit = context.model.reusable_tokens
-        width = max(map(len, prompts))
-        buffers = context.allocator.allocate(context.layout, len(prompts), width + SPARE_TOKENS)
-        is_padded = any(len(row) < width for row in prompts)
-        is_shared = context.model.can_pad(context.layout, width) if is_padded else width <= limit
-        super().__init__(context, buffers, [StoredSequence(context, row, is_shared) for row in prompts])
-        self._model, self._watch = context.model, context.watch
-        self._watch.has_paused = True
-        self._limit = limit
-        self._device = context.layout.device
-        self._announced_end = -1
-        self._generated: list[torch.Tensor] = []  # [rows, tokens] for each pass
-        self._prompt_ids = torch.tensor([[0] * pad + sequence.prompt for sequence, pad in self._rows()])
-        cache = weakref.ref(self)
-
-        def before_forward(_: Any, positional: tuple[Any, ...], named: Any = None) -> Any:
-            # Other threads get no `named` while this hook is being added or removed.
-            if named and (live := cache()) is not None and any(value is live for value in named.values()):
-                return live.announce(positional, named)
-            return None
-
-        hook = context.model.module.register_forward_pre_hook(before_forward, with_kwargs=True)
-        self._remove_hook = weakref.finalize(self, hook.remove)
-
-    @property
-    def reused_tokens(self) -> int:
-        """Tokens that were loaded and not computed, over all rows."""
-        return sum(sequence.reused_tokens for sequence in self._sequences)
-
-    def get_seq_length(self, layer_idx: int | None = 0) -> int:
-        if not self._generated:  # `generate` asks this just before it works out the first positions
-            self._model.forget_earlier_calls()
-        return self.buffer_layers[layer_idx or 0].length
-
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        if self.buffer_layers[layer_idx].length + key_states.shape[2] != self._announced_end:
-            raise InvalidArgumentError("this cache is closed, or was made by the runner of another model")
-        return super().update(key_states, value_states, layer_idx)
-
-    def crop(self, tokens_to_remove: int) -> None:
-        if self.get_seq_length() + tokens_to_remove < self._width and tokens_to_remove:
-            raise InvalidArgumentError("a UCMCache cannot be cropped into its prompt")
-        super().crop(tokens_to_remove)
-        if tokens_to_remove:
-            self._generated = [torch.cat(self._generated, dim=1)[:, :tokens_to_remove]]
-
-    def close(self) -> None:
-        if not self._remove_hook.alive:
-            return
-        self._remove_hook()
-        self._announced_end = -1
-        length = min(layer.length for layer in self.buffer_layers)  # a pass may have failed half way
-        generated = torch.cat([self._prompt_ids[:, :0].to(self._device), *self._generated], dim=1).tolist()
-        for row, (sequence, padding) in enumerate(self._rows()):
-            sequence.stop()
-            if length <= self._limit:
-                tokens = (sequence.prompt + generated[row])[: max(0, length - padding)]
-                sequence.save_all(self.row_buffers(row, padding), tokens)
-        for sequence in self._sequences:
-            sequence.settle()
-
-    def __enter__(self) -> "UCMCache":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise InvalidArgumentError("a UCMCache cannot be reset or have its rows changed; make a new one")
-
-    reset = reorder_cache = batch_repeat_interleave = batch_select_indices = _refuse
-
-    def _forgo_hit(self) -> None:
-        for sequence in self._sequences:
-            sequence.forgo_load()
-        for layer in self.buffer_layers:
-            layer.crop(-layer.length)
-
-    def announce(self, positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Checks the arguments of a pass, and returns those that it is to run with."""
-        self._model.passes += 1
-        is_first, start = not self._generated, self.get_seq_length()
-        input_ids = positional[0] if positional else named.get("input_ids")
-        self._check_inputs(input_ids, named)
-        if named.get("position_ids") is None:
-            self._model.forget_earlier_calls()
-        if len(positional) > 1 or any(_is_unusual(name, value) for name, value in named.items()):
-            self._watch.give_up("argument")
-        is_named = self._watch.confirm_now() if start < self._width else self._watch.holds()
-        if is_first and not is_named and self.get_seq_length():
-            whole = self._with_loaded_tokens(input_ids, named)
-            self._forgo_hit()
-            return ((whole.pop("input_ids"), *positional[1:]) if positional else ()), whole
-        return positional, named
-
-    def _with_loaded_tokens(self, input_ids: Any, named: dict[str, Any]) -> dict[str, Any]:
-        """The caller has left out the tokens of a hit that is not this pass's."""
-        start, end = self.get_seq_length(), self._announced_end
-        whole = named | {"input_ids": torch.cat([self._prompt_ids[:, :start].to(input_ids), input_ids], 1)}
-        if (given := named.get("position_ids")) is not None:
-            positions = (torch.arange(end) - torch.tensor(self._paddings)[:, None]).clamp(min=0)
-            whole["position_ids"] = positions.to(given).expand(*given.shape[:-2], -1, -1)
-        if (given := named.get("cache_position")) is not None:
-            whole["cache_position"] = torch.arange(end).to(given)
-        if self._model.takes("logits_to_keep") and not isinstance(named.get("logits_to_keep"), torch.Tensor):
-            whole["logits_to_keep"] = named.get("logits_to_keep") or end - start
-        return whole
-
-    def _check_inputs(self, input_ids: torch.Tensor | None, named: dict[str, Any]) -> None:
-        if input_ids is None or named.get("inputs_embeds") is not None or _has_media(named):
-            raise InvalidArgumentError("a UCMCache needs token ids alone: its keys cover no embeddings or media")
-        if len(input_ids) != len(self._sequences):
-            raise InvalidArgumentError(
-                f"the cache has {len(self._sequences)} rows and the model got {len(input_ids)}. Beam search is "
-                "not supported; for several samples, repeat the prompt in the batch"
-            )
-        if self._announced_end < 0 and input_ids.shape[1] >= self._width:
-            self._forgo_hit()  # assisted decoding feeds the whole prompt, whatever the cache holds
-        start = self.get_seq_length()
-        end = start + input_ids.shape[1]
-        if any(layer.length != start for layer in self.buffer_layers):
-            raise InvalidArgumentError("an earlier pass with this cache failed half way; make a new one")
-        positions = torch.arange(end) - torch.tensor(self._paddings)[:, None]  # [rows, end]; padding is negative
-        real, in_prompt = positions >= 0, max(0, min(end, self._width) - start)
-        mask, given = named.get("attention_mask"), named.get("position_ids")
-        if not torch.equal(real, torch.ones_like(real) if mask is None else mask.cpu().bool()):
-            raise InvalidArgumentError("attention_mask differs from the one that the cache was made with")
-        given = torch.arange(start, end) if given is None else given.cpu()
-        if ((given != positions[:, start:]) & real[:, start:]).any():
-            raise InvalidArgumentError(
-                "position_ids must go on from the cached tokens; use_cache=False is not supported"
-            )
-        fed = slice(start, start + in_prompt)
-        if ((input_ids[:, :in_prompt].cpu() != self._prompt_ids[:, fed]) & real[:, fed]).any():
-            raise InvalidArgumentError("input_ids differ from those that the cache was made with")
-        if end > self._limit and start < self._width and self._width <= self._limit:
-            raise InvalidArgumentError(f"input_ids go on past the prompt, and past {self._limit} tokens")
-        if start and not self._generated:
-            check_skipped_tokens(self._prompt_ids[:, :start], self._paddings)
-        self._generated.append(input_ids[:, in_prompt:].clone())
-        self._announced_end = end
-
-
-def _is_unusual(name: str, value: Any) -> bool:
-    """Such as `is_causal=False`, which reaches the attention."""
-    is_known = name in (*_TENSOR_ARGUMENTS, "use_cache", "return_dict") or name.startswith("output_")
-    return not (is_known or value is None or isinstance(value, UCMCache) or value == {})
-
-
-def _has_media(named: dict[str, Any]) -> bool:
-    return any(isinstance(value, torch.Tensor) and name not in _TENSOR_ARGUMENTS for name, value in named.items())

@@ -5,6 +5,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ucm.connectors.hf.sampling import Sampler
 from ucm.connectors.hf.watch import Watch
 from ucm.reuse import ReuseStats
 from ucm.sparse import SparseStats
@@ -23,6 +24,7 @@ class Result:
     sparse: SparseStats | None = None  # unless the request stayed dense
     reuse: ReuseStats | None = None  # from a runner that reuses chunks
     draft: DraftStats | None = None  # if it was decoded with drafting
+    sequences: list[list[int]] | None = None  # if several were asked for. The rest of the result is the first's.
 
 
 class Decoder(Protocol):
@@ -46,16 +48,16 @@ class Decoder(Protocol):
 
 
 def generate(
-    decoder: Decoder, watch: Watch, results: list[Result], max_new_tokens: int, end_tokens: set[int], started_at: float
+    decoder: Decoder, watch: Watch, results: list[Result], samplers: list[Sampler], started_at: float
 ) -> Generator[tuple[int, int], None, None]:
     """Fills `results`, one for each prompt, and yields (row, token) as soon as each token is known."""
 
-    def is_running(result: Result) -> bool:
-        return len(result.tokens) < max_new_tokens and not (result.tokens and result.tokens[-1] in end_tokens)
+    def is_running(row: int) -> bool:
+        return len(results[row].tokens) < samplers[row].answer_tokens
 
     def accept(row: int, tokens: list[int]) -> Generator[tuple[int, int], None, None]:
         for token in tokens:
-            if is_running(results[row]):
+            if is_running(row):
                 results[row].tokens.append(token)
                 yield row, token
 
@@ -65,7 +67,7 @@ def generate(
             first = decoder.prefill(row)
             result.ttft_s = time.perf_counter() - started_at
             yield from accept(row, [first])
-        while any(map(is_running, results)):
+        while any(map(is_running, range(len(results)))):
             watch.holds()  # what changes the model for a few steps may be gone by the end
             for row, tokens in enumerate(decoder.step([result.tokens[-1] for result in results])):
                 yield from accept(row, tokens)

@@ -9,39 +9,20 @@ from typing import Any
 
 import torch
 from transformers import Cache, DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
-from ucm.base.spec import KVSpec, LayerGroup
 from ucm.connectors.hf import weights
+from ucm.connectors.hf.buffers import Allocator, BufferCache
+from ucm.connectors.hf.layout import KVLayout, check_layer_kinds, read_layers, read_states, spec_for
 from ucm.connectors.hf.state import KEPT_POSITIONS, State, autocast_of
 
 _log = logging.getLogger(__name__)
 
 _REMEMBERED_LAYOUTS = 32  # so that going back to an adapter needs no probes and no hashes
 _MOST_OVERRUN = 4  # times the model's positions, that a prompt may have
+_STATE_TOLERANCE = 0.125  # that of bfloat16, in which a model may compute states that it keeps in float32
 # PEFT runs these from its wrapper, so the model within computes something else.
 _STEERED_ADAPTERS = ("XLORA", "POLY", "SHADOW")
-
-
-@dataclass(frozen=True)
-class LayerShape:
-    kv_heads: int
-    key_dim: int
-    value_dim: int
-    dtype: torch.dtype
-
-    @property
-    def token_bytes(self) -> int:
-        return self.kv_heads * (self.key_dim + self.value_dim) * self.dtype.itemsize
-
-
-@dataclass(frozen=True)
-class KVLayout:
-    spec: KVSpec
-    layers: list[LayerShape]
-    device: torch.device
-    ignores_padding: bool
 
 
 @dataclass(frozen=True)
@@ -85,11 +66,6 @@ class Model:
         self.latest_layout = self.layout()  # for checks of size, which are not worth a reading of the weights
 
     @property
-    def end_tokens(self) -> set[int]:
-        ids = self.module.generation_config.eos_token_id
-        return set(ids) if isinstance(ids, list | tuple) else {ids} - {None}
-
-    @property
     def reusable_tokens(self) -> int:
         """In longer sequences, the model rotates even the first keys differently, so no prefix is shared."""
         rope = getattr(self._config, "rope_parameters", None) or {}
@@ -125,6 +101,14 @@ class Model:
     def takes(self, argument: str) -> bool:
         return argument in self._arguments
 
+    def ignores_zeros_in(self, argument: str, layout: KVLayout) -> bool:
+        """Of token types. To most models 0 is plain text, but GPT-2 adds an embedding for it."""
+        if argument not in layout.ignores_zeros_in:
+            zeros = torch.zeros(1, 3, dtype=torch.long, device=layout.device)
+            typed, plain = self._values([1, 2, 3], **{argument: zeros}), self._values([1, 2, 3])
+            layout.ignores_zeros_in[argument] = torch.equal(typed[0], plain[0]) and are_close(typed[-1], plain[-1])
+        return layout.ignores_zeros_in[argument]
+
     def state(self) -> State:
         if not (state := self._state).is_current():
             state = self._state = State(self.module)
@@ -139,9 +123,9 @@ class Model:
             self._check_adapters()
             seen = self._sight()
             if (layout := self._recall(seen)) is None:
-                layers = self._probe()
+                probed = self._probe()
                 seen = self._sight()  # a short pass resets buffers that a long one has left scaled
-                layout = self._recall(seen) or self._learn(seen, layers)
+                layout = self._recall(seen) or self._learn(seen, probed)
             self.latest_layout = layout
             return layout, seen
 
@@ -192,13 +176,14 @@ class Model:
         count: int,
         attention_mask: torch.Tensor | None = None,
         position_ids: torch.Tensor | None = None,
+        **others: Any,
     ) -> torch.Tensor:
         """After each row's last `count` tokens, [rows, count, vocabulary]."""
         if position_ids is None:  # as generate() does: some models count differently by themselves
-            start = cache.get_seq_length()
+            start = int(cache.get_seq_length())
             position_ids = torch.arange(start, start + len(token_ids[0]), device=self.module.device)[None]
         optional = {"attention_mask": attention_mask, "position_ids": position_ids, "logits_to_keep": count}
-        arguments = {name: value for name, value in optional.items() if name in self._arguments}
+        arguments = {name: value for name, value in optional.items() if name in self._arguments} | others
         self.passes += 1
         with torch.inference_mode():
             inputs = torch.tensor(token_ids, device=self.module.device)
@@ -219,10 +204,15 @@ class Model:
         """What was found out under a hook says nothing of the model without it."""
         return self._known.get((*seen.key, None)) or self._known.get((*seen.key, seen.obstacle))
 
-    def _learn(self, seen: Sighting, layers: list[LayerShape]) -> KVLayout:
+    def _learn(self, seen: Sighting, probed: Cache) -> KVLayout:
         weights.check_on_one_device(self.module)
+        shapes, states = read_layers(probed, type(self.module).__name__), read_states(probed)
         self._check_causal()
-        layout = KVLayout(self._spec_for(layers, seen.state), layers, self.module.device, self._probe_padding())
+        layers, blanks = list(shapes.values()), self._new_cache().layers
+        spec = spec_for(weights.identify(self.module, seen.state), layers, states, self._block_tokens)
+        layout = KVLayout(spec, layers, list(shapes), states, blanks, self.module.device, self._probe_padding())
+        if states or len(layers) < len(blanks):
+            self._check_resumes(layout)
         if len(self._known) == _REMEMBERED_LAYOUTS:
             del self._known[next(iter(self._known))]
         self._known[*seen.key, seen.obstacle] = layout
@@ -247,65 +237,62 @@ class Model:
             name = type(self.module).__name__
             raise UnsupportedModelError(f"past {window} tokens, the KV of {name} depends on padding and on passes")
 
-    def _probe(self) -> list[LayerShape]:
+    def _new_cache(self) -> DynamicCache:
+        return DynamicCache(config=self.module.config)
+
+    def _probe(self) -> Cache:
         """Runs one token. Configurations spell shapes in many ways; the cache shows them as they are."""
         name = type(self.module).__name__
-        cache = DynamicCache(config=self.module.config)
-        if kinds := {type(layer) for layer in cache.layers} - {DynamicLayer, DynamicSlidingWindowLayer}:
-            raise UnsupportedModelError(
-                f"{name} has layers whose state is not plain keys and values ({kinds.pop().__name__})"
-            )
-        if self.cache_argument in self._arguments:
-            self.forward([[0]], cache)
-        shapes = []
-        for layer in cache.layers:
-            keys, values = getattr(layer, "keys", None), getattr(layer, "values", None)
-            if keys is None or values is None or keys.ndim != 4 or keys.shape[2] != 1:
-                break
-            if keys.shape[:3] != values.shape[:3]:
-                break
-            # Under autocast, keys may be wider than values. Attention casts both to the same type.
-            dtype = torch.promote_types(keys.dtype, values.dtype)
-            shapes.append(LayerShape(keys.shape[1], keys.shape[3], values.shape[3], dtype))
-        if not shapes or len(shapes) < len(cache.layers):
-            raise UnsupportedModelError(f"{name} does not keep one key and value for each token in every layer")
-        return shapes
+        if self.cache_argument not in self._arguments or not self.module._supports_default_dynamic_cache():  # noqa: SLF001
+            raise UnsupportedModelError(f"{name} keeps no keys and values in a cache of transformers")
+        check_layer_kinds(cache := self._new_cache(), name)
+        self.forward([[0]], cache)
+        return cache
 
     def _check_causal(self) -> None:
-        if not are_close(self._last_values([1, 2])[:, 0], self._last_values([1, 3])[:, 0]):
+        if not are_close(self._values([1, 2])[-1][:, 0], self._values([1, 3])[-1][:, 0]):
             raise UnsupportedModelError(
                 f"{type(self.module).__name__} lets tokens see later ones, so no prefix is shared"
             )
 
+    def _check_resumes(self, layout: KVLayout) -> None:
+        """A layer with no KV may keep its past elsewhere, or use it only in a pass of one token."""
+        tokens, cut = list(range(1, 10)), 6
+        buffers = Allocator().allocate(layout, 1, len(tokens))
+
+        def read(start: int, stop: int, states: list[torch.Tensor]) -> list[torch.Tensor]:
+            """The logits, and then the states."""
+            cache = BufferCache(layout, buffers, start, states)
+            return [self.forward([tokens[start:stop]], cache), *cache.states()]
+
+        _, *states = read(0, cut, [])
+        whole, resumed = read(0, len(tokens), []), read(cut, len(tokens), states)
+        goes_on = are_close(resumed[0], whole[0])
+        goes_on &= all(are_close(*pair, _STATE_TOLERANCE) for pair in zip(resumed, whole, strict=True))
+        if not all(shape.is_convolution for shape in layout.states):  # in 16 bits, ignoring a state may look close
+            others = [state + (not shape.is_convolution) for state, shape in zip(states, layout.states, strict=True)]
+            goes_on &= not all(map(torch.equal, read(cut, len(tokens), others), resumed))
+        if not goes_on:
+            raise UnsupportedModelError(
+                f"{type(self.module).__name__} cannot go on with a prompt from what its cache holds"
+            )
+
     def _probe_padding(self) -> bool:
         mask = torch.tensor([[0, 0, 0, 1, 1]], device=self.module.device)
-        padded = self._last_values([3, 3, 3, 1, 2], mask, (mask.cumsum(1) - 1).clamp(min=0))
-        return "position_ids" in self._arguments and are_close(padded[:, 3:], self._last_values([1, 2]))
+        padded = self._values([3, 3, 3, 1, 2], mask, (mask.cumsum(1) - 1).clamp(min=0))[-1]
+        return "position_ids" in self._arguments and are_close(padded[:, 3:], self._values([1, 2])[-1])
 
-    def _last_values(self, tokens: list[int], *mask_and_positions: torch.Tensor) -> torch.Tensor:
-        """Of the last layer, [kv_heads, tokens, value_dim]."""
-        self.forward([tokens], cache := DynamicCache(), *mask_and_positions)
-        values: torch.Tensor = cache.layers[-1].values[0]  # type: ignore[union-attr,index]
-        return values
-
-    def _spec_for(self, layers: list[LayerShape], state: State) -> KVSpec:
-        groups = [
-            LayerGroup(
-                [number for number, layer in enumerate(layers) if layer == shape],
-                kv_heads=shape.kv_heads,
-                head_dim=shape.key_dim,
-                value_dim=shape.value_dim,
-                dtype=shape.dtype,
-            )
-            for shape in dict.fromkeys(layers)
-        ]
-        name, digest = weights.identify(self.module, state)
-        first = layers[0]
-        sizes = len(layers), first.kv_heads, first.key_dim
-        return KVSpec(name, *sizes, first.dtype, self._block_tokens, groups=groups, weights=digest)
+    def _values(self, tokens: list[int], *mask_and_positions: Any, **others: Any) -> list[torch.Tensor]:
+        """Of each layer that has any, [kv_heads, tokens, value_dim]."""
+        cache = self._new_cache()
+        for layer in cache.layers:
+            if hasattr(layer, "sliding_window"):  # or a short window would drop some of them
+                layer.sliding_window += len(tokens)
+        self.logits([tokens], cache, 1, *mask_and_positions, **others)
+        return [values[0] for layer in cache.layers if (values := getattr(layer, "values", None)) is not None]
 
 
-def are_close(one: torch.Tensor, other: torch.Tensor) -> bool:
+def are_close(one: torch.Tensor, other: torch.Tensor, least_tolerance: float = 1e-3) -> bool:
     """Up to rounding, which differs with the shape of a batch."""
-    tolerance = max(1e-3, 16 * torch.finfo(one.dtype).eps)
+    tolerance = max(least_tolerance, 16 * torch.finfo(one.dtype).eps)
     return bool((one.float() - other.float()).norm() <= tolerance * other.float().norm())

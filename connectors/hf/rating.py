@@ -10,7 +10,7 @@ from ucm.connectors.hf.compressed import CompressedCache
 from ucm.connectors.hf.compressor import Compressor
 from ucm.connectors.hf.decoders.sparse import SparseDecoder
 from ucm.connectors.hf.generation import Prompt, Result
-from ucm.connectors.hf.reuse import open_sequence
+from ucm.connectors.hf.recurrent import open_prompt
 from ucm.connectors.hf.sequence import Context
 
 _RATED_AT_ONCE = 256  # tokens, each of which has a row of logits
@@ -19,11 +19,11 @@ _RATED_AT_ONCE = 256  # tokens, each of which has a row of logits
 def rate_exactly(context: Context, parts: Prompt, rated: list[int]) -> Result:
     model, layout, head = context.model, context.layout, [*parts, rated[:1]]
     total = sum(map(len, head)) + max(0, len(rated) - 2)
-    sequence, buffers = open_sequence(context, head, total), context.allocator.allocate(layout, 1, total)
-    result = Result(kv_bytes=total * sum(layer.token_bytes for layer in layout.layers))
+    sequence, buffers = open_prompt(context, head, total), context.allocator.allocate(layout, 1, total)
+    result = Result(kv_bytes=layout.sequence_bytes(total))
     try:
         result.log_probs = _log_probs(sequence.read(buffers), rated[1:2])
-        cache = BufferCache(layout, buffers, len(sequence.prompt))
+        cache = BufferCache(layout, buffers, len(sequence.prompt), sequence.states)
         result.log_probs += _rate(lambda tokens: model.logits([tokens], cache, len(tokens))[0], rated[1:])
     finally:
         sequence.stop()

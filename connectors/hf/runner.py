@@ -19,8 +19,8 @@ from ucm.base.keys import label_bytes, pack_tokens
 from ucm.base.spec import KVSpec
 from ucm.compression import Compress, Guard
 from ucm.connectors.hf import generation
+from ucm.connectors.hf.beams import search_beams
 from ucm.connectors.hf.buffers import Allocator
-from ucm.connectors.hf.cache import UCMCache
 from ucm.connectors.hf.compressed import CompressedCache
 from ucm.connectors.hf.compressor import Compressor
 from ucm.connectors.hf.decoders.compressing import CompressingDecoder, SampledDecoder
@@ -28,14 +28,17 @@ from ucm.connectors.hf.decoders.drafting import DraftingDecoder
 from ucm.connectors.hf.decoders.exact import ExactDecoder
 from ucm.connectors.hf.decoders.sparse import SparseDecoder
 from ucm.connectors.hf.generation import Decoder, Prompt, Result
-from ucm.connectors.hf.model import KVLayout, Model, Sighting
+from ucm.connectors.hf.layout import KVLayout
+from ucm.connectors.hf.model import Model, Sighting
 from ucm.connectors.hf.narrowing import check_can_reuse
 from ucm.connectors.hf.options import check_options
 from ucm.connectors.hf.rating import rate_compressed, rate_exactly, rate_sparsely
+from ucm.connectors.hf.request import Request
 from ucm.connectors.hf.reuse import store_chunks
 from ucm.connectors.hf.sampling import Sampler
 from ucm.connectors.hf.sequence import Context
-from ucm.connectors.hf.traits import read_traits
+from ucm.connectors.hf.traits import check_plain, read_traits
+from ucm.connectors.hf.user_cache import UCMCache
 from ucm.connectors.hf.watch import Watch
 from ucm.reuse import ChunkReuse
 from ucm.sparse import Sparse
@@ -45,15 +48,14 @@ from ucm.speculation import PMRTree
 from ucm.store.cost import CostModel
 from ucm.store.store import Store
 
-_MAX_NEW_TOKENS = 1 << 24
-_SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "seed")
+Tokens = Generator[tuple[int, int], None, None]  # each with its row
 
 
 class Runner:
     """Generates with a causal LM, loading every stored prefix and saving every new one.
 
     Making one hashes the model's weights, so keep it. A prompt is a list of token ids, or a list of such parts
-    whose last is the question. Decoding is greedy unless `temperature`, `top_k` or `top_p` is given.
+    whose last is the question. Decoding follows the model's generation config, and a call's options over that.
     """
 
     def __init__(
@@ -77,7 +79,7 @@ class Runner:
         self._cost = CostModel(layout.spec.block_tokens, store.runtime.settings.load_when)
         empty = [
             torch.empty(0, *layout.spec.page_shape(n), dtype=layer.dtype, device=layout.device)
-            for n, layer in enumerate(layout.layers)
+            for n, layer in enumerate([*layout.layers, *layout.states])
         ]
         store.attach(layout.spec, empty)  # refuses now a store that could not hold this model's blocks
         self._traits: list[tuple[KVLayout, list[LayerTraits]]] = []  # at most one; copies of the runner share it
@@ -102,30 +104,42 @@ class Runner:
         return self.wrapped.layout().spec
 
     def generate(
-        self, prompt: Any, max_new_tokens: int = 64, *, on_token: Callable[[int], object] | None = None, **options: Any
+        self,
+        prompt: Any,
+        max_new_tokens: int | None = None,
+        *,
+        on_token: Callable[[int], object] | None = None,
+        **options: Any,
     ) -> Result:
-        """`options` are `temperature`, `top_k`, `top_p`, `seed`, and the `salt` that keeps tenants apart."""
-        results, tokens = self._start([prompt], max_new_tokens, options, pauses=on_token is not None)
+        """`options` are those of transformers' `generate`, a `seed`, and the `salt` that keeps tenants apart."""
+        if on_token is None:
+            return self.generate_batch([prompt], max_new_tokens, **options)[0]
+        results, tokens = self.start_generation([prompt], max_new_tokens, **options)
         with contextlib.closing(tokens):
             for _, token in tokens:
                 try:
-                    if on_token:
-                        on_token(token)
+                    on_token(token)
                 except BaseException as error:
                     tokens.throw(error)  # or the loop would take it for an early stop
         return results[0]
 
-    def generate_batch(self, prompts: Sequence[Any], max_new_tokens: int = 64, **options: Any) -> list[Result]:
+    def generate_batch(self, prompts: Sequence[Any], max_new_tokens: int | None = None, **options: Any) -> list[Result]:
         if not isinstance(prompts, Sequence) and not hasattr(prompts, "shape"):
             raise InvalidArgumentError(f"prompts must be a list, not {type(prompts).__name__}")
-        if not len(prompts):
-            checks.whole_number("max_new_tokens", max_new_tokens, 0, _MAX_NEW_TOKENS)
+        started_at, request = time.perf_counter(), Request(self.wrapped, max_new_tokens, options)
+        if not (parts := self._prompts(prompts, request)):
             return []
-        results, tokens = self._start(prompts, max_new_tokens, options, pauses=False)
+        if request.beams > 1:
+            return [self._search_beams(prompt, request, started_at) for prompt in parts]
+        count = request.sequences
+        rows = [prompt for prompt in parts for _ in range(count)]
+        results, tokens = self._start(rows, request, started_at, pauses=request.runs_callers_code)
         collections.deque(tokens, maxlen=0)
-        return results
+        for first in range(0, len(rows), count) if count > 1 else ():
+            results[first].sequences = [result.tokens for result in results[first : first + count]]
+        return results[::count]
 
-    def stream(self, prompt: Any, max_new_tokens: int = 64, **options: Any) -> Generator[int, None, None]:
+    def stream(self, prompt: Any, max_new_tokens: int | None = None, **options: Any) -> Generator[int, None, None]:
         """Yields each token as it is made. Stopping early still saves what was computed."""
         _, tokens = self.start_generation([prompt], max_new_tokens, **options)
 
@@ -179,7 +193,7 @@ class Runner:
         if len(set(map(len, prompts))) > 1 and not (context.layout.ignores_padding or context.watch.reason):
             raise UnsupportedModelError("padding changes this model's KV; give it rows of equal length")
         if not (compressor := self._compressor(context.layout, len(prompts[0]))):
-            return UCMCache(context, prompts)
+            return UCMCache(context, [[prompt] for prompt in prompts])
         if len(prompts) > 1:
             raise InvalidArgumentError("a compressed cache takes one row")
         question_tokens = checks.whole_number("question_tokens", question_tokens, 1, len(prompts[0]))
@@ -190,44 +204,60 @@ class Runner:
         return cache
 
     def start_generation(
-        self, prompts: Sequence[Any], max_new_tokens: int, **options: Any
-    ) -> tuple[list[Result], Generator[tuple[int, int], None, None]]:
+        self, prompts: Sequence[Any], max_new_tokens: int | None, **options: Any
+    ) -> tuple[list[Result], Tokens]:
         """The results, which fill as the generator yields (row, token)."""
-        return self._start(prompts, max_new_tokens, options, pauses=True)
+        started_at, request = time.perf_counter(), Request(self.wrapped, max_new_tokens, options)
+        if request.beams > 1 or request.sequences > 1:
+            raise InvalidArgumentError(
+                "beams and several sequences are not streamed: give num_beams=1 and num_return_sequences=1, or call "
+                "generate() with no on_token"
+            )
+        return self._start(self._prompts(prompts, request), request, started_at, pauses=True)
 
-    def _start(
-        self, prompts: Sequence[Any], max_new_tokens: int, options: dict[str, Any], pauses: bool
-    ) -> tuple[list[Result], Generator[tuple[int, int], None, None]]:
-        """`pauses` says that the caller's code runs between tokens."""
-        for name in options:
-            checks.one_of("option", name, (*_SAMPLING_OPTIONS, "salt"))
-        started_at = time.perf_counter()
-        new_tokens = checks.whole_number("max_new_tokens", max_new_tokens, 0, _MAX_NEW_TOKENS)
-        sampling = [options.get(name) for name in _SAMPLING_OPTIONS]
-        sampler, salt = Sampler(*sampling), label_bytes("salt", options.get("salt"))
+    def _prompts(self, prompts: Sequence[Any], request: Request) -> list[Prompt]:
         parts = [self._parts(prompt) for prompt in prompts]
         for prompt in parts:
-            self.wrapped.check_tokens([token for part in prompt for token in part], new_tokens)
-        longest = max(sum(map(len, prompt)) for prompt in parts) + new_tokens
-        self._check_fits(longest)
-        results = [Result() for _ in parts]
+            self.wrapped.check_tokens(list(itertools.chain(*prompt)), request.max_new_tokens)
+        return parts
 
-        def run() -> Generator[tuple[int, int], None, None]:
+    def _start(
+        self, prompts: list[Prompt], request: Request, started_at: float, pauses: bool
+    ) -> tuple[list[Result], Tokens]:
+        """`pauses` says that the caller's code runs between tokens."""
+        new_tokens = request.max_new_tokens
+        lengths = [sum(map(len, prompt)) + new_tokens for prompt in prompts]
+        self._check_fits(max(lengths))
+        samplers, results = request.samplers(prompts), [Result() for _ in prompts]
+
+        def run(rows: slice, look: tuple[KVLayout, Sighting] | None, started_at: float) -> Tokens:
+            context = self._context(request.salt, max(lengths[rows]), look)
+            context.watch.has_paused = pauses
+            decoder = self._decoder(context, prompts[rows], samplers[rows], new_tokens)
+            return generation.generate(decoder, context.watch, results[rows], samplers[rows], started_at)
+
+        def run_all() -> Tokens:
             # The model is looked at only now, since it may have changed since a stream was made.
-            layout, seen = self.wrapped.look()
+            layout, seen = look = self.wrapped.look()
             is_plain = not (self._compress or self.sparse or seen.obstacle)
-            if len(parts) == 1 or (is_plain and self.wrapped.can_pad(layout, longest)):
-                context = self._context(salt, longest, (layout, seen))
-                context.watch.has_paused = pauses
-                decoder, ends = self._decoder(context, parts, sampler, new_tokens), self.wrapped.end_tokens
-                yield from generation.generate(decoder, context.watch, results, new_tokens, ends, started_at)
+            if len(prompts) == 1 or (is_plain and self.wrapped.can_pad(layout, max(lengths))):
+                yield from run(slice(None), look, started_at)
                 return
-            for row, prompt in enumerate(parts):
-                (results[row],), tokens = self._start([prompt], new_tokens, options, pauses)
-                with contextlib.closing(tokens):
+            for row in range(len(prompts)):
+                with contextlib.closing(run(slice(row, row + 1), None, time.perf_counter())) as tokens:
                     yield from ((row, token) for _, token in tokens)
 
-        return results, run()
+        return results, run_all()
+
+    def _search_beams(self, prompt: Prompt, request: Request, started_at: float) -> Result:
+        if self.sparse or self.reuse or self._compressor(self.wrapped.latest_layout, 0):
+            raise InvalidArgumentError(
+                "beams need exact KV: give num_beams=1, or use runner.with_options(), which has no lossy feature"
+            )
+        request.prepare(prompt)  # refuses bad settings before any work
+        if not request.max_new_tokens:
+            return Result()
+        return search_beams(self._context(request.salt, sum(map(len, prompt))), request, prompt, started_at)
 
     def _check_fits(self, tokens: int) -> None:
         """A stream is refused when it is made, not at its first token."""
@@ -239,16 +269,18 @@ class Runner:
             self.wrapped.check_fixed_rotation("sparse attention", tokens)
             check_room(self._store, layout.spec, tokens)
 
-    def _decoder(self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int) -> Decoder:
-        if decoder := self._sparse_decoder(context, prompts[0], sampler, max_new_tokens):
+    def _decoder(self, context: Context, prompts: list[Prompt], samplers: list[Sampler], new_tokens: int) -> Decoder:
+        if decoder := self._sparse_decoder(context, prompts[0], samplers[0], new_tokens):
             return decoder
-        if not (compressor := self._compressor(context.layout, sum(map(len, prompts[0])) + max_new_tokens)):
-            return self._dense_decoder(context, prompts, sampler, max_new_tokens)
+        if not (compressor := self._compressor(context.layout, sum(map(len, prompts[0])) + new_tokens)):
+            return self._dense_decoder(context, prompts, samplers, new_tokens)
         if not (self._guard and self._guard.takes_sample()):
-            return CompressingDecoder(context, compressor, prompts[0], sampler)
-        return SampledDecoder(context, compressor, prompts[0], sampler, self._guard, max_new_tokens)
+            return CompressingDecoder(context, compressor, prompts[0], samplers[0])
+        return SampledDecoder(context, compressor, prompts[0], samplers[0], self._guard, new_tokens)
 
-    def _dense_decoder(self, context: Context, prompts: list[Prompt], sampler: Sampler, new_tokens: int) -> Decoder:
+    def _dense_decoder(
+        self, context: Context, prompts: list[Prompt], samplers: list[Sampler], new_tokens: int
+    ) -> Decoder:
         # Past that limit the rotation depends on the length of the pass, which a draft would change.
         if (
             self._draft
@@ -256,8 +288,8 @@ class Runner:
         ):
             traits = self._read_traits(context.layout) if self._drafts_trees else None
             if traits or len(prompts) == 1:
-                return DraftingDecoder(context, prompts, sampler, new_tokens, self._draft, traits)
-        return ExactDecoder(context, prompts, sampler, new_tokens)
+                return DraftingDecoder(context, prompts, samplers, new_tokens, self._draft, traits)
+        return ExactDecoder(context, prompts, samplers, new_tokens)
 
     def _sparse_decoder(
         self, context: Context, prompt: Prompt, sampler: Sampler, new_tokens: int
@@ -279,9 +311,14 @@ class Runner:
     ) -> None:
         """Refuses now what cannot work on this model."""
         check_options(compress, guard, sparse, reuse, draft)
+        if draft and layout.states:
+            name = type(self.wrapped.module).__name__
+            raise UnsupportedModelError(f"a wrong draft would stay in the recurrent state of {name}: leave out `draft`")
         if sparse:
+            check_plain(self.wrapped, self._read_traits(layout), "sparse attention")
             sparse.dense_among(len(self._read_traits(layout)))
         if reuse:
+            check_plain(self.wrapped, self._read_traits(layout), "chunk reuse")
             check_can_reuse(self.wrapped, self._read_traits(layout))
         self._compress, self._guard, self.sparse, self.reuse, self._draft = compress, None, sparse, reuse, draft
         self._sparse_requests: set[object] = set()
@@ -290,7 +327,9 @@ class Runner:
             guard.watch(compress)
         self._guard, self._drafts_trees = guard, False
         with contextlib.suppress(UnsupportedModelError):  # chains need no more than the model's own attention
-            self._drafts_trees = bool(draft and self._read_traits(layout))
+            if draft:
+                check_plain(self.wrapped, self._read_traits(layout), "a tree of drafts")
+                self._drafts_trees = True
 
     def _compressor(self, layout: KVLayout, tokens: int) -> Compressor | None:
         """For a sequence of this length. None if it is to be exact."""

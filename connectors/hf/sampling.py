@@ -1,62 +1,81 @@
-"""Turns logits into tokens."""
+"""Turns one sequence's logits into tokens, by the rules that transformers makes for it."""
 
-import copy
-import math
-import numbers
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
 import torch
-from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from ucm.base import checks
-from ucm.base.errors import InvalidArgumentError
 
-_GREEDY_BELOW = 1e-6  # dividing by less would overflow
+@dataclass(frozen=True)
+class Rules:
+    """For one sequence. Some processors keep a state, so no two sequences share them."""
+
+    prompt_ids: torch.Tensor | None = None  # [1, tokens]
+    max_new_tokens: int = sys.maxsize
+    end_tokens: frozenset[int] = frozenset()
+    draws: bool = False  # and does not take the likeliest
+    processors: LogitsProcessorList = field(default_factory=LogitsProcessorList)
+    criteria: StoppingCriteriaList = field(default_factory=StoppingCriteriaList)  # but for the length and end tokens
 
 
 class Sampler:
-    """Greedy, unless a temperature above 0, `top_k` or `top_p` asks for sampling."""
+    """It is called once for each new token, in order. Tokens behind the sequence's end mean nothing."""
 
-    def __init__(
-        self,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-    ) -> None:
-        if temperature is None:
-            temperature = 0.0 if top_k is None and top_p is None else 1.0
-        if not _is_number(temperature) or not 0 <= temperature < math.inf:
-            raise InvalidArgumentError(f"temperature must be a number from 0 up, not {temperature!r}")
-        if top_p is not None and (not _is_number(top_p) or not 0 < top_p <= 1):
-            raise InvalidArgumentError(f"top_p must be above 0 and at most 1, not {top_p!r}")
-        self.is_greedy = temperature < _GREEDY_BELOW
-        self._warpers = LogitsProcessorList([TemperatureLogitsWarper(max(float(temperature), _GREEDY_BELOW))])
-        if top_k is not None:
-            self._warpers.append(TopKLogitsWarper(checks.whole_number("top_k", top_k, 1, 2**31)))
-        if top_p is not None:
-            self._warpers.append(TopPLogitsWarper(float(top_p)))
-        self._seed = None if seed is None else checks.whole_number("seed", seed, 0, 2**63 - 1)
+    def __init__(self, make_rules: Callable[[], Rules] = Rules, seed: int | None = None) -> None:
+        self._make_rules = make_rules
+        self._rules = make_rules()
+        self.answer_tokens = self._rules.max_new_tokens  # the most, until the sequence has ended
+        self._made_tokens = 0
+        self._ids = self._rules.prompt_ids if self._rules.processors or self._rules.criteria else None
+        self._seed = seed
         self._generator: torch.Generator | None = None
 
+    @property
+    def has_ended(self) -> bool:
+        return self._made_tokens >= self.answer_tokens
+
+    @property
+    def takes_likeliest(self) -> bool:
+        return self.has_ended or not (self._rules.draws or self._rules.processors)
+
+    @torch.inference_mode()
     def __call__(self, logits: torch.Tensor) -> list[int]:
-        """One token for each row of [rows, vocabulary]."""
-        if self.is_greedy:
-            return logits.argmax(dim=-1).tolist()
+        """The one token for [1, vocabulary]."""
+        if self.takes_likeliest:
+            return [self.take(int(logits.argmax()))]
+        scores = logits.to(torch.float32, copy=True)  # some processors write to it
+        if self._ids is not None:
+            scores = self._rules.processors(self._ids, scores)  # type: ignore[arg-type]
+        if not self._rules.draws:
+            return [self.take(int(scores.argmax()))]
         if self._generator is None and self._seed is not None:
             self._generator = torch.Generator(logits.device).manual_seed(self._seed)
-        scores = self._warpers(None, logits.float())  # type: ignore[arg-type]  # these three ignore the history
-        return torch.multinomial(scores.softmax(dim=-1), 1, generator=self._generator)[:, 0].tolist()
+        return [self.take(int(torch.multinomial(scores.softmax(dim=-1), 1, generator=self._generator)))]
 
-    def for_rows(self, rows: int) -> list["Sampler"]:
-        """With a seed, what one row draws then does not depend on how many tokens the others have made."""
-        if rows == 1 or self._seed is None:
-            return [self] * rows
-        samplers = [copy.copy(self) for _ in range(rows)]
-        for sampler, seed in zip(samplers, np.random.default_rng(self._seed).integers(2**63, size=rows), strict=True):
-            sampler._seed, sampler._generator = int(seed), None  # noqa: SLF001
-        return samplers
+    def take(self, token: int) -> int:
+        """In place of a call, for one who has found the likeliest token of many rows at once."""
+        if self.has_ended:
+            return token
+        self._made_tokens += 1
+        is_last = token in self._rules.end_tokens
+        if self._ids is not None:
+            self._ids = torch.cat([self._ids, self._ids.new_tensor([[token]])], 1)
+            if self._rules.criteria:
+                is_last |= bool(self._rules.criteria(self._ids, None))  # type: ignore[arg-type]
+        if is_last:
+            self.answer_tokens = self._made_tokens
+        return token
+
+    def anew(self) -> "Sampler":
+        """For the same sequence from its start. With a seed, it draws the same numbers."""
+        return Sampler(self._make_rules, self._seed)
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real)
+def chooser(samplers: Sequence[Sampler], logits: torch.Tensor) -> Callable[[int, int], int]:
+    """Gives a row its next token, from one place in [places, vocabulary]."""
+    if not all(sampler.takes_likeliest for sampler in samplers):
+        return lambda row, place: samplers[row](logits[place : place + 1])[0]
+    likeliest = logits.argmax(dim=-1).tolist()  # one wait for the device, and not one for each token
+    return lambda row, place: samplers[row].take(likeliest[place])

@@ -1,6 +1,7 @@
 """One sequence's dealings with the store. Its buffers are [1, kv_heads, tokens, width], from its first token."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,8 @@ import torch
 from ucm.attention.plain import LayerTraits
 from ucm.base.errors import StoreClosedError, UCMError
 from ucm.connectors.hf.buffers import Allocator, BufferCache
-from ucm.connectors.hf.model import KVLayout, Model
+from ucm.connectors.hf.layout import KVLayout
+from ucm.connectors.hf.model import Model
 from ucm.connectors.hf.watch import Watch
 from ucm.reuse import ChunkReuse
 from ucm.store.cost import CostModel
@@ -45,6 +47,7 @@ class StoredSequence:
     def __init__(self, context: Context, prompt: list[int], shares_prefix: bool) -> None:
         self.prompt = prompt
         self.reused_tokens = 0
+        self.states: list[torch.Tensor] = []  # of recurrent layers, behind what it has read
         self._context = context
         self._spec = context.layout.spec
         self._watch = context.watch
@@ -159,5 +162,6 @@ class StoredSequence:
         if (seconds := load.speed_sample_s()) is not None:
             self._context.cost.observe_load(self._match.tiers[:blocks], seconds)
 
-    def _attach(self, buffers: list[torch.Tensor]) -> KV:
-        return self._context.store.attach(self._spec, [row_pages(each[0], self._spec.block_tokens) for each in buffers])
+    def _attach(self, buffers: list[torch.Tensor], states: Sequence[torch.Tensor] = ()) -> KV:
+        pages = [row_pages(each[0], self._spec.block_tokens) for each in buffers]
+        return self._context.store.attach(self._spec, [*pages, *states])

@@ -1,7 +1,8 @@
 """Lets a cache run attention itself, with no change to the model.
 
 transformers shows a cache keys and values, but no queries. So the cache hands back keys of a tensor subclass, and
-torch then passes it the model's call of scaled_dot_product_attention.
+torch then passes it the model's call of scaled_dot_product_attention, or under eager attention their product with the
+queries.
 """
 
 from collections.abc import Callable
@@ -12,12 +13,13 @@ from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin
 
 from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.connectors.hf.eager import PRODUCTS, AttendAs, PendingLogits
 
 _SDPA = torch.nn.functional.scaled_dot_product_attention
 
 
 class _TappedKeys(torch.Tensor):
-    attend: Callable[[torch.Tensor, float, Any], torch.Tensor]
+    attend: AttendAs
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -26,7 +28,9 @@ class _TappedKeys(torch.Tensor):
         if func is _SDPA and source is not None:
             queries = args[0] if args else kwargs["query"]
             mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
-            return source.attend(queries, kwargs.get("scale") or queries.shape[-1] ** -0.5, mask)
+            return source.attend(queries, kwargs.get("scale") or queries.shape[-1] ** -0.5, mask, None)
+        if func.__name__ in PRODUCTS and source is not None and source is args[1]:
+            return PendingLogits.of(args[0], source.attend)
         result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         if isinstance(result, cls) and source is not None:  # such as the keys repeated for each query head
             result.attend = source.attend
@@ -89,16 +93,15 @@ class TappedCache(Cache):
         if len(key_states) != 1:
             raise InvalidArgumentError("this cache has one row: it takes no batch and no beam search")
         if layer_idx != self._next_layer:
-            raise UnsupportedModelError(
-                "an earlier pass failed half way, or the model's attention is not torch's: load it with "
-                "attn_implementation='sdpa'"
-            )
+            raise UnsupportedModelError("an earlier pass failed half way, or the model's attention is not torch's")
         rows = torch.cat([key_states[0], value_states[0]], -1).detach()
 
-        def attend(queries: torch.Tensor, scale: float, mask: torch.Tensor | None) -> torch.Tensor:
+        def attend(queries: torch.Tensor, scale: float, mask: Any, sinks: Any) -> torch.Tensor:
             self._next_layer = -1
-            self._see_mask(mask)
-            output = self._attend(layer_idx, queries[0].detach(), rows, scale)
+            self._see(mask, sinks)
+            # Under a mask, transformers passes a single token's group of heads as so many queries of one head.
+            unpacked = queries[0].detach().reshape(-1, rows.shape[1], queries.shape[-1])
+            output = self._attend(layer_idx, unpacked, rows, scale)
             self._next_layer = (layer_idx + 1) % len(self.layers)
             return output[None]
 
@@ -106,5 +109,5 @@ class TappedCache(Cache):
         keys.attend = attend
         return keys, value_states
 
-    def _see_mask(self, mask: torch.Tensor | None) -> None:
+    def _see(self, mask: torch.Tensor | None, sinks: torch.Tensor | None) -> None:
         """The model's own, for each layer in turn."""

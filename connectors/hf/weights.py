@@ -67,7 +67,7 @@ def _chosen_fields(config: PreTrainedConfig) -> dict[str, Any]:
     """Without those at their defaults, so that a release may add more."""
     defaults, chosen = _default_fields(type(config)), {}
     for name, value in config.to_dict().items():
-        if isinstance(part := getattr(config, name, None), PreTrainedConfig):
+        if isinstance(part := vars(config).get(name), PreTrainedConfig):
             chosen[name] = [part.model_type, _chosen_fields(part)]
         elif name not in _IRRELEVANT_CONFIG and value != defaults.get(name):
             chosen[name] = value

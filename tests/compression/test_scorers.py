@@ -207,7 +207,7 @@ def test_a_context_is_stored_for_other_processes_under_its_own_setting(model, op
 @pytest.mark.parametrize(
     ("architecture", "changes", "method", "hint"),
     [
-        ("llama", {"attn_implementation": "eager"}, "keydiff", "attn_implementation='sdpa'"),
+        ("gemma2", {"attn_implementation": "eager"}, "keydiff", "caps the attention's logits"),
         ("gpt2", {}, "expected-attention", "rotary"),
         ("deepseek_v3", {}, "keydiff", "latent attention"),
         ("falcon", {"alibi": True, "multi_query": False}, "keydiff", "cannot run the attention"),

@@ -20,6 +20,8 @@ class LayerTraits:
     window_tokens: int | None = None
     rope: Rope | None = None  # None if the model tells positions in another way
     output_weight: torch.Tensor | None = None  # [hidden, query_heads * value_dim]
+    is_chunked: bool = False  # the window does not slide, but starts anew at each multiple of its length
+    sink_logits: torch.Tensor | None = None  # [query_heads]: each joins its head's softmax, and has no value
 
     @property
     def width(self) -> int:

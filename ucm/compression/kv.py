@@ -59,7 +59,7 @@ class CompressedKV:
         before = layer.tensors() if self.replayed else None
         layer.append(rows, self.seen_tokens)
         entries, queries = layer.entries(self.seen_tokens + count, scale), torch.unflatten(queries, 0, (len(rows), -1))
-        output = _attention(layer, entries, queries)
+        output = entries.beside_sink(_attention(layer, entries, queries), queries)
         if self.watcher and not self.replayed:
             self.watcher(number, entries, queries, output)
         if before and self.replayed and isinstance(self._scorer, KVzip):

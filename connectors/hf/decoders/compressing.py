@@ -1,7 +1,6 @@
 """Decoding on compressed KV, and the guard's uncompressed control."""
 
 import collections
-import copy
 import itertools
 import logging
 from dataclasses import replace
@@ -71,7 +70,6 @@ class SampledDecoder(CompressingDecoder):
         super().__init__(context, compressor, prompt, sampler)
         self._guard = guard
         self._max_new_tokens = max_new_tokens
-        self._control_sampler = copy.copy(sampler)  # before it has drawn, so a seed gives both the same numbers
         self._outputs: dict[int, torch.Tensor] = {}  # by layer
         self._likeliest: list[int] = []
         self._cache.kv.watcher = self._remember
@@ -81,7 +79,7 @@ class SampledDecoder(CompressingDecoder):
         answer, self._cache.kv.watcher = results[0].tokens, None
         tokens = [*itertools.chain(*self._prompt), *answer[:-1]]
         count = min(_COMPARED_TOKENS, len(self._question) + len(answer) - 1)
-        is_whole = answer and (len(answer) == self._max_new_tokens or answer[-1] in self._context.model.end_tokens)
+        is_whole = answer and len(answer) == self._sampler.answer_tokens
         if not is_whole or count < 1:
             return
         try:
@@ -94,9 +92,9 @@ class SampledDecoder(CompressingDecoder):
         return super()._choose(logits)
 
     def _answer_exactly(self) -> list[int]:
-        context, count, result = self._context, self._max_new_tokens, Result()
-        decoder = ExactDecoder(context, [self._prompt], self._control_sampler, count)
-        collections.deque(generate(decoder, context.watch, [result], count, context.model.end_tokens, 0), maxlen=0)
+        context, samplers, result = self._context, [self._sampler.anew()], Result()
+        decoder = ExactDecoder(context, [self._prompt], samplers, self._max_new_tokens)
+        collections.deque(generate(decoder, context.watch, [result], samplers, 0), maxlen=0)
         return result.tokens
 
     def _remember(self, layer: int, entries: Entries, queries: torch.Tensor, output: torch.Tensor) -> None:

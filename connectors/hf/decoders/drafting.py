@@ -3,13 +3,11 @@
 import time
 from collections.abc import Callable
 
-import torch
-
 from ucm.attention.plain import LayerTraits
 from ucm.connectors.hf.decoders.exact import ExactDecoder
 from ucm.connectors.hf.decoders.verifying import ChainVerifier, PackedVerifier, Verifier
 from ucm.connectors.hf.generation import Prompt, Result
-from ucm.connectors.hf.sampling import Sampler
+from ucm.connectors.hf.sampling import Sampler, chooser
 from ucm.connectors.hf.sequence import Context
 from ucm.speculation import DraftStats, PMRTree
 from ucm.speculation.drafter import Draft, Drafter
@@ -27,12 +25,12 @@ class DraftingDecoder(ExactDecoder):
         self,
         context: Context,
         prompts: list[Prompt],
-        sampler: Sampler,
+        samplers: list[Sampler],
         max_new_tokens: int,
         tree: PMRTree,
         traits: list[LayerTraits] | None,
     ) -> None:
-        super().__init__(context, prompts, sampler, max_new_tokens)
+        super().__init__(context, prompts, samplers, max_new_tokens)
         model, layout = context.model, context.layout
         self._tree = tree
         self._verifier: Verifier = (
@@ -41,8 +39,6 @@ class DraftingDecoder(ExactDecoder):
         self._planner = tree.new_planner(
             (layout.spec.model, layout.spec.weights, layout.device), may_branch=bool(traits)
         )
-        self._end_tokens = model.end_tokens
-        self._samplers = sampler.for_rows(len(prompts))
         self._drafters: list[Drafter] = []
         self._left = [max_new_tokens - 1] * len(prompts)  # tokens that each row may still make
         self._stats = [DraftStats() for _ in prompts]
@@ -50,13 +46,13 @@ class DraftingDecoder(ExactDecoder):
     def step(self, last_tokens: list[int]) -> list[list[int]]:
         if not self._drafters:  # behind the first token
             self._start_drafters(last_tokens)
-        rows = [row for row, token in enumerate(last_tokens) if self._left[row] > 0 and token not in self._end_tokens]
+        rows = [row for row, sampler in enumerate(self._samplers) if not sampler.has_ended]
         depths = [self._left[row] - 1 for row in rows]
         steps_left = [self._steps_left(row) for row in rows]
         drafts = self._planner.plan([self._drafters[row] for row in rows], depths, len(rows), steps_left)
         started_at = time.perf_counter()
         logits = self._verifier.run(rows, [last_tokens[row] for row in rows], drafts)
-        choose, root = self._chooser(logits), 0
+        choose, root = chooser(self._samplers, logits), 0
         made: list[list[int]] = [[] for _ in last_tokens]
         for row, draft in zip(rows, drafts, strict=True):
             made[row] = self._accept(row, draft, root, choose)
@@ -89,17 +85,11 @@ class DraftingDecoder(ExactDecoder):
             self._drafters.append(self._tree.new_drafter(prompt, vocabulary, self._context.salt, model))
             self._drafters[-1].commit([first])
 
-    def _chooser(self, logits: torch.Tensor) -> Callable[[int, int], int]:
-        """From a row and a place in the pass. A sample is drawn only on the accepted path, as in plain decoding."""
-        if not self._sampler.is_greedy:
-            return lambda row, place: self._samplers[row](logits[place : place + 1])[0]
-        likeliest = self._sampler(logits)
-        return lambda _, place: likeliest[place]
-
     def _accept(self, row: int, draft: Draft, root: int, choose: Callable[[int, int], int]) -> list[int]:
+        """A sample is drawn only on the accepted path, as in plain decoding."""
         children = {(parent, token): node for node, (token, parent, _) in enumerate(draft)}
         tokens, path, node = [choose(row, root)], [], -1
-        while tokens[-1] not in self._end_tokens and (node, tokens[-1]) in children:
+        while not self._samplers[row].has_ended and (node, tokens[-1]) in children:
             path.append(node := children[node, tokens[-1]])
             tokens.append(choose(row, root + 1 + node))
         self._verifier.keep(row, path)

@@ -4,20 +4,20 @@ import itertools
 
 import torch
 
-from ucm.connectors.hf.buffers import SPARE_TOKENS, BufferCache, clear_padding
+from ucm.connectors.hf.buffers import SPARE_TOKENS, BufferCache, clear_padding, stacked
 from ucm.connectors.hf.cache import PromptSequence
 from ucm.connectors.hf.generation import Prompt, Result
-from ucm.connectors.hf.reuse import open_sequence
-from ucm.connectors.hf.sampling import Sampler
+from ucm.connectors.hf.recurrent import open_prompt
+from ucm.connectors.hf.sampling import Sampler, chooser
 from ucm.connectors.hf.sequence import Context
 
 
 class ExactDecoder:
     """Prompts are read one by one, so each gets its whole hit and no padding is computed. Steps are batched."""
 
-    def __init__(self, context: Context, prompts: list[Prompt], sampler: Sampler, max_new_tokens: int) -> None:
+    def __init__(self, context: Context, prompts: list[Prompt], samplers: list[Sampler], max_new_tokens: int) -> None:
         self._context = context
-        self._sampler = sampler
+        self._samplers = samplers
         self._parts = prompts
         self._prompts = [list(itertools.chain.from_iterable(parts)) for parts in prompts]
         self._width = max(map(len, self._prompts))
@@ -35,10 +35,12 @@ class ExactDecoder:
     def prefill(self, row: int) -> int:
         if self._sequences:
             self._sequences[-1].await_saves()  # prompts of one batch often share a prefix
-        self._sequences.append(sequence := open_sequence(self._context, self._parts[row]))
+        self._sequences.append(sequence := open_prompt(self._context, self._parts[row]))
         logits = sequence.read(self._batch.row_buffers(row, self._paddings[row]))
         self._prefilled += 1
-        return self._sampler(logits)[0]
+        if self._prefilled == len(self._prompts):
+            self._batch.start_states(stacked([each.states for each in self._sequences]))
+        return self._samplers[row](logits)[0]
 
     def step(self, last_tokens: list[int]) -> list[list[int]]:
         mask = positions = None
@@ -57,10 +59,10 @@ class ExactDecoder:
             mask, positions = (counted >= 0).long(), counted[:, -1:]
         logits = model.forward(fed, self._running, mask, positions)
         self._steps += 1
-        return [[token] for token in self._sampler(logits)]
+        choose = chooser(self._samplers, logits)
+        return [[choose(row, row)] for row in range(len(fed))]
 
     def finish(self, results: list[Result]) -> None:
-        token_bytes = sum(layer.token_bytes for layer in self._context.layout.layers)
         # Past that limit, the longest row changes the rotation of all rows' new keys.
         exact_steps = max(0, self._context.model.reusable_tokens - self._width)
         for sequence in self._sequences:
@@ -69,7 +71,7 @@ class ExactDecoder:
             result = results[row]
             fed = result.tokens[: self._fed_tokens(row)]
             sequence.report(result)
-            result.kv_bytes = (len(sequence.prompt) + len(fed)) * token_bytes
+            result.kv_bytes = self._context.layout.sequence_bytes(len(sequence.prompt) + len(fed))
             buffers = self._batch.row_buffers(row, self._paddings[row])
             sequence.save_all(buffers, sequence.prompt + fed[:exact_steps])
         for sequence in self._sequences:

@@ -62,10 +62,8 @@ def test_other_inputs_are_refused_also_where_the_model_never_sees_them(open_stor
         generate(model, cache, torch.tensor([tokens(8, seed=1) + tokens(40)[8:]]))
 
 
-def test_beam_search_and_a_closed_cache_are_refused(runner, model):
-    input_ids = torch.tensor([tokens(40)])
-    with runner.cache(input_ids) as cache, pytest.raises(ucm.InvalidArgumentError, match="Beam search"):
-        generate(model, cache, input_ids, num_beams=2)
+def test_a_closed_cache_is_refused(runner, model):
+    (cache := runner.cache(input_ids := torch.tensor([tokens(40)]))).close()
     with pytest.raises(ucm.InvalidArgumentError, match="closed"):
         generate(model, cache, input_ids)
 
