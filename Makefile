@@ -10,7 +10,7 @@ ENGINE_PIP = install --quiet --disable-pip-version-check --no-compile
 ENGINE_TESTS = env -u PYTHONDONTWRITEBYTECODE # or every server would compile its engine anew
 ENGINE_OPTIONS = --confcutdir=tests/engines --timeout=900 # a first start compiles the whole engine
 
-.PHONY: demo test test-slow test-engines test-vllm test-vllm-0.32 test-sglang lint faults bench bench-vllm bench-peers gpu-check
+.PHONY: demo test test-slow test-engines test-vllm test-vllm-0.32 test-sglang lint faults sweep bench bench-vllm bench-peers gpu-check
 
 demo: $(VENV)/.ucm
 	$(VENV)/bin/ucm demo
@@ -28,6 +28,9 @@ gpu-check:
 faults: $(VENV)/.ucm $(VENV)/.test
 	$(VENV)/bin/python -m tests.simulation
 	FUZZ_FACTOR=20 $(VENV)/bin/pytest --timeout=0 tests/fuzz
+
+sweep: $(VENV)/.ucm
+	OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)" $(VENV)/bin/python tools/model_sweep.py $(FAMILIES)
 
 bench-vllm: $(ENGINES)/vllm/.ucm $(ENGINES)/lmcache/.installed
 	$(ENGINE_TESTS) PYTHONPATH="$(CURDIR):$(CURDIR)/$(ENGINES)/lmcache" \

@@ -23,6 +23,7 @@ class PendingLogits(torch.Tensor):
     scale = 1.0
     mask: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
+    shift: torch.Tensor | None = None
 
     @classmethod
     def of(cls, queries: torch.Tensor, attend: AttendAs) -> "PendingLogits":
@@ -44,7 +45,11 @@ class PendingLogits(torch.Tensor):
         if name in PRODUCTS:
             return self.attend(self.queries, self.scale, self.mask, self.sinks)
         if name == "max":  # it is taken from all of a query's logits, which changes no weight
-            return self.queries.new_zeros(*self.queries.shape[:-1], 1).max(dim=-1, keepdim=True)
+            largest = self.queries.new_zeros(*self.queries.shape[:-1], 1).max(dim=-1, keepdim=True)
+            self.shift = largest.values
+            return largest
+        if (name == "sub" and other is self.shift) or (name == "__getitem__" and self.sinks is not None):
+            return self
         if name in ("mul", "div") and torch.as_tensor(other).numel() == 1:
             self.scale *= float(other) if name == "mul" else 1 / float(other)
         elif name == "add" and self.mask is None:
@@ -53,6 +58,6 @@ class PendingLogits(torch.Tensor):
             self.sinks = other[0, :, 0, 0]
         elif name == "tanh":
             raise UnsupportedModelError("it caps the attention's logits")
-        elif name not in _CHANGE_NO_WEIGHT and not (name in ("sub", "__getitem__") and self.sinks is not None):
+        elif name not in _CHANGE_NO_WEIGHT:
             raise UnsupportedModelError(f"it applies {name} to the attention's logits")
         return self

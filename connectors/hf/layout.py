@@ -63,7 +63,8 @@ class KVLayout:
     states: list[StateShape]
     blank_layers: list[Any]  # of transformers' own cache, unused: one for each of the model's layers
     device: torch.device
-    ignores_padding: bool
+    ignores_padding: bool = False
+    unmasked_window_tokens: int | None = None  # transformers' cache has this window, and the model's mask has none
     ignores_zeros_in: dict[str, bool] = field(default_factory=dict)  # by the argument's name, once it was tried
 
     @property

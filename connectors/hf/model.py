@@ -8,19 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.connectors.hf import weights
-from ucm.connectors.hf.buffers import Allocator, BufferCache
-from ucm.connectors.hf.layout import KVLayout, check_layer_kinds, read_layers, read_states, spec_for
+from ucm.connectors.hf.layout import KVLayout
+from ucm.connectors.hf.probes import Probes
 from ucm.connectors.hf.state import KEPT_POSITIONS, State, autocast_of
 
 _log = logging.getLogger(__name__)
 
 _REMEMBERED_LAYOUTS = 32  # so that going back to an adapter needs no probes and no hashes
 _MOST_OVERRUN = 4  # times the model's positions, that a prompt may have
-_STATE_TOLERANCE = 0.125  # that of bfloat16, in which a model may compute states that it keeps in float32
 # PEFT runs these from its wrapper, so the model within computes something else.
 _STEERED_ADAPTERS = ("XLORA", "POLY", "SHADOW")
 
@@ -62,6 +61,7 @@ class Model:
         self._lock = threading.Lock()
         self._known: dict[tuple[object, ...], KVLayout] = {}
         self._state = State(inner)
+        self.probes = Probes(inner, self.logits, self._arguments)
         self._check_plain_attention()
         self.latest_layout = self.layout()  # for checks of size, which are not worth a reading of the weights
 
@@ -101,14 +101,6 @@ class Model:
     def takes(self, argument: str) -> bool:
         return argument in self._arguments
 
-    def ignores_zeros_in(self, argument: str, layout: KVLayout) -> bool:
-        """Of token types. To most models 0 is plain text, but GPT-2 adds an embedding for it."""
-        if argument not in layout.ignores_zeros_in:
-            zeros = torch.zeros(1, 3, dtype=torch.long, device=layout.device)
-            typed, plain = self._values([1, 2, 3], **{argument: zeros}), self._values([1, 2, 3])
-            layout.ignores_zeros_in[argument] = torch.equal(typed[0], plain[0]) and are_close(typed[-1], plain[-1])
-        return layout.ignores_zeros_in[argument]
-
     def state(self) -> State:
         if not (state := self._state).is_current():
             state = self._state = State(self.module)
@@ -123,7 +115,7 @@ class Model:
             self._check_adapters()
             seen = self._sight()
             if (layout := self._recall(seen)) is None:
-                probed = self._probe()
+                probed = self.probes.one_token()
                 seen = self._sight()  # a short pass resets buffers that a long one has left scaled
                 layout = self._recall(seen) or self._learn(seen, probed)
             self.latest_layout = layout
@@ -146,6 +138,11 @@ class Model:
             raise InvalidArgumentError("the prompt is empty")
         if max(tokens) >= vocabulary:
             raise InvalidArgumentError(f"token id {max(tokens)} is not in the model's vocabulary of {vocabulary}")
+        if (window := self.latest_layout.unmasked_window_tokens) and len(tokens) + new_tokens - 1 > window:
+            raise UnsupportedModelError(
+                f"past {window} tokens, transformers cuts the cache of {type(self.module).__name__} to a window that "
+                "its prefill ignores, so a hit would change the answer: set sliding_window=None in its config"
+            )
         limit = getattr(self._config, "max_position_embeddings", None) or sys.maxsize
         if len(tokens) + new_tokens - 1 > limit:
             problem = f"{len(tokens)} prompt and {new_tokens} new tokens exceed the model's {limit} positions"
@@ -206,13 +203,7 @@ class Model:
 
     def _learn(self, seen: Sighting, probed: Cache) -> KVLayout:
         weights.check_on_one_device(self.module)
-        shapes, states = read_layers(probed, type(self.module).__name__), read_states(probed)
-        self._check_causal()
-        layers, blanks = list(shapes.values()), self._new_cache().layers
-        spec = spec_for(weights.identify(self.module, seen.state), layers, states, self._block_tokens)
-        layout = KVLayout(spec, layers, list(shapes), states, blanks, self.module.device, self._probe_padding())
-        if states or len(layers) < len(blanks):
-            self._check_resumes(layout)
+        layout = self.probes.layout(probed, weights.identify(self.module, seen.state), self._block_tokens)
         if len(self._known) == _REMEMBERED_LAYOUTS:
             del self._known[next(iter(self._known))]
         self._known[*seen.key, seen.obstacle] = layout
@@ -236,63 +227,3 @@ class Model:
         if window and window < self._config.max_position_embeddings:
             name = type(self.module).__name__
             raise UnsupportedModelError(f"past {window} tokens, the KV of {name} depends on padding and on passes")
-
-    def _new_cache(self) -> DynamicCache:
-        return DynamicCache(config=self.module.config)
-
-    def _probe(self) -> Cache:
-        """Runs one token. Configurations spell shapes in many ways; the cache shows them as they are."""
-        name = type(self.module).__name__
-        if self.cache_argument not in self._arguments or not self.module._supports_default_dynamic_cache():  # noqa: SLF001
-            raise UnsupportedModelError(f"{name} keeps no keys and values in a cache of transformers")
-        check_layer_kinds(cache := self._new_cache(), name)
-        self.forward([[0]], cache)
-        return cache
-
-    def _check_causal(self) -> None:
-        if not are_close(self._values([1, 2])[-1][:, 0], self._values([1, 3])[-1][:, 0]):
-            raise UnsupportedModelError(
-                f"{type(self.module).__name__} lets tokens see later ones, so no prefix is shared"
-            )
-
-    def _check_resumes(self, layout: KVLayout) -> None:
-        """A layer with no KV may keep its past elsewhere, or use it only in a pass of one token."""
-        tokens, cut = list(range(1, 10)), 6
-        buffers = Allocator().allocate(layout, 1, len(tokens))
-
-        def read(start: int, stop: int, states: list[torch.Tensor]) -> list[torch.Tensor]:
-            """The logits, and then the states."""
-            cache = BufferCache(layout, buffers, start, states)
-            return [self.forward([tokens[start:stop]], cache), *cache.states()]
-
-        _, *states = read(0, cut, [])
-        whole, resumed = read(0, len(tokens), []), read(cut, len(tokens), states)
-        goes_on = are_close(resumed[0], whole[0])
-        goes_on &= all(are_close(*pair, _STATE_TOLERANCE) for pair in zip(resumed, whole, strict=True))
-        if not all(shape.is_convolution for shape in layout.states):  # in 16 bits, ignoring a state may look close
-            others = [state + (not shape.is_convolution) for state, shape in zip(states, layout.states, strict=True)]
-            goes_on &= not all(map(torch.equal, read(cut, len(tokens), others), resumed))
-        if not goes_on:
-            raise UnsupportedModelError(
-                f"{type(self.module).__name__} cannot go on with a prompt from what its cache holds"
-            )
-
-    def _probe_padding(self) -> bool:
-        mask = torch.tensor([[0, 0, 0, 1, 1]], device=self.module.device)
-        padded = self._values([3, 3, 3, 1, 2], mask, (mask.cumsum(1) - 1).clamp(min=0))[-1]
-        return "position_ids" in self._arguments and are_close(padded[:, 3:], self._values([1, 2])[-1])
-
-    def _values(self, tokens: list[int], *mask_and_positions: Any, **others: Any) -> list[torch.Tensor]:
-        """Of each layer that has any, [kv_heads, tokens, value_dim]."""
-        cache = self._new_cache()
-        for layer in cache.layers:
-            if hasattr(layer, "sliding_window"):  # or a short window would drop some of them
-                layer.sliding_window += len(tokens)
-        self.logits([tokens], cache, 1, *mask_and_positions, **others)
-        return [values[0] for layer in cache.layers if (values := getattr(layer, "values", None)) is not None]
-
-
-def are_close(one: torch.Tensor, other: torch.Tensor, least_tolerance: float = 1e-3) -> bool:
-    """Up to rounding, which differs with the shape of a batch."""
-    tolerance = max(least_tolerance, 16 * torch.finfo(one.dtype).eps)
-    return bool((one.float() - other.float()).norm() <= tolerance * other.float().norm())

@@ -8,7 +8,8 @@ from transformers import DynamicCache
 
 from ucm.attention.plain import LayerTraits, attend_at
 from ucm.base.errors import UnsupportedModelError
-from ucm.connectors.hf.model import Model, are_close
+from ucm.connectors.hf.model import Model
+from ucm.connectors.hf.probes import are_close
 from ucm.connectors.hf.tap import Attend, TappedCache
 from ucm.connectors.hf.traits import refusing
 

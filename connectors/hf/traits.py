@@ -13,7 +13,8 @@ from ucm.base.errors import UnsupportedModelError
 from ucm.compression.kv import CompressedKV
 from ucm.compression.settings import Compress
 from ucm.connectors.hf.layout import KVLayout
-from ucm.connectors.hf.model import Model, are_close
+from ucm.connectors.hf.model import Model
+from ucm.connectors.hf.probes import are_close
 from ucm.connectors.hf.tap import TappedCache
 
 _PROBE_POSITION = 37
@@ -138,4 +139,5 @@ def refusing(model: Model) -> Iterator[None]:
         yield
     except (RuntimeError, AttributeError, IndexError, ValueError, UnsupportedModelError) as error:
         name, problem = type(model.module).__name__, str(error).partition("\n")[0]
+        problem = problem if isinstance(error, UnsupportedModelError) else f"a trial pass failed ({problem})"
         raise UnsupportedModelError(f"UCM cannot run the attention of {name} itself: {problem}; {_ADVICE}") from error

@@ -105,11 +105,10 @@ class UCMCache(PrefixCache):
         generated = torch.cat([self._prompt_ids[:, :0].to(self._device), *self._generated], dim=1).tolist()
         for sequence in self._sequences:
             sequence.stop()
-        # Of a prompt's beams, only the first is worth saving: it is the best.
-        rows = range(0, len(generated), self._copies if self._has_beams else 1)
-        for row in rows if length <= self._limit else ():
+        for row in range(len(generated)) if length <= self._limit else ():
             sequence, padding = self._sequences[row // self._copies], self._row_paddings[row]
-            tokens = (sequence.prompt + generated[row])[: max(0, length - padding)]
+            answer = [] if self._has_beams else generated[row]  # the best beam may have left the cache
+            tokens = (sequence.prompt + answer)[: max(0, length - padding)]
             sequence.save_all(self.row_buffers(row, padding), tokens)
         for sequence in self._sequences:
             sequence.settle()
@@ -163,9 +162,10 @@ class UCMCache(PrefixCache):
             self._model.forget_earlier_calls()
         if len(positional) > 1 or any(_is_unusual(name, value) for name, value in named.items()):
             self._watch.give_up("argument")
-        types = [name for name in TOKEN_TYPES if named.get(name) is not None]
-        if types and self._watch.holds() and not all(self._model.ignores_zeros_in(n, self._layout) for n in types):
-            self._watch.give_up("argument")
+        for name in TOKEN_TYPES:
+            is_given = named.get(name) is not None
+            if is_given and self._watch.holds() and not self._model.probes.ignores_zeros_in(name, self._layout):
+                self._watch.give_up("argument")
         is_named = self._watch.confirm_now() if start < self._width else self._watch.holds()
         if is_first and not is_named and self.get_seq_length():
             whole = self._with_loaded_tokens(input_ids, named)
