@@ -1,9 +1,6 @@
 """A compression setting, checked against one model."""
 
-import functools
-import logging
 from dataclasses import dataclass
-from typing import Any
 
 from ucm.attention.plain import LayerTraits
 from ucm.attention.scorers.kvzip import KVzip, Wording
@@ -11,8 +8,7 @@ from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.compression.cap import Cap
 from ucm.compression.settings import Compress
 from ucm.connectors.hf.model import Model
-
-_log = logging.getLogger(__name__)
+from ucm.connectors.wording import kvzip_wording
 
 
 @dataclass(frozen=True)
@@ -35,33 +31,5 @@ class Compressor:
                 )
         if setting.is_capped:
             Cap(setting, traits)
-        vocabulary = model.module.get_input_embeddings().weight.shape[0]
         needs_wording = isinstance(setting.scorer, KVzip)
-        return cls(
-            setting, traits, _wording(model.module.config.name_or_path, vocabulary) if needs_wording else Wording()
-        )
-
-
-@functools.lru_cache(maxsize=16)
-def _wording(model_name: str, vocabulary: int) -> Wording:
-    """From the tokenizer that came with the model."""
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model_name, trust_remote_code=False) if model_name else None
-    except Exception:  # the hub, JSON and each tokenizer raise their own kinds
-        tokenizer = None
-    if tokenizer is None or len(tokenizer) > vocabulary:
-        _log.warning("the model has no tokenizer beside it, so kvzip repeats the context with no instruction")
-        return Wording()
-    opening, closing, mark = "", "\n", "<the user's text>"
-    if tokenizer.chat_template:
-        options: dict[str, Any] = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": False}
-        opening, _, closing = str(
-            tokenizer.apply_chat_template([{"role": "user", "content": mark}], **options)
-        ).partition(mark)
-    repeat = "\n\nRepeat the previous context exactly."
-    go_on = "\n\nRepeat the part of the previous context exactly, starting with"
-    return Wording(
-        *(tuple(tokenizer.encode(text, add_special_tokens=False)) for text in (opening, repeat, go_on, closing))
-    )
+        return cls(setting, traits, kvzip_wording(model.tokenizer) if needs_wording else Wording())

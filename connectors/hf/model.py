@@ -1,5 +1,6 @@
 """A transformers model as the connector needs it: how to call it, and what KV it makes."""
 
+import functools
 import inspect
 import logging
 import sys
@@ -11,6 +12,7 @@ import torch
 from transformers import Cache, PreTrainedModel
 
 from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.connectors import wording
 from ucm.connectors.hf import weights
 from ucm.connectors.hf.layout import KVLayout
 from ucm.connectors.hf.probes import Probes
@@ -97,6 +99,15 @@ class Model:
         if getattr(self._config, "attn_temperature_tuning", False):  # Llama 4 scales queries by their column
             limit = min(limit, self._config.floor_scale - 1)
         return layout.ignores_padding and tokens <= limit
+
+    @property
+    def tokenizer(self) -> Any:
+        """The one beside its weights, or None."""
+        return wording.own_tokenizer(self.module.config.name_or_path, len(self.module.get_input_embeddings().weight))
+
+    @functools.cached_property
+    def lead_in(self) -> tuple[int, ...]:
+        return wording.lead_in(self.tokenizer)
 
     def takes(self, argument: str) -> bool:
         return argument in self._arguments

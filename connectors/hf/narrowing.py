@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from ucm.attention.plain import LayerTraits, attend_at
+from ucm.attention.plain import LayerTraits, are_close, attend_at
+from ucm.attention.prompt_kv import Attend
 from ucm.base.errors import UnsupportedModelError
 from ucm.connectors.hf.model import Model
-from ucm.connectors.hf.probes import are_close
-from ucm.connectors.hf.tap import Attend, TappedCache
+from ucm.connectors.hf.tap import TappedCache
 from ucm.connectors.hf.traits import refusing
 
 _BY_TOKEN = ("position_embeddings", "position_ids")  # arguments of a layer that are [1, tokens, ...]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicCache
 
+from ucm.attention.plain import are_close
 from ucm.base.errors import UCMError, UnsupportedModelError
 from ucm.connectors.hf.buffers import Allocator, BufferCache
 from ucm.connectors.hf.layout import KVLayout, check_layer_kinds, read_layers, read_states, spec_for
@@ -144,12 +145,6 @@ class Probes:
         except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise UnsupportedModelError(f"{self._name} {problem}: {cause}") from error
-
-
-def are_close(one: torch.Tensor, other: torch.Tensor, least_tolerance: float = 1e-3) -> bool:
-    """Up to rounding, which differs with the shape of a batch."""
-    tolerance = max(least_tolerance, 16 * torch.finfo(one.dtype).eps)
-    return bool((one.float() - other.float()).norm() <= tolerance * other.float().norm())
 
 
 def _values_in(cache: Cache) -> list[torch.Tensor]:

@@ -12,9 +12,9 @@ from ucm.connectors.hf.generation import Prompt, Result
 from ucm.connectors.hf.narrowing import narrowing_forward
 from ucm.connectors.hf.sequence import Context
 from ucm.reuse import ReuseStats
-from ucm.reuse.chunks import Chunks
+from ucm.reuse.chunks import Chunks, behind
 from ucm.reuse.passes import Pass
-from ucm.reuse.plan import Plan
+from ucm.reuse.plan import Engine, Plan
 from ucm.reuse.stitch import ChunkLostError, Stitch
 
 _log = logging.getLogger(__name__)
@@ -29,13 +29,15 @@ def open_sequence(context: Context, parts: Prompt, most_tokens: int = 0) -> Prom
 
 
 def store_chunks(context: Context, parts: Prompt, is_optional: bool = False) -> int:
-    """Computes each that is not stored yet, alone. Returns the tokens that this took."""
-    chunks, size, computed_tokens = Chunks(context.store, context.layout.spec, context.salt), context.block_tokens, 0
+    """Computes each that is not stored yet, behind the lead-in. Returns the count of their tokens."""
+    chunks, size, computed_tokens = _chunks(context), context.block_tokens, 0
+    lead_in = context.model.lead_in
+    most_tokens = context.model.reusable_tokens - len(lead_in)
     allocator = Allocator()  # the runner's has lent its memory to the request
     for part in parts:
-        if context.watch.holds() and not chunks.has(tokens := part[: len(part) // size * size]):
-            buffers = allocator.allocate(context.layout, 1, len(tokens))
-            context.model.forward([tokens], BufferCache(context.layout, buffers, 0))
+        if context.watch.holds() and not chunks.has(tokens := part[: min(len(part), most_tokens) // size * size]):
+            buffers = allocator.allocate(context.layout, 1, len(lead_in) + len(tokens))
+            context.model.forward([[*lead_in, *tokens]], BufferCache(context.layout, buffers, 0))
             computed_tokens += len(tokens)
             is_saved = context.watch.confirm() and chunks.save(tokens, [buffer[0] for buffer in buffers])
             if not is_saved and is_optional:
@@ -43,6 +45,10 @@ def store_chunks(context: Context, parts: Prompt, is_optional: bool = False) -> 
     if context.watch.reason and not is_optional:
         raise UnsupportedModelError(f"chunks cannot be stored: {context.watch.explanation}")
     return computed_tokens
+
+
+def _chunks(context: Context) -> Chunks:
+    return Chunks(context.store, context.layout.spec, context.salt, context.model.lead_in)
 
 
 class StitchedSequence(PromptSequence):
@@ -53,9 +59,9 @@ class StitchedSequence(PromptSequence):
         self._parts = [part for part in parts if part]
         super().__init__(context, list(itertools.chain(*parts)), shares_prefix=True)
         self._setting, self._traits = context.reuse
-        self._chunks = Chunks(context.store, self._spec, context.salt)
+        self._chunks = _chunks(context)
         found, self._named = self._chunks.find(self._parts) if self._watch.holds() else ([], [])
-        self._found = self._chunks.behind(found, self._stored_blocks * context.block_tokens)
+        self._found = behind(found, self._stored_blocks * context.block_tokens)
         if self._setting.recomputed_share == 1:
             self._found = []
         self._stats = ReuseStats(full_token_layers=len(self.prompt) * len(self._traits))
@@ -79,7 +85,7 @@ class StitchedSequence(PromptSequence):
                 self._stats.lost_chunks += 1
 
     def save_all(self, buffers: list[torch.Tensor], tokens: list[int]) -> None:
-        super().save_all(buffers, tokens[: next((each.start for each in self._found if each.origin), None)])
+        super().save_all(buffers, tokens[: next((each.start for each in self._found if not each.is_exact), None)])
 
     def count_tokens(self, tokens: int) -> None:
         """That went through every layer for this prompt, outside `read`."""
@@ -88,7 +94,7 @@ class StitchedSequence(PromptSequence):
     def report(self, result: Result) -> None:
         stats = result.reuse = self._stats
         stats.chunks, stats.chunk_tokens = len(self._found), sum(each.stop - each.start for each in self._found)
-        stats.is_exact = not any(each.origin for each in self._found)
+        stats.is_exact = all(each.is_exact for each in self._found)
         result.reused_tokens = self.reused_tokens + stats.chunk_tokens
 
     def learn(self) -> None:
@@ -98,12 +104,10 @@ class StitchedSequence(PromptSequence):
     @torch.inference_mode()
     def _stitch(self, rows: list[torch.Tensor]) -> torch.Tensor:
         stitch = Stitch(rows, self._traits, self.await_layer)
-        plan = Plan(self._setting, stitch, self._found, self.stored_tokens, len(self._parts[-1]))
+        plan = Plan(self._setting, stitch, self._found, self.stored_tokens, len(self._parts[-1]), Engine())
         try:
             stitch.start(self._chunks, self._found)
-            if scout := plan.scout():
-                self._run(scout)
-            return self._run(plan.repair(scout))
+            return [self._run(each) for each in plan.passes()][-1]
         finally:
             stitch.stop()
 

@@ -12,6 +12,7 @@ import torch
 from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin
 
+from ucm.attention.prompt_kv import Attend
 from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
 from ucm.connectors.hf.eager import PRODUCTS, AttendAs, PendingLogits
 
@@ -61,10 +62,6 @@ class _EmptyLayer(CacheLayerMixin):
 
     def get_max_length(self) -> int:
         return -1
-
-
-# From the layer, [query_heads, tokens, key_dim], the new [kv_heads, tokens, key_dim + value_dim] and the scale.
-Attend = Callable[[int, torch.Tensor, torch.Tensor, float], torch.Tensor]
 
 
 class TappedCache(Cache):

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from ucm.attention.plain import LayerTraits
+from ucm.attention.plain import LayerTraits, are_close
 from ucm.attention.rope import Rope
 from ucm.base.errors import UnsupportedModelError
 from ucm.compression.kv import CompressedKV
 from ucm.compression.settings import Compress
 from ucm.connectors.hf.layout import KVLayout
 from ucm.connectors.hf.model import Model
-from ucm.connectors.hf.probes import are_close
 from ucm.connectors.hf.tap import TappedCache
 
 _PROBE_POSITION = 37

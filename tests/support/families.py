@@ -69,6 +69,7 @@ _OWN = {
     "gemma4_assistant": {"text_config": _GEMMA_ASSISTANT},
     "gemma4_text": _GEMMA_SHARING,
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "hrm_text": {"initializer_range": 0.1},  # at 0.3, its 32 passes blow rounding up to 1% in transformers alone
     "inkling2_loop_text": _INKLING,
     "inkling2_text": _INKLING,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},

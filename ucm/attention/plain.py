@@ -31,6 +31,13 @@ class LayerTraits:
     def token_bytes(self) -> int:
         return self.kv_heads * self.width * self.dtype.itemsize
 
+    def turn_keys(self, rows: torch.Tensor, positions: int) -> None:
+        """In place, as if these rows had been computed so many positions later."""
+        assert self.rope is not None
+        if positions:
+            keys = rows[..., : self.key_dim]
+            keys.copy_(self.rope.rotate(keys, torch.full([1], positions, device=rows.device)))
+
 
 def attend(queries: torch.Tensor, rows: torch.Tensor, scale: float, mask: torch.Tensor | None = None) -> torch.Tensor:
     """[query_heads, queries, key_dim] over [kv_heads, tokens, key_dim + value_dim]. `mask` is [queries, tokens]."""
@@ -73,3 +80,9 @@ def visible(positions: torch.Tensor, tokens: int, window_tokens: int | None) -> 
     """Which of the first `tokens` the queries at these positions see: [queries, tokens]."""
     keys, queries = torch.arange(tokens, device=positions.device), positions[:, None]
     return (keys <= queries) & (keys > queries - window_tokens) if window_tokens else keys <= queries
+
+
+def are_close(one: torch.Tensor, other: torch.Tensor, least_tolerance: float = 1e-3) -> bool:
+    """Up to rounding, which differs with the shape of a batch."""
+    tolerance = max(least_tolerance, 16 * torch.finfo(one.dtype).eps)
+    return bool((one.float() - other.float()).norm() <= tolerance * other.float().norm())

@@ -31,3 +31,13 @@ class Rope:
 
     def mix(self, vectors: torch.Tensor, own: torch.Tensor, partner: torch.Tensor) -> torch.Tensor:
         return torch.addcmul(vectors * own, vectors.gather(-1, self.partners.expand(vectors.shape)), partner)
+
+
+def frequencies_of(table: torch.Tensor) -> torch.Tensor:
+    """From [positions, cosines and then sines]. It may have 16 bits, so each doubled position refines them."""
+    positions = [1 << bit for bit in range((len(table) - 1).bit_length())]
+    cosines, sines = table[positions].cpu().double().chunk(2, -1)
+    frequencies = torch.zeros_like(cosines[0])
+    for position, angles in zip(positions, torch.atan2(sines, cosines), strict=True):
+        frequencies += ((angles - frequencies * position + torch.pi) % (2 * torch.pi) - torch.pi) / position
+    return frequencies.float()

@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 
 from ucm.attention.plain import LayerTraits
+from ucm.attention.prompt_kv import Gather, one_rank
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Selection:
     traits: list[LayerTraits]
     offsets: torch.Tensor  # [moved]: its place in its chunk
     attention: torch.Tensor  # [layers, moved]: what the question pays it in this layer and the deeper ones, if asked
+    gather: Gather = one_rank
+    portion: float = 1  # of the first choice, that is in this pass
 
     def first(self) -> torch.Tensor:
         """Those that enter the first layer."""
@@ -37,7 +40,12 @@ class Selection:
     def _count(self, layer: int = 0, slope: float = 0) -> int:
         """The share falls evenly with depth, from `slope` above its mean to as far below."""
         depth = 2 * layer / max(1, len(self.traits) - 1) - 1
-        return round(len(self.offsets) * (self.share - slope * depth * min(self.share, 1 - self.share)))
+        share = self.share - slope * depth * min(self.share, 1 - self.share)
+        return round(len(self.offsets) * self.portion * share)
+
+    def _drift(self, fresh: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
+        moved, whole = self.gather(torch.stack([_squares(fresh - stored), _squares(fresh)])).sum(0)
+        return (moved / whole.clamp(min=1e-20)).sqrt()
 
 
 class Epic(Selection):
@@ -48,7 +56,7 @@ class Epic(Selection):
 
 
 class Random(Selection):
-    default_share = 0.28
+    default_share = 0.25
 
     def first(self) -> torch.Tensor:
         order = torch.randperm(len(self.offsets), generator=torch.Generator().manual_seed(0))
@@ -66,7 +74,8 @@ class CacheBlend(Selection):
     def further(self, layer: int, tokens: torch.Tensor, fresh: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
         if layer != 1:
             return tokens
-        return _best(tokens, _squares((fresh - stored)[..., : self.traits[layer].key_dim]), self._count())
+        moved = self.gather(_squares((fresh - stored)[..., : self.traits[layer].key_dim])).sum(0)
+        return _best(tokens, moved, self._count())
 
 
 class Progressive(CacheBlend):
@@ -77,14 +86,14 @@ class Progressive(CacheBlend):
     def further(self, layer: int, tokens: torch.Tensor, fresh: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
         if not layer:
             return tokens
-        drift = _drift(fresh, stored)
+        drift = self._drift(fresh, stored)
         return _best(tokens, drift * (drift > self.threshold), self._count(layer, slope=0.7))
 
 
 class Adaptive(Selection):
     """Chunk starts, and then what the question attends to. Of those, tokens go on as far as they drift."""
 
-    default_share = 0.28
+    default_share = 0.25
     asks_question = True
     _SLOPE = 0.4
     _FRONT_LAYERS = 3  # drift is still growing there, so a small one says little
@@ -95,14 +104,14 @@ class Adaptive(Selection):
     def further(self, layer: int, tokens: torch.Tensor, fresh: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
         if not layer:
             return tokens
-        drift = _drift(fresh, stored)
+        drift = self._drift(fresh, stored)
         harm = self.attention[layer + 1, tokens] * drift * (drift > self.threshold * (layer >= self._FRONT_LAYERS))
         return _best(tokens, harm.masked_fill(self._is_start[tokens], torch.inf), self._count(layer, self._SLOPE))
 
     @cached_property
     def _is_start(self) -> torch.Tensor:
         """Among many short chunks, their starts get no more than half of the share."""
-        most_tokens = self._count() // max(1, 2 * int((self.offsets == 0).sum()))
+        most_tokens = round(len(self.offsets) * self.share) // max(1, 2 * int((self.offsets == 0).sum()))
         return self.offsets < min(self.start_tokens, max(1, most_tokens))
 
 
@@ -114,10 +123,6 @@ SELECTIONS: dict[str, type[Selection]] = {
     "rotation": Selection,
     "random": Random,
 }
-
-
-def _drift(fresh: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
-    return (_squares(fresh - stored) / _squares(fresh).clamp(min=1e-20)).sqrt()
 
 
 def _squares(rows: torch.Tensor) -> torch.Tensor:

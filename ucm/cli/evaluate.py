@@ -15,7 +15,7 @@ from ucm.base.sizes import parse_size
 from ucm.cli.options import json_flag, model_flags
 from ucm.cli.replay_flags import show
 from ucm.connectors import models
-from ucm.evaluate import dialogs, picture, report
+from ucm.evaluate import dialogs, look_alikes, picture, report
 from ucm.evaluate.contenders import CONTROL, compressing, reusing, sparse
 from ucm.evaluate.data_file import read_cases
 from ucm.evaluate.prompts import Encoder
@@ -35,6 +35,7 @@ _TOKENS = click.IntRange(1, 1 << 20)
 _TASKS_BY_FLAG = {
     "kinds": ([*KINDS], []),
     "turns": (["dialog"], []),
+    "styles": (["documents"], []),
     "context_tokens": (["needle", "documents", "perplexity"], ["perplexity"]),
     "scored_tokens": (["perplexity"], ["perplexity"]),
 }
@@ -80,6 +81,14 @@ _TASKS_BY_FLAG = {
     help="Of the dialogs or documents.",
 )
 @click.option(
+    "--prose",
+    "styles",
+    multiple=True,
+    default=["generated"],
+    type=click.Choice([*look_alikes.PROSES]),
+    help="Of the documents. It may be given several times.",
+)
+@click.option(
     "--turns", default=8, type=click.IntRange(dialogs.MIN_TURNS, dialogs.MAX_TURNS), help="In each half of a dialog."
 )
 @click.option("--adapted-share", default="50%", metavar="RATIO", help="Of the control's answers, to count as adapted.")
@@ -112,7 +121,9 @@ def evaluate(task: str, data: Path | None, plot: Path | None, model: str, as_jso
         sizes = flags["context_tokens"] or _CONTEXT_TOKENS.get(task, _DEFAULT_CONTEXT_TOKENS), flags["scored_tokens"]
         if not data:
             kinds = flags["kinds"] or KINDS.get(task, ())
-            shape = Shape(flags["cases"] or _DEFAULT_CASES, flags["seed"], *sizes, kinds, flags["turns"])
+            shape = Shape(
+                flags["cases"] or _DEFAULT_CASES, flags["seed"], *sizes, kinds, flags["turns"], flags["styles"]
+            )
             cases = generated_cases(task, shape, lambda text: len(tokenizer.tokenize(text)))
         loaded = models.load_model(model, flags["device"], flags["dtype"])
         trials = checked_trials(cases, Encoder(tokenizer, *sizes, models.most_tokens(loaded)), flags["max_new_tokens"])

@@ -46,8 +46,8 @@ def warm(
         from ucm.reuse.chunks import Chunks
 
         runner = Runner(loaded, store, reuse=ChunkReuse())
-        spec = runner.spec
-        least, most = spec.block_tokens, min(models.most_tokens(loaded), runner.wrapped.reusable_tokens)
+        spec, lead_in = runner.spec, runner.wrapped.lead_in
+        least, most = spec.block_tokens, min(models.most_tokens(loaded), runner.wrapped.reusable_tokens - len(lead_in))
         chunks, computed_tokens = [], 0
         for path, text in documents:
             if models.is_far_past(tokenizer, [text], most):
@@ -62,7 +62,7 @@ def warm(
         if not chunks:
             raise click.UsageError("no document could be stored")
         store.flush()
-        kept = sum(map(Chunks(store, spec, salt).outlasts_process, chunks))
+        kept = sum(map(Chunks(store, spec, salt, lead_in).outlasts_process, chunks))
     if as_json:
         print_json({"documents": len(chunks), "stored_documents": kept, "computed_tokens": computed_tokens})
     else:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 from ucm.evaluate.cases import Question, Reading
 from ucm.evaluate.needle import filler, owners_and_numbers, prose, secret_number
+from ucm.evaluate.passages import reference_sentences
 
 KINDS = ("look-alike", "two-documents")
+PROSES = {"generated": filler, "reference": reference_sentences}
 
 _VALUES = {
     "password": ["mango", "velvet", "tulip", "falcon", "pepper", "violin", "comet", "walnut"],
@@ -18,11 +20,13 @@ _VALUES = {
 _Facts = tuple[tuple[str, ...], tuple[Question, ...]]
 
 
-def documents_case(rng: random.Random, kind: str, context_tokens: int, count_tokens: Callable[[str], int]) -> Reading:
+def documents_case(
+    rng: random.Random, kind: str, context_tokens: int, count_tokens: Callable[[str], int], style: str = "generated"
+) -> Reading:
     facts, questions = _of_one_form(rng) if kind == "look-alike" else _asked_in_pairs(rng)
     documents = []
     for fact in facts:
-        sentences = filler(rng, context_tokens // len(facts) - count_tokens(fact), count_tokens)
+        sentences = PROSES[style](rng, context_tokens // len(facts) - count_tokens(fact), count_tokens)
         sentences.insert(rng.randint(0, len(sentences)), fact)
         documents.append(prose(sentences))
     rng.shuffle(documents)

@@ -22,6 +22,7 @@ class Shape:
     scored_tokens: int
     kinds: tuple[str, ...]
     turns: int
+    styles: tuple[str, ...] = ("generated",)
 
 
 def generated_cases(task: str, shape: Shape, count_tokens: Callable[[str], int]) -> dict[str, Case]:
@@ -34,7 +35,8 @@ def generated_cases(task: str, shape: Shape, count_tokens: Callable[[str], int])
     elif task == "dialog":
         cases += [dialogs.dialog_case(rng, next(kinds), shape.turns) for rng in rngs]
     elif task == "documents":
-        cases += [look_alikes.documents_case(rng, next(kinds), shape.context_tokens, count_tokens) for rng in rngs]
+        for rng, (style, kind) in zip(rngs, itertools.cycle(itertools.product(shape.styles, shape.kinds))):
+            cases.append(look_alikes.documents_case(rng, kind, shape.context_tokens, count_tokens, style))
     else:
         cases += reference_passages(shape.seed, shape.cases, shape.context_tokens + shape.scored_tokens + 1)
     return {f"case {number}": case for number, case in enumerate(cases, 1)}

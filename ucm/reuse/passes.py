@@ -1,10 +1,25 @@
-"""The two passes over a stitched prompt. An engine runs its model on a pass's `positions`, and calls its `attend`."""
+"""The passes over a stitched prompt. An engine runs its model on a pass's `positions`, and calls its `attend`."""
 
 import torch
 
 from ucm.attention.plain import attend_at, visible
+from ucm.attention.prompt_kv import PromptKV
 from ucm.attention.selection import Selection
-from ucm.reuse.stitch import Stitch
+
+
+class Fill:
+    """Computes tokens that have no KV, where all before them have."""
+
+    def __init__(self, kv: PromptKV, positions: torch.Tensor) -> None:
+        self.positions = positions
+        self.token_layers = 0
+        self._kv = kv
+
+    def attend(self, layer: int, queries: torch.Tensor, fresh: torch.Tensor, scale: float) -> torch.Tensor:
+        rows = self._kv.layer(layer)
+        self._kv.write(layer, rows, self.positions, fresh)
+        self.token_layers += len(self.positions)
+        return attend_at(queries, self.positions, rows, scale, self._kv.traits[layer].window_tokens)
 
 
 class Scout:
@@ -15,20 +30,20 @@ class Scout:
     """
 
     def __init__(
-        self, stitch: Stitch, opening: torch.Tensor, question: torch.Tensor, gaps: torch.Tensor, sinks: torch.Tensor
+        self, kv: PromptKV, opening: torch.Tensor, question: torch.Tensor, gaps: torch.Tensor, sinks: torch.Tensor
     ) -> None:
         self.positions = torch.cat([opening, question])
         self.token_layers = 0
         self.attention: list[torch.Tensor] = []  # [tokens] for each layer
-        self._stitch = stitch
+        self._kv = kv
         self._opening = opening
         self._question = question
         self._gaps = gaps
         self._hidden = torch.cat([gaps, sinks])
 
     def attend(self, layer: int, queries: torch.Tensor, fresh: torch.Tensor, scale: float) -> torch.Tensor:
-        rows, traits, split = self._stitch.layer(layer), self._stitch.traits[layer], len(self._opening)
-        rows[:, self.positions] = fresh.to(rows.dtype)
+        rows, traits, split = self._kv.layer(layer), self._kv.traits[layer], len(self._opening)
+        self._kv.write(layer, rows, self.positions, fresh)
         rows[:, self._gaps] = 0  # a weight of zero times a leftover NaN is still NaN
         self.token_layers += len(self.positions)
         grouped = queries[:, split:].reshape(len(rows), -1, traits.key_dim).to(rows.dtype) * scale
@@ -47,28 +62,31 @@ class Scout:
 class Repair:
     """Computes the tokens that have no KV, and writes fresh KV over that of the moved tokens that are selected.
 
-    `positions` are those that go on to the next layer. They only become fewer, and the last is the prompt's.
+    `positions` are those that go on to the next layer. They only become fewer, and the last of them is never let go.
     """
 
     positions: torch.Tensor
 
-    def __init__(self, stitch: Stitch, lacking: torch.Tensor, moved: torch.Tensor, selection: Selection) -> None:
+    def __init__(
+        self, kv: PromptKV, lacking: torch.Tensor, moved: torch.Tensor, selection: Selection, selected: torch.Tensor
+    ) -> None:
         self.token_layers = 0
-        self._stitch = stitch
+        self._kv = kv
         self._lacking = lacking
         self._moved = moved
         self._selection = selection
-        self._select(selection.first())
+        self._selected = selected
+        self.positions = torch.cat([lacking, moved[selected]]).sort().values
 
     def attend(self, layer: int, queries: torch.Tensor, fresh: torch.Tensor, scale: float) -> torch.Tensor:
-        rows, traits, positions = self._stitch.layer(layer), self._stitch.traits[layer], self.positions
+        rows, traits, positions = self._kv.layer(layer), self._kv.traits[layer], self.positions
         self.token_layers += len(positions)
-        if layer == len(self._stitch.traits) - 1:
+        if layer == len(self._kv.traits) - 1:
             self.positions = positions[-1:]  # only its logits are needed
         elif len(own := self._moved[self._selected]):
             own_fresh = fresh[:, torch.searchsorted(positions, own)]
             self._select(self._selection.further(layer, self._selected, own_fresh, rows[:, own]))
-        rows[:, positions] = fresh.to(rows.dtype)
+        self._kv.write(layer, rows, positions, fresh)
         going_on = torch.searchsorted(positions, self.positions)
         output = queries.new_zeros(*queries.shape[:2], traits.value_dim)
         attended = attend_at(queries[:, going_on], self.positions, rows, scale, traits.window_tokens)
@@ -77,7 +95,7 @@ class Repair:
 
     def _select(self, tokens: torch.Tensor) -> None:
         self._selected = tokens
-        self.positions = torch.cat([self._lacking, self._moved[tokens]]).sort().values
+        self.positions = torch.cat([self._lacking, self._moved[tokens], self.positions[-1:]]).unique()
 
 
-Pass = Scout | Repair
+Pass = Fill | Scout | Repair

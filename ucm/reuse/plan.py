@@ -1,47 +1,92 @@
 """Sorts a prompt's positions into those that are exact, those that came with a moved chunk, and those with no KV."""
 
-import torch
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from ucm.attention.selection import SELECTIONS
+import torch
+from torch.nn.functional import avg_pool1d
+
+from ucm.attention.prompt_kv import Gather, PromptKV, one_rank
+from ucm.attention.selection import SELECTIONS, Selection
 from ucm.reuse.chunks import Found
-from ucm.reuse.passes import Repair, Scout
+from ucm.reuse.passes import Fill, Pass, Repair, Scout
 from ucm.reuse.settings import ChunkReuse
-from ucm.reuse.stitch import Stitch
 
 _MOST_QUESTION_TOKENS = 128  # of its last; their attention weights are held for a whole layer
 _LEAST_ATTENTION = 1e-12  # a token outside a sliding window still matters, through those that see it
-_SINK_TOKENS = 4  # a chunk's first, which draw the attention that belongs to the prompt's own start
+_SINK_TOKENS = 4  # the first of a chunk with no lead-in, which draw the attention that belongs to the prompt's start
+_NEIGHBOURS = 4  # on each side. An answer goes on to read the tokens beside those that the question looks at.
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What an engine's passes are like."""
+
+    most_pass_tokens: int = sys.maxsize
+    gather: Gather = one_rank
+    reads_from: int = sys.maxsize  # it computes the tokens from here on itself, afterwards
 
 
 class Plan:
     def __init__(
-        self, setting: ChunkReuse, stitch: Stitch, found: list[Found], prefix_tokens: int, question_tokens: int
+        self,
+        setting: ChunkReuse,
+        kv: PromptKV,
+        found: list[Found],
+        prefix_tokens: int,
+        question_tokens: int,
+        engine: Engine,
     ) -> None:
+        """`question_tokens` is how many of the prompt's last may be its question."""
         self._setting = setting
-        self._stitch = stitch
-        tokens, device = stitch.rows[0].shape[1], stitch.rows[0].device
-        positions, origins = torch.arange(tokens), torch.full((tokens,), -1)  # 0 is exact, and -1 has no KV
-        origins[:prefix_tokens] = 0
+        self._kv = kv
+        self._engine = engine
+        self._has_sinks = not any(each.lead_in_tokens for each in found)
+        positions, origins = torch.arange(kv.tokens), torch.zeros(kv.tokens, dtype=torch.long)
+        is_lacking, is_moved = positions >= prefix_tokens, torch.zeros(kv.tokens, dtype=torch.bool)
         for each in found:
-            origins[each.start : each.stop] = each.origin
-        self._moved, self._lacking = positions[origins > 0].to(device), positions[origins < 0].to(device)
-        self._offsets = (positions - origins)[origins > 0].to(device)
-        asked = min(_MOST_QUESTION_TOKENS, question_tokens, tokens - (found[-1].stop if found else prefix_tokens))
-        self._question = self._lacking[-asked:]
+            span = slice(each.start, each.stop)
+            origins[span], is_lacking[span], is_moved[span] = each.origin, False, not each.is_exact
+        self._unread = positions[is_lacking].to(kv.device)
+        is_lacking[engine.reads_from :] = False
+        self._moved, self._lacking = positions[is_moved].to(kv.device), positions[is_lacking].to(kv.device)
+        self._offsets = (positions - origins)[is_moved].to(kv.device)
+        behind_chunks = kv.tokens - (found[-1].stop if found else prefix_tokens)
+        asked = min(_MOST_QUESTION_TOKENS, engine.most_pass_tokens // 2, question_tokens, behind_chunks)
+        self._question = positions[kv.tokens - asked :].to(kv.device)
 
-    def scout(self) -> Scout | None:
-        if not (SELECTIONS[self._setting.method].asks_question and self._setting.recomputed_share and len(self._moved)):
-            return None
-        opening = self._lacking[self._lacking < self._moved[0]]
-        gaps = self._lacking[len(opening) : -len(self._question)]
-        return Scout(self._stitch, opening, self._question, gaps, self._moved[self._offsets < _SINK_TOKENS])
+    def passes(self) -> Iterator[Pass]:
+        """Each must have run before the next is asked for."""
+        setting, lacking, moved = self._setting, self._lacking, self._moved
+        attention = torch.zeros(len(self._kv.traits), len(moved), device=moved.device)
+        if SELECTIONS[setting.method].asks_question and setting.recomputed_share and len(moved):
+            opening, lacking = lacking[lacking < moved[0]], lacking[lacking > moved[0]]
+            while len(opening) + len(self._question) > (most := self._engine.most_pass_tokens):
+                yield Fill(self._kv, opening[:most])
+                opening = opening[most:]
+            gaps = self._unread[(self._unread > moved[0]) & (self._unread < self._question[0])]
+            sinks = moved[self._offsets < _SINK_TOKENS * self._has_sinks]
+            scout = Scout(self._kv, opening, self._question, gaps, sinks)
+            yield scout
+            attention = self._rated(scout)
+        numbers = setting.recomputed_share, setting.threshold, setting.repaired_start_tokens(self._has_sinks)
+        selection = SELECTIONS[setting.method](*numbers, self._kv.traits, self._offsets, attention, self._engine.gather)
+        yield from self._repairs(lacking, selection)
 
-    def repair(self, scout: Scout | None) -> Repair:
-        setting, traits, lacking = self._setting, self._stitch.traits, self._lacking
-        attention = torch.zeros(len(traits), len(self._moved), device=self._moved.device)
-        if scout:
-            attention = torch.stack(scout.attention)[:, self._moved].flip(0).cumsum(0).flip(0) + _LEAST_ATTENTION
-            lacking = lacking[lacking > self._moved[0]]
-        numbers = setting.recomputed_share, setting.threshold, setting.start_tokens
-        selection = SELECTIONS[setting.method](*numbers, traits, self._offsets, attention)
-        return Repair(self._stitch, lacking, self._moved, selection)
+    def _rated(self, scout: Scout) -> torch.Tensor:
+        """[layers, moved]: what the question pays a token and its neighbours, in a layer and the deeper ones."""
+        attention = self._engine.gather(torch.stack(scout.attention)).amax(0)[:, self._moved]
+        attention = attention + avg_pool1d(attention, 2 * _NEIGHBOURS + 1, 1, _NEIGHBOURS)
+        return attention.flip(0).cumsum(0).flip(0) + _LEAST_ATTENTION
+
+    def _repairs(self, lacking: torch.Tensor, selection: Selection) -> Iterator[Repair]:
+        """From the prompt's start to its end, since a token sees only earlier ones."""
+        selected = selection.first()
+        places = self._moved[selected]
+        positions, most = torch.cat([lacking, places]).sort().values, self._engine.most_pass_tokens
+        for start in range(0, len(positions), most):
+            own = positions[start : start + most]
+            own_selected = selected[torch.isin(places, own)]
+            own_selection = replace(selection, portion=len(own_selected) / max(1, len(selected)))
+            yield Repair(self._kv, lacking[torch.isin(lacking, own)], self._moved, own_selection, own_selected)

@@ -6,7 +6,7 @@ from ucm.attention.selection import SELECTIONS
 from ucm.base import checks, spelling
 from ucm.base.errors import InvalidArgumentError
 
-_MAX_START_TOKENS = 1 << 20
+_START_TOKENS, _MAX_START_TOKENS = 16, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class ChunkReuse:
     recompute: float | None = None
     _: KW_ONLY
     threshold: float = 0.02
-    start_tokens: int = 16
+    start_tokens: int | None = None
     learn: bool = True
 
     def __post_init__(self) -> None:
@@ -27,8 +27,9 @@ class ChunkReuse:
                 raise InvalidArgumentError(f"method {self.method!r} takes no recompute")
             object.__setattr__(self, "recompute", checks.share("recompute", self.recompute))
         object.__setattr__(self, "threshold", checks.share("threshold", self.threshold))
-        start_tokens = checks.whole_number("start_tokens", self.start_tokens, 0, _MAX_START_TOKENS)
-        object.__setattr__(self, "start_tokens", start_tokens)
+        if self.start_tokens is not None:
+            start_tokens = checks.whole_number("start_tokens", self.start_tokens, 0, _MAX_START_TOKENS)
+            object.__setattr__(self, "start_tokens", start_tokens)
         checks.switch("learn", self.learn)
 
     @classmethod
@@ -46,3 +47,9 @@ class ChunkReuse:
     @property
     def recomputed_share(self) -> float:
         return (SELECTIONS[self.method].default_share or 0.0) if self.recompute is None else self.recompute
+
+    def repaired_start_tokens(self, has_sinks: bool) -> int:
+        """`has_sinks` says that the chunks were computed with nothing before them."""
+        if self.start_tokens is not None:
+            return self.start_tokens
+        return _START_TOKENS if has_sinks or self.method == "epic" else 0

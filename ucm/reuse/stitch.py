@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ucm.attention.plain import LayerTraits
+from ucm.attention.prompt_kv import PagedKV, RowsKV
 from ucm.base.errors import BlockLostError
 from ucm.reuse.chunks import Chunks, Found
 from ucm.store.load import Load
@@ -16,14 +17,13 @@ class ChunkLostError(BlockLostError):
         self.found = found
 
 
-class Stitch:
-    """`rows` has [kv_heads, tokens, key_dim + value_dim] for each layer. The loads own them until `stop`."""
+class Stitch(RowsKV):
+    """Chunks load straight into the rows, under the passes. The loads own the rows until `stop`."""
 
     def __init__(
         self, rows: list[torch.Tensor], traits: list[LayerTraits], await_prefix: Callable[[int], None]
     ) -> None:
-        self.rows = rows
-        self.traits = traits
+        super().__init__(rows, traits)
         self._await_prefix = await_prefix
         self._loads: list[tuple[Found, Load]] = []
         self._ready_layers = 0
@@ -34,19 +34,31 @@ class Stitch:
 
     def layer(self, number: int) -> torch.Tensor:
         """Its rows, with the chunks verified and their keys turned to where they now stand. Ask in order."""
-        rows, traits = self.rows[number], self.traits[number]
+        rows = self.rows[number]
         if number == self._ready_layers:
-            assert traits.rope is not None
             self._await_prefix(number)
             for found, load in self._loads:
                 if (load.secure_layer(number) if number < len(self.rows) - 1 else load.wait()) < len(found.keys):
                     raise ChunkLostError(found)
-                if found.origin:
-                    keys = rows[:, found.start : found.stop, : traits.key_dim]
-                    keys.copy_(traits.rope.rotate(keys, torch.tensor([found.origin], device=rows.device)))
+                self.traits[number].turn_keys(rows[:, found.start : found.stop], found.turn)
             self._ready_layers += 1
         return rows
 
     def stop(self) -> None:
         for _, load in self._loads:
             load.cancel()
+
+
+def place_in_pages(chunks: Chunks, found: Found, kv: PagedKV, most_tokens: int) -> bool:
+    """Whether all of it arrived. Its blocks need not begin where pages do, so they pass through rows, in pieces."""
+    size = (found.stop - found.start) // len(found.keys)
+    piece_blocks = max(1, most_tokens // size)
+    for first in range(0, len(found.keys), piece_blocks):
+        keys, start = found.keys[first : first + piece_blocks], found.start + first * size
+        rows = RowsKV.empty(kv.traits, len(keys) * size, kv.device).rows
+        if chunks.load(Found(0, len(keys) * size, 0, keys), rows).wait() < len(keys):
+            return False
+        for number, own in enumerate(rows):
+            kv.traits[number].turn_keys(own, found.turn)
+            kv.put(number, slice(start, start + own.shape[1]), own)
+    return True

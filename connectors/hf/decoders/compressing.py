@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from ucm.attention.compressed.entries import Entries
+from ucm.compression.comparison import COMPARED_TOKENS, Comparison
 from ucm.compression.guard import Guard, Sample
 from ucm.compression.settings import Compress
 from ucm.connectors.hf.compressed import CompressedCache
@@ -18,8 +18,6 @@ from ucm.connectors.hf.sampling import Sampler
 from ucm.connectors.hf.sequence import Context
 
 _log = logging.getLogger(__name__)
-
-_COMPARED_TOKENS = 32
 
 
 class CompressingDecoder:
@@ -70,15 +68,14 @@ class SampledDecoder(CompressingDecoder):
         super().__init__(context, compressor, prompt, sampler)
         self._guard = guard
         self._max_new_tokens = max_new_tokens
-        self._outputs: dict[int, torch.Tensor] = {}  # by layer
         self._likeliest: list[int] = []
-        self._cache.kv.watcher = self._remember
+        self._comparison = Comparison(self._cache.kv)
 
     def finish(self, results: list[Result]) -> None:
         super().finish(results)
         answer, self._cache.kv.watcher = results[0].tokens, None
         tokens = [*itertools.chain(*self._prompt), *answer[:-1]]
-        count = min(_COMPARED_TOKENS, len(self._question) + len(answer) - 1)
+        count = min(COMPARED_TOKENS, len(self._question) + len(answer) - 1)
         is_whole = answer and len(answer) == self._sampler.answer_tokens
         if not is_whole or count < 1:
             return
@@ -97,26 +94,14 @@ class SampledDecoder(CompressingDecoder):
         collections.deque(generate(decoder, context.watch, [result], samplers, 0), maxlen=0)
         return result.tokens
 
-    def _remember(self, layer: int, entries: Entries, queries: torch.Tensor, output: torch.Tensor) -> None:
-        both = torch.cat([self._outputs.get(layer, output[:, :, :0]), output[:, :, -_COMPARED_TOKENS:]], 2)
-        self._outputs[layer] = both[:, :, -_COMPARED_TOKENS:]
-
     def _compare(self, tokens: list[int], count: int, answer: list[int]) -> Sample:
-        errors, evicted = [], []
-
-        def measure(layer: int, entries: Entries, queries: torch.Tensor, output: torch.Tensor) -> None:
-            error = (self._outputs[layer][:, :, -count:].float() - output.float()).norm() / output.float().norm()
-            held = self._cache.kv.layers[layer].positions
-            is_gone = torch.stack([~torch.isin(*pair) for pair in zip(entries.positions, held, strict=True)])
-            errors.append(float(error.nan_to_num()))
-            evicted.append(float((entries.attention(queries) * is_gone[:, None, None]).sum(-1).mean()))
-
         control = CompressedCache(self._context, replace(self._compressor, setting=Compress()))
         control.start_on_exact_prefix(tokens, len(tokens) - count)
         if before := tokens[control.get_seq_length() : -count]:
             control.feed(before)
-        control.kv.watcher = measure
+        self._comparison.watch_control(control.kv)
         theirs = control.feed(tokens[-count:], min(count, len(answer))).argmax(-1).tolist()
+        errors, evicted = self._comparison.errors, self._comparison.evicted_attention
         if score := self._guard.scoring:
             return Sample(
                 errors, evicted, float(score(self._prompt, answer)), float(score(self._prompt, self._answer_exactly()))

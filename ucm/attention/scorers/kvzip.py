@@ -22,6 +22,11 @@ class Wording(NamedTuple):
     go_on: tuple[int, ...] = ()  # the same for a later chunk, before the tokens that lead up to it
     closing: tuple[int, ...] = ()
 
+    @property
+    def most_tokens(self) -> int:
+        """That a replay has beside its chunk."""
+        return max(len(self.repeat), len(self.go_on) + _CUE_TOKENS) + len(self.closing)
+
 
 @dataclass(frozen=True)
 class KVzip(Scorer):
