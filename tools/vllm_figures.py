@@ -50,7 +50,11 @@ _SETUPS = [
     ),
 ]
 # Each sets vLLM up in its own way, and so has a process of its own.
-_PROGRAMS = {"vllm_replay.py": ["replay", "replay-no-reuse"], "vllm_step.py": ["scheduler-step"]}
+_PROGRAMS = {
+    "vllm_replay.py": ["replay", "replay-no-reuse"],
+    "vllm_step.py": ["scheduler-step"],
+    "vllm_documents.py": ["reuse", "compress"],
+}
 
 
 def measure(setup: Setup, names: list[str], folder: Path) -> bool:

@@ -2,9 +2,9 @@
 
 import logging
 import socket
-from collections import Counter
 from typing import Any
 
+import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -28,6 +28,10 @@ from ucm.base.errors import InvalidArgumentError, UCMError
 from ucm.connectors.options import Options, check_version
 from ucm.connectors.vllm import VERSIONS, coded, heads, keys, proposer, support
 from ucm.connectors.vllm.callers import caller_of_type
+from ucm.connectors.vllm.documents import features
+from ucm.connectors.vllm.documents.tapped import TappedModel
+from ucm.connectors.vllm.documents.tasks import Tasks
+from ucm.connectors.vllm.documents.work import Work
 from ucm.connectors.vllm.messages import Description, Plan, Report
 from ucm.connectors.vllm.metrics import Metrics, Stats
 from ucm.connectors.vllm.scheduler import Scheduler
@@ -49,14 +53,17 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = Options.read(
-            self._kv_transfer_config.kv_connector_extra_config, ["load_mode", "draft", "share_tp"]
+            self._kv_transfer_config.kv_connector_extra_config, ["load_mode", "draft", "share_tp", *features.OPTIONS]
         )
         support.check_engine(vllm_config, kv_cache_config)
+        self._features = features.Features.read(vllm_config, kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
             whole = caller_of_type(SchedulerInterface).vllm_config.kv_transfer_config
             # vLLM reads this right after it has made the connector. Its default answers a failed load with HTTP 500.
             whole.kv_load_failure_policy = "recompute"
             is_beside_others = len(whole.get_from_extra_config("connectors", [])) > 1
+            if self._features and is_beside_others:
+                raise features.refusal("another KV connector would take their KV for exact")
             self._traits = support.Traits.of(vllm_config, kv_cache_config, is_beside_others)
         self._drafts: proposer.Drafts | None = None
         draft_options = self._kv_transfer_config.get_from_extra_config("draft", {})
@@ -69,6 +76,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
                 kv_cache_config = heads.checked(vllm_config, kv_cache_config)
             is_named = self._options.weights is not None
             self._weights = Weights(vllm_config, caller_of_type(WorkerBase), is_named, shares_tp)
+            self._workers_cache = kv_cache_config
         self._store = self._options.connect()
         if role == KVConnectorRole.WORKER:
             self._worker = Worker(vllm_config, kv_cache_config, self._store, self._options.codec)
@@ -88,7 +96,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return False
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
+    def build_kv_connector_stats(cls, data: dict[str, float] | None = None) -> Stats:
         return Stats(data or {})
 
     @classmethod
@@ -108,7 +116,9 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         shards = Shards(self._store, descriptions)
         version = check_version("vllm", VERSIONS)
         chain_spec = keys.chain_spec(config, version, options.weights, shards.specs, shards.key_tokens)
-        self._scheduler = Scheduler(config, self._traits, kv_cache_manager, self._store, shards, chain_spec)
+        self._scheduler = Scheduler(
+            config, self._traits, kv_cache_manager, self._store, shards, chain_spec, self._features
+        )
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.add(request)
@@ -122,7 +132,9 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def get_external_cache_hit_sources(self, request: Request, num_external_tokens: int) -> dict[CacheHitSource, int]:
         loads = self._scheduler.loads
         by_tier = loads.tokens_by_tier(loads.running[request.request_id].tiers) if num_external_tokens else {}
-        return {_SOURCES.get(tier, CacheHitSource.EXTERNAL_UNSPECIFIED): tokens for tier, tokens in by_tier.items()}
+        sources = {_SOURCES[tier]: tokens for tier, tokens in by_tier.items() if tier in _SOURCES}
+        others = num_external_tokens - sum(sources.values())  # from a remote, or rebuilt from chunks
+        return sources | ({CacheHitSource.EXTERNAL_UNSPECIFIED: others} if others else {})
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.saves.yield_memory()
@@ -143,11 +155,10 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     request_finished = request_finished_all_groups
 
     def get_kv_connector_stats(self) -> Stats | None:
-        if self.role == KVConnectorRole.WORKER or not self._scheduler.counts:
+        if self.role == KVConnectorRole.WORKER:
             return None
-        counts: Counter[str] = +self._scheduler.counts
-        self._scheduler.counts.clear()
-        return Stats(dict(counts))
+        figures = self._scheduler.take_figures()
+        return Stats(figures) if figures else None
 
     def take_events(self) -> list[Any]:
         return self._scheduler.events.take() if self._scheduler.events else []
@@ -166,7 +177,15 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
     def unregister_kv_caches(self) -> None:
         self._worker.cancel_saves(None)
 
-    def describe_worker(self) -> Description:
+    @torch.inference_mode()
+    def describe_worker(self, worker: WorkerBase) -> Description:
+        """All ranks are here at once, with their caches made, so they can try the model."""
+        if self._features:
+            config, tensors = self._vllm_config, self._worker.tensors
+            attentions = [config.compilation_config.static_forward_context[name] for name in tensors]
+            model = TappedModel(config, worker.get_model(), attentions)
+            tasks = Tasks(config, self._workers_cache, self._store, self._options.codec, self._features, model, tensors)
+            self._worker.documents = Work(config, worker.model_runner, tasks, self._weights)
         return self._worker.describe()
 
     def bind_connector_metadata(self, connector_metadata: Plan) -> None:
@@ -200,9 +219,9 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return self._worker.take_report()
 
 
-def _describe_worker(_: object) -> Description:
+def _describe_worker(worker: WorkerBase) -> Description:
     """Runs in each worker."""
     own = [each for each in coded.members(get_kv_transfer_group()) if isinstance(each, UCMConnector)]
     if len(own) > 1:
         raise InvalidArgumentError("list UCM once in a MultiConnector; one store can have several disks and remotes")
-    return own[0].describe_worker()
+    return own[0].describe_worker(worker)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ucm.base.errors import UCMError
 from ucm.base.workers import Workers
+from ucm.connectors.vllm.documents.prompts import WISHES
 from ucm.connectors.vllm.saves import Saves
 from ucm.connectors.vllm.shards import Shards
 from ucm.connectors.vllm.tracked import Tracked
@@ -25,6 +26,8 @@ class Hints:
     def add(self, tracked: Tracked) -> None:
         """For a request that has finished."""
         hint, chain, size = tracked.parameters.get("ucm"), tracked.chain, self._shards.hit_tokens
+        if isinstance(hint, dict):
+            hint = {name: value for name, value in hint.items() if name not in WISHES}
         if hint and chain:
             end = chain.named_tokens // size * size
             keys = {group: chain.keys(end, tokens) for group, tokens in self._shards.block_tokens.items()}

@@ -73,17 +73,25 @@ class Chain:
 
     The layers of EAGLE and MTP drafters read `lookahead_tokens` past each position, so a key covers those too.
     `media` has a digest for each of the request's items, or None where there is none.
+    `context_name` is that of the compressed context which its first tokens stand for.
     """
 
     def __init__(
-        self, spec: KVSpec, request: Request, origin: Origin, media: list[bytes | None], lookahead_tokens: int
+        self,
+        spec: KVSpec,
+        request: Request,
+        origin: Origin,
+        media: list[bytes | None],
+        lookahead_tokens: int,
+        context_name: bytes | None = None,
     ) -> None:
         self.origin = origin
+        self.root = spec.root_key(request.cache_salt, origin.digest)
         self._spec = spec
         self._request = request
         self._media = media
         self._lookahead_tokens = lookahead_tokens
-        self._last_link = spec.root_key(request.cache_salt, origin.digest)
+        self._last_link = digest_of(self.root, context_name) if context_name else self.root
         self._keys: list[bytes] = []
         self._lock = threading.Lock()  # a lookup's thread makes the prompt's keys
 

@@ -11,14 +11,17 @@ from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.request import Request
 
 from ucm.base.arrays import Bytes
+from ucm.connectors.vllm.documents.contexts import Contexts
+from ucm.connectors.vllm.documents.reuse import Reuse
 from ucm.connectors.vllm.keys import Chain
 from ucm.connectors.vllm.lookups import Lookups
-from ucm.connectors.vllm.messages import LoadJob, LoadReport, Plan
+from ucm.connectors.vllm.messages import LoadJob, LoadReport, Plan, Rebuild
 from ucm.connectors.vllm.overlap import Overlap
 from ucm.connectors.vllm.saves import Saves
 from ucm.connectors.vllm.shards import Found, HeldHit, Shards
 from ucm.connectors.vllm.support import Traits
 from ucm.connectors.vllm.tracked import Requests, Tracked
+from ucm.reuse import chunks
 from ucm.store.books.index import HOST, TIER_NAMES
 from ucm.store.cost import CostModel
 from ucm.store.match import Match
@@ -36,6 +39,7 @@ class Hit:
     stored_tokens: int
     declined_tokens: int
     held: HeldHit | None = None  # for a layer-wise load
+    documents: list[chunks.Found] = field(default_factory=list)  # to rebuild the prompt from, behind those blocks
     reports: list[LoadReport] = field(default_factory=list)
 
 
@@ -49,6 +53,8 @@ class Loads:
     overlap: Overlap
     counts: Counter[str]
     lookups: Lookups = field(default_factory=Lookups)
+    reuse: Reuse | None = None
+    contexts: Contexts | None = None
     offered: Hit | None = None  # vLLM admits it before it asks for the next, or it has no room
     running: dict[str, Hit] = field(default_factory=dict)
     _unsent: list[LoadJob] = field(default_factory=list)
@@ -61,13 +67,23 @@ class Loads:
         was_preempted_in_load = request.request_id in self.running
         if self.requests.awaits_weights(tracked) or was_preempted_in_load:
             return None, False
+        if self.contexts and self.requests.sound_chain(tracked) and not self.contexts.is_settled(tracked):
+            return None, False
         if (found := self._look_up(tracked, local_tokens)) is None:
             return None, False
         first = local_tokens // size
         rest = found.match.between(first, self._loadable_tokens(tracked) // size)
-        blocks = self.cost.blocks_to_load(rest, local_tokens)
+        blocks = rest.blocks if tracked.stand_in else self.cost.blocks_to_load(rest, local_tokens)
+        if self.contexts and tracked.stand_in and local_tokens + blocks * size < len(tracked.stand_in.placeholders):
+            self.contexts.restore(tracked)
+            return None, False
         sizes = found.match.blocks * size, (rest.blocks - blocks) * size
         hit = Hit(request.request_id, local_tokens, found.tiers_read(first, first + blocks), *sizes)
+        if (documents := self.reuse.chunks_behind(tracked, local_tokens + blocks * size) if self.reuse else []) is None:
+            return None, False
+        if documents:
+            hit.documents, self.offered = documents, hit
+            return documents[-1].stop - local_tokens, True
         if blocks and not self._choose_mode(tracked, hit):
             return None, False
         if self.traits.state_groups:
@@ -90,9 +106,16 @@ class Loads:
             return
         assert tracked.chain is not None
         hit.tiers = hit.tiers[: tokens // self.shards.hit_tokens]
+        tokens, rebuild = len(hit.tiers) * self.shards.hit_tokens, None
+        if self.reuse and hit.documents:
+            self.reuse.begin_rebuild(tracked, hit.documents)
+            table = [page.block_id for page in owned.blocks[0]]
+            rebuild = Rebuild(request.prompt_token_ids, table, hit.start_token, hit.documents, tracked.chain.root)
         groups = tracked.blocks(owned, self.shards.block_tokens, range(hit.start_token, hit.start_token + tokens))
         places = hit.held.places if hit.held else None
-        self._unsent.append(LoadJob(request.request_id, groups, tokens, places, tracked.chain.origin))
+        self._unsent.append(
+            LoadJob(request.request_id, groups, tokens, places, tracked.chain.origin, rebuild, bool(tracked.stand_in))
+        )
         self.running[request.request_id] = hit
         self.counts["loads_layerwise" if hit.held else "loads_async"] += 1
 
@@ -201,6 +224,8 @@ class Loads:
             self.cost.observe_load(tiers, max(samples_s))
             self.overlap.observe_load(tiers, max(samples_s))
         tracked = self.requests.get(hit.request_id)
+        if self.reuse and hit.documents:
+            self.reuse.end_rebuild(tracked, hit.reports[0].rebuilt)
         if tracked and intact_tokens < len(hit.tiers) * size:
             self.counts["failed_loads"] += 1
             tracked.failed_loads += 1

@@ -1,16 +1,25 @@
 """What the scheduler and the workers tell each other, through vLLM's own channels."""
 
 from dataclasses import dataclass, field, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 from vllm.lora.request import LoRARequest
 
 from ucm.base.keys import digest_of
 from ucm.base.spec import KVSpec
+from ucm.compression import Compress
+from ucm.reuse.chunks import Found
 from ucm.store.hold import Places
 
 BASE_MODEL = 0  # in place of an adapter's id, which vLLM counts from 1
+
+
+class DocumentTraits(NamedTuple):
+    chunk_spec: KVSpec
+    lead_in: tuple[int, ...]
+    special_tokens: frozenset[int]
+    positions: int  # that the model can rotate keys to
 
 
 class Description(NamedTuple):
@@ -18,6 +27,7 @@ class Description(NamedTuple):
 
     specs: list[tuple[int, KVSpec]]  # each with the number of its KV cache group
     host: str
+    documents: DocumentTraits | None = None
 
 
 class ArenaCall(NamedTuple):
@@ -66,12 +76,68 @@ class Blocks(NamedTuple):
     parent: bytes | None = None
 
 
+class Rebuild(NamedTuple):
+    """A prompt's KV from chunks, behind what vLLM has and what its load brings."""
+
+    tokens: list[int]
+    page_table: list[int]
+    start_token: int  # of the load
+    chunks: list[Found]
+    scope: bytes  # it names the salt, the weights and the adapter
+
+
+class Rebuilt(NamedTuple):
+    loaded_tokens: int
+    chunk_tokens: int
+    lost_chunks: int
+
+
+class StoreChunks(NamedTuple):
+    documents: list[list[int]]
+    scope: bytes
+
+
+class CompressContext(NamedTuple):
+    context: list[int]
+    setting: Compress
+    kept_tokens: int
+    keys: list[bytes]
+
+
+class Control(NamedTuple):
+    """A sample for the guard."""
+
+    compression: CompressContext
+    question: list[int]
+    answer: list[int]
+    exact_answer_tokens: int  # 0 if no exact answer is wanted
+    end_tokens: frozenset[int]
+
+
+class ControlResult(NamedTuple):
+    errors: list[float]
+    evicted_attention: list[float]
+    agreement: float
+    answer: list[int]
+
+
+ChoreTask = StoreChunks | CompressContext | Control
+
+
+class Chore(NamedTuple):
+    number: int
+    origin: Origin
+    task: ChoreTask
+
+
 class LoadJob(NamedTuple):
     request_id: str
     groups: dict[int, Blocks]
     tokens: int
     places: dict[bytes, Places] | None  # for a layer-wise load, by the namespace of each spec
     origin: Origin | None = None  # what the keys name
+    rebuild: Rebuild | None = None
+    must_be_whole: bool = False  # vLLM cannot compute what it leaves out
 
     @property
     def is_async(self) -> bool:
@@ -114,12 +180,18 @@ class Plan(KVConnectorMetadata):
     hands_off: bool = False  # the step ends only when all saves have
     timed_step: int | None = None
     roster: Roster | None = None
+    chores: list[Chore] = field(default_factory=list)
+    cancelled_chores: list[int] = field(default_factory=list)
+    has_document_work: bool = False
+    batch_adapters: set[int] | None = None  # with such work, if the step has a batch
+    restored_prompts: dict[str, list[int]] = field(default_factory=dict)  # of preempted requests
 
 
 class LoadReport(NamedTuple):
     request_id: str
     intact_tokens: int
     seconds: float | None  # None if the load says nothing about its tier's speed
+    rebuilt: Rebuilt | None = None
 
 
 @dataclass
@@ -133,6 +205,7 @@ class Report(KVConnectorWorkerMetadata):
     answers: list[Answer] = field(default_factory=list)
     changed: list[int] = field(default_factory=list)  # adapters, or the base model, whose weights are new
     refused_saves: list[int] = field(default_factory=list)  # their keys name weights that the worker no longer has
+    chores: list[tuple[int, Any]] = field(default_factory=list)  # the number, and the result or None
 
     def aggregate(self, other: "Report") -> "Report":
         return Report(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))

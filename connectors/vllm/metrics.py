@@ -1,6 +1,5 @@
 """UCM's figures in vLLM's log and on its /metrics page."""
 
-from collections import Counter
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
@@ -14,20 +13,36 @@ _COUNTERS = {
     "failed_loads": "Loads that fell short, and were made up for by computing.",
     "saved_tokens": "Tokens whose save ended whole.",
     "dropped_saves": "Saves that were cancelled, or found no room.",
+    "reused_tokens": "Tokens whose KV came from a stored document at another position.",
+    "dropped_documents": "Documents that could not be computed or stored.",
+    "lost_documents": "Documents that were found but did not arrive, and so were computed.",
+    "compressed_requests": "Requests that were answered from a compressed context.",
+    "evicted_tokens": "Tokens of those requests that took no room in the KV cache.",
+    "guard_samples": "Compressed answers that were compared with an uncompressed control.",
+    "guard_alerts": "Times that a layer's error rose past its baseline.",
+    "guard_rollbacks": "Times that the guard took a milder setting.",
+}
+_GAUGES = {
+    "compression_ratio": "The share of a context that is removed now.",
+    "guard_score": "The mean score of compressed answers.",
+    "guard_control_score": "The mean score of their controls.",
+    "guard_error": "The relative error of attention's output, in the worst layer.",
+    "guard_evicted_attention": "The share of the control's attention that went to evicted entries, in the worst layer.",
 }
 
 
 class Stats(KVConnectorStats):
-    data: dict[str, int]
+    data: dict[str, float]
 
     def reset(self) -> None:
         self.data = {}
 
     def aggregate(self, other: "Stats") -> "Stats":
-        self.data = dict(Counter(self.data) + Counter(other.data))
+        sums = {name: self.data.get(name, 0) + value for name, value in other.data.items() if name not in _GAUGES}
+        self.data = self.data | other.data | sums
         return self
 
-    def reduce(self) -> dict[str, int]:
+    def reduce(self) -> dict[str, float]:
         return self.data
 
     def is_empty(self) -> bool:
@@ -41,6 +56,16 @@ class Metrics(KVConnectorPromMetrics):
         for name, meaning in _COUNTERS.items():
             counter = self._counter_cls(name=f"vllm:ucm_{name}", documentation=meaning, labelnames=self._labelnames)
             self._add(name, counter)
+        for name, meaning in _GAUGES.items():
+            named = {"name": f"vllm:ucm_{name}", "documentation": meaning, "labelnames": self._labelnames}
+            self._add(name, self._gauge_cls(**named, multiprocess_mode="mostrecent"))
+        stored = self._counter_cls(
+            name="vllm:ucm_stored_documents",
+            documentation="Documents that were computed and stored.",
+            labelnames=[*self._labelnames, "kind"],
+        )
+        for kind in ("chunk", "compressed"):
+            self._add(f"stored_documents_{kind}", stored, kind)
         loaded = self._counter_cls(
             name="vllm:ucm_loaded_tokens",
             documentation="Tokens that were loaded intact.",
@@ -63,9 +88,10 @@ class Metrics(KVConnectorPromMetrics):
         for reason in _BYPASS_REASONS:
             self._add(f"bypassed_requests_{reason}", bypassed, reason)
 
-    def observe(self, transfer_stats_data: dict[str, int], engine_idx: int = 0) -> None:
+    def observe(self, transfer_stats_data: dict[str, float], engine_idx: int = 0) -> None:
         for name, amount in transfer_stats_data.items():
-            self._counters[engine_idx, name].inc(amount)
+            metric = self._counters[engine_idx, name]
+            (metric.set if name in _GAUGES else metric.inc)(amount)
 
     def _add(self, name: str, counter: Any, *own_labels: str) -> None:
         for engine, labels in self.per_engine_labelvalues.items():

@@ -15,6 +15,10 @@ from ucm.base.spec import KVSpec
 from ucm.connectors.vllm import proposer
 from ucm.connectors.vllm.arenas import ArenaRoll
 from ucm.connectors.vllm.callers import caller_of_type
+from ucm.connectors.vllm.documents.chores import Chores
+from ucm.connectors.vllm.documents.contexts import Contexts
+from ucm.connectors.vllm.documents.features import Features
+from ucm.connectors.vllm.documents.reuse import Reuse
 from ucm.connectors.vllm.events import Events
 from ucm.connectors.vllm.hints import Hints
 from ucm.connectors.vllm.keeping import Keeping
@@ -43,6 +47,7 @@ class Scheduler:
         store: Store,
         shards: Shards,
         chain_spec: KVSpec,
+        features: Features | None,
     ) -> None:
         cost = CostModel(shards.hit_tokens, store.runtime.settings.load_when)
         self._traits = traits
@@ -57,6 +62,12 @@ class Scheduler:
         self.saves = Saves(manager.block_pool, shards, holds_from_start)
         self._overlap = Overlap(traits.load_mode, shards, cost, ArenaRoll(store.runtime, shards.workers))
         self.loads = Loads(traits, self._requests, shards, self.saves, cost, self._overlap, self.counts)
+        self._chores = Chores(shards.workers)
+        shared = self._chores, self.loads.lookups, self.counts
+        if features and features.reuse:
+            self.loads.reuse = Reuse(features.reuse, store, shards.documents, shards.hit_tokens, *shared)
+        if features and features.compress:
+            self.loads.contexts = Contexts(config, features.compress, features.guard, shards, *shared)
         self._hints = Hints(shards, self.saves, self.loads.lookups.threads)
         self.events: Events | None = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
@@ -65,7 +76,7 @@ class Scheduler:
 
     @property
     def has_transfers(self) -> bool:
-        return bool(len(self.saves) or self.loads.running)
+        return bool(len(self.saves) or self.loads.running or len(self._chores))
 
     def add(self, request: Request) -> None:
         self._requests.add(request)
@@ -99,7 +110,9 @@ class Scheduler:
         self.loads.write_into(plan)
         self.saves.write_into(plan)
         self._origins.write_into(plan, (self._requests[each].request for each in output.num_scheduled_tokens))
-        if not (plan.questions or plan.hands_off or output.has_sync_kv_loads):
+        if self._shards.documents:
+            self._plan_documents(plan, output)
+        if not (plan.questions or plan.hands_off or plan.has_document_work or output.has_sync_kv_loads):
             plan.timed_step = self._timer.start(spans)
         if spans:
             self.loads.look_ahead()
@@ -113,6 +126,8 @@ class Scheduler:
             self.events.keep_to(self._origins.latest.base)
         for number in report.refused_saves:
             self.saves.take_refusal(number)
+        for number, result in report.chores:
+            self._chores.take_report(number, result)
         for load in report.loads:
             self.loads.take_report(load)
         for number, is_whole in report.saves:
@@ -120,16 +135,28 @@ class Scheduler:
                 self._end_save(save)
                 self._hints.send_if_saved(save.job.request_id)
 
+    def take_figures(self) -> dict[str, float]:
+        """What was counted since the last call, and the gauges that have changed."""
+        figures: dict[str, float] = dict(+self.counts)
+        self.counts.clear()
+        if contexts := self.loads.contexts:
+            figures, contexts.gauges = figures | contexts.gauges, {}
+        return figures
+
     def finish(self, request: Request) -> None:
         """vLLM calls this before it passes on the step's reports, but after it has acted on any failed load."""
         if (tracked := self._requests.pop(request.request_id, None)) is None:
             return
         self._requests.unasked.pop(request.request_id, None)
         self._overlap.drop(request.request_id)
+        if self.loads.reuse:
+            self.loads.reuse.forget(request.request_id)
+        if self.loads.contexts:
+            self.loads.contexts.finish(tracked)
         if tracked.has_run and not (tracked.is_in_doubt and request.num_in_flight_tokens):
             computed_tokens = request.num_computed_tokens - request.num_in_flight_tokens
             self._keeping.save_up_to(tracked, computed_tokens, may_wait=False)
-        if tracked.chain:
+        if tracked.chain and not tracked.stand_in:
             self._keeping.answers.note_answer(tracked.chain, request.num_prompt_tokens, tracked.saved_tokens)
             if self.events:
                 self.events.recall(request, tracked.chain, tracked.saved_tokens)
@@ -142,6 +169,7 @@ class Scheduler:
     def reset(self) -> None:
         """vLLM may now discard its KV memory, as when it sleeps, or take new weights. What is stored stays valid."""
         self.saves.cancel_unsent()
+        self._chores.cancel_all()
         self._origins.forget()
 
     def close(self) -> None:
@@ -149,6 +177,15 @@ class Scheduler:
         self._overlap.threads.stop(0)
         if self.events:
             self.events.close()
+
+    def _plan_documents(self, plan: Plan, output: SchedulerOutput) -> None:
+        self._chores.write_into(plan)
+        if self.loads.contexts:
+            self.loads.contexts.write_into(plan)
+        plan.has_document_work = self._chores.has_wanted or any(hit.documents for hit in self.loads.running.values())
+        if plan.has_document_work and output.num_scheduled_tokens:
+            adapters = (self._requests[each].request.lora_request for each in output.num_scheduled_tokens)
+            plan.batch_adapters = {adapter.lora_int_id for adapter in adapters if adapter}
 
     def _is_handed_off(self, tracked: Tracked) -> bool:
         """Whether another server will look for this prompt as soon as this one has answered."""

@@ -47,6 +47,7 @@ class HeldHit(NamedTuple):
 class Shards:
     def __init__(self, store: Store, descriptions: list[Description]) -> None:
         self.workers = len(descriptions)
+        self.documents = [each.documents for each in descriptions if each.documents]
         distinct = dict.fromkeys(pair for description in descriptions for pair in description.specs)
         self.specs = [spec for _, spec in distinct]
         self.views = [(group, store.attach(spec)) for group, spec in distinct]

@@ -1,8 +1,9 @@
 """What the scheduler's side knows of each live request."""
 
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
@@ -14,7 +15,19 @@ from ucm.connectors.vllm.lookups import Lookup
 from ucm.connectors.vllm.media import MediaIds
 from ucm.connectors.vllm.messages import Blocks
 from ucm.connectors.vllm.origins import Inquiry, Origins
+from ucm.connectors.vllm.shards import Found
 from ucm.connectors.vllm.support import may_reuse_prefixes
+
+ALL_TOKENS = sys.maxsize
+
+
+class StandIn(NamedTuple):
+    """Tokens that stand for a compressed context in a request's prompt."""
+
+    name: bytes
+    placeholders: list[int]
+    prompt: list[int]  # as it came
+    context_tokens: int
 
 
 @dataclass
@@ -24,13 +37,19 @@ class Tracked:
     chain: Chain | None = None  # once the workers have named the weights
     media: list[bytes | None] = field(default_factory=list)
     was_bypassed: bool = False
-    lookup: Lookup | None = None
+    lookup: Lookup[Found] | None = None
     saved_tokens: int = 0  # these are stored, or on their way
     has_run: bool = False  # since it last waited. Before that, vLLM counts tokens that are still loading as computed.
     is_in_doubt: bool = False  # its last step may have run on another connector's failed load
     failed_loads: int = 0
     was_counted: bool = False
     awaits_save_until: float | None = None
+    exact_tokens: int = ALL_TOKENS  # the KV behind these is repaired or compressed, or computed on such KV
+    stand_in: StandIn | None = None
+
+    @property
+    def is_exact(self) -> bool:
+        return self.exact_tokens == ALL_TOKENS
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -89,11 +108,12 @@ class Requests(dict[str, Tracked]):
             self._bypass(tracked, "weights" if origin is None else "embeddings")
             tracked.chain = None
         elif tracked.chain is None:
-            tracked.chain = Chain(self._chain_spec, request, origin, tracked.media, self.lookahead_tokens)
+            name = tracked.stand_in.name if tracked.stand_in else None
+            tracked.chain = Chain(self._chain_spec, request, origin, tracked.media, self.lookahead_tokens, name)
         return tracked.chain
 
     def savable_tokens(self, tracked: Tracked, chain: Chain) -> int:
-        end = chain.named_tokens
+        end = min(chain.named_tokens, tracked.exact_tokens)
         for item in tracked.request.mm_features:
             if not self._media_ids.is_sound(item, chain.origin):
                 self._bypass(tracked, "media")

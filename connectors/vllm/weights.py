@@ -82,7 +82,7 @@ class Weights:
         """Before a step's forward pass, when its adapters are in place."""
         # The saves of a sleeping engine are cancelled, and its weights may be unmapped.
         has_saves = any(job.number not in plan.cancelled_saves for job in plan.saves)
-        is_due = plan.starts_requests or plan.questions or plan.loads or has_saves
+        is_due = plan.starts_requests or plan.questions or plan.loads or has_saves or plan.has_document_work
         if is_due and self._base is not None and self._take_sample() != self._sample:
             self._base = None
             report.changed.append(BASE_MODEL)

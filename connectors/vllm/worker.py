@@ -13,6 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from ucm.connectors.vllm import pages
 from ucm.connectors.vllm.arenas import ArenaKeeper
+from ucm.connectors.vllm.documents.work import Work
 from ucm.connectors.vllm.handoff import HandOff
 from ucm.connectors.vllm.layerwise import LayerWaits
 from ucm.connectors.vllm.messages import ArenaCall, Description, LoadJob, LoadReport, Origin, Plan, Report
@@ -59,6 +60,8 @@ class Worker:
         self._saving: dict[int, list[tuple[Save, int]]] = {}  # each with its number of blocks
         self._invalid_pages: set[int] = set()
         self._report = Report()
+        self.tensors: dict[str, Any] = {}  # in the order of the model's layers
+        self.documents: Work | None = None
 
     def register(self, tensors: dict[str, Any], draft_layers: Collection[str] = ()) -> None:
         described = pages.describe(self._config, self._cache, tensors, self._codec)
@@ -66,6 +69,7 @@ class Worker:
             _Share(each.group, self._store.attach(each.spec, each.pages), {n: i for i, n in enumerate(each.names)})
             for each in described
         ]
+        self.tensors = {name: tensors[name] for each in described for name in each.names}
         self._is_on_cpu = all(each.pages[0].is_cpu for each in described)
         names = {name for share in self._shares for name in share.layers}
         # Other layers, such as sparse attention's indexers, read their cache without asking first.
@@ -74,7 +78,8 @@ class Worker:
         self._waits = LayerWaits(names - set(draft_layers), asks_first)
 
     def describe(self) -> Description:
-        return Description([(share.group, share.kv.spec) for share in self._shares], socket.gethostname())
+        specs = [(share.group, share.kv.spec) for share in self._shares]
+        return Description(specs, socket.gethostname(), self.documents.describe() if self.documents else None)
 
     def close(self) -> None:
         self._hand_off.close()
@@ -90,12 +95,17 @@ class Worker:
         origins = [job.origin for job in plan.loads] + [job.origin for job in plan.saves]
         self._outdated = {origin for origin in origins if origin and not weights.holds(origin)}
         self._arena_call, self._is_step_sound = plan.arena_call, True
+        if self.documents:
+            self.documents.begin_step(plan)
 
     def start_loads(self, plan: Plan, context: ForwardContext) -> None:
         """vLLM calls this before the pass if the step has a layer-wise load, and otherwise after it."""
         for job in sorted(plan.loads, key=lambda job: job.is_async):
-            loads = [self._start_load(job, share) for share in self._shares]
-            self._loading.append(_Loading(job, loads, job.origin in self._outdated))
+            loads = [self._start_load(job, share) for share in self._shares] if job.tokens else []
+            if self.documents and job.rebuild:
+                self.documents.add_rebuild(job, loads)
+            else:
+                self._loading.append(_Loading(job, loads, job.origin in self._outdated))
         if plan.timed_step is not None:
             self._report.timed_steps.append(plan.timed_step)
         self._waits.begin_pass(context)
@@ -134,11 +144,13 @@ class Worker:
             elif not (has_landed or all(load.done() for load in loading.loads)):
                 still_loading.append(loading)
                 continue
-            elif not self._conclude(loading) and not self._keeps_intact_part:
+            elif not self._conclude(loading) and not self._may_keep_part(job):
                 results.failed_recving.add(request_id)
             if job.is_async:
                 results.finished_recving.add(request_id)
         self._loading = still_loading
+        if self.documents:
+            self.documents.advance(finished_request_ids, results, self._report)
         return results
 
     def take_invalid_pages(self) -> set[int]:
@@ -162,6 +174,9 @@ class Worker:
         self._waits.add(load, share.layers, len(keys))
         return load
 
+    def _may_keep_part(self, job: LoadJob) -> bool:
+        return self._keeps_intact_part and not job.must_be_whole
+
     def _end_pass(self) -> None:
         """vLLM may ask for results before the saves or after them."""
         if not self._waits.end_pass():
@@ -175,7 +190,7 @@ class Worker:
             counts = [0] * len(counts)
         wanted = [len(job.groups[share.group].keys) for share in self._shares]
         intact_tokens = job.tokens if counts == wanted else 0
-        if self._keeps_intact_part and counts != wanted:
+        if self._may_keep_part(job) and counts != wanted:
             self._invalid_pages.update(job.groups[0].page_ids[min(counts) :])
             intact_tokens = min(counts) * self._shares[0].kv.spec.block_tokens
         samples = [load.speed_sample_s() for load in loading.loads]

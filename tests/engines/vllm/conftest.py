@@ -4,12 +4,15 @@ from unittest import mock
 
 import pytest
 from vllm import ModelRegistry
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm.model_executor.models.mimo_mtp import MiMoMTP
 
 import ucm
 from tests.engines.vllm.engine import Engine
 from tests.support.daemon import Daemon
 from tests.support.models import tiny_model
+from ucm.connectors.vllm import coded
 from ucm.store.view import KV
 
 _MODULES = {
@@ -81,6 +84,19 @@ def start(checkpoint, lasting_daemon, store):
     yield started
     while running:
         running.pop().close()
+
+
+@pytest.fixture
+def no_half_started_engine():
+    yield
+    ensure_kv_transfer_shutdown()
+    cleanup_dist_env_and_memory()
+
+
+@pytest.fixture
+def plain_cpu_cache(monkeypatch):
+    """Unlike vLLM's own CPU kernels, the stand-ins lay the cache out as a GPU's do."""
+    monkeypatch.setattr(coded, "PLAIN_BACKENDS", coded.PLAIN_BACKENDS | {"CPU_ATTN"})
 
 
 @pytest.fixture

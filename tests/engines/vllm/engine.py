@@ -177,6 +177,8 @@ class Engine:
     def _counters(self):
         counters = {}
         for metric in filter(lambda metric: hasattr(metric, "value"), self.llm.get_metrics()):
-            labels = [metric.labels[name] for name in ("tier", "source", "reason", "mode") if name in metric.labels]
+            labels = [
+                metric.labels[name] for name in ("tier", "source", "reason", "mode", "kind") if name in metric.labels
+            ]
             counters[" ".join([metric.name.removeprefix("vllm:"), *labels])] = metric.value
         return counters

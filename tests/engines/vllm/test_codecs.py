@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from vllm.distributed import cleanup_dist_env_and_memory
-from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVQuantMode
 
 import ucm
@@ -11,19 +9,6 @@ from tests.engines.vllm.engine import BLOCK, MLA, MODES, WINDOWED, transfer_conf
 from tests.support.bounds import CODECS, holds_within_bounds
 from tests.support.models import plain_greedy, tokens
 from ucm.connectors.vllm import coded
-
-
-@pytest.fixture
-def plain_cpu_cache(monkeypatch):
-    """Unlike vLLM's own CPU kernels, the stand-ins lay the cache out as a GPU's do."""
-    monkeypatch.setattr(coded, "PLAIN_BACKENDS", coded.PLAIN_BACKENDS | {"CPU_ATTN"})
-
-
-@pytest.fixture
-def no_half_started_engine():
-    yield
-    ensure_kv_transfer_shutdown()
-    cleanup_dist_env_and_memory()
 
 
 @pytest.fixture

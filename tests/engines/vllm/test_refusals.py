@@ -5,17 +5,12 @@ import importlib
 import pytest
 import torch
 import vllm
-from vllm.distributed import cleanup_dist_env_and_memory
 
 import ucm
 from tests.engines.vllm.engine import transfer_config
 from ucm.connectors.vllm import pages
 
-
-@pytest.fixture(autouse=True)
-def no_half_started_engine():
-    yield
-    cleanup_dist_env_and_memory()
+pytestmark = pytest.mark.usefixtures("no_half_started_engine")
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from tests.support.models import plain_greedy, tokens
 
 pytestmark = pytest.mark.server
 
+OPENING_HOURS = [("ferry", "dawn"), ("mill", "noon")]
+
 
 class TestServer(Scenarios):
     @staticmethod
@@ -55,6 +57,21 @@ class TestServer(Scenarios):
         report = json.loads(subprocess.check_output(command))["on"]
         assert (report["requests"], report["output_tokens"]) == (2, 8) and report["cached_tokens"] >= 4 * BLOCK
         assert report["ttft_ms"].keys() == report["tpot_ms"].keys() == {"p50", "p90", "p99"}
+
+    def test_chats_in_plain_text_reuse_a_document_and_a_compressed_context(self, tmp_path):
+        def chat(text, **wishes):
+            body = {"messages": [{"role": "user", "content": text}], "max_tokens": 16, "temperature": 0}
+            reply = json.loads(server.post("/v1/chat/completions", **body, kv_transfer_params={"ucm": wishes}))
+            return reply["choices"][0]["message"]["content"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        ferry, mill = (f"{story(name, facts=8)} The {name} opens at {hour}." for name, hour in OPENING_HOURS)
+        with self.serve(tmp_path, {"host_size": "256MiB", "reuse": "adaptive", "compress": "kvzip"}) as server:
+            chat(ferry, chunk=True), chat(mill, chunk=True), chat(f"{ferry} {mill}", compress=True)
+            answer, cached = chat(prompt := f"Notes: {mill} Also: {ferry}\n\nWhen does the mill open?")
+            assert "noon" in answer and cached > server.metric("vllm:ucm_reused_tokens_total") >= 160
+            assert chat(prompt, reuse=False)[1] <= BLOCK
+            assert "noon" in chat(f"{ferry} {mill}\n\nWhen does the mill open?")[0]
+            assert server.metric("vllm:ucm_compressed_requests_total") == 2
 
     def test_three_ranks_share_the_budget_of_one_daemon(self, tmp_path):
         with self.serve(tmp_path, {"host_size": "64MiB"}, tensor_parallel_size=3) as server, ucm.connect() as store:

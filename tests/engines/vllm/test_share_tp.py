@@ -8,8 +8,7 @@ import pytest
 import torch
 from vllm import ModelRegistry
 from vllm.config import set_current_vllm_config
-from vllm.distributed import cleanup_dist_env_and_memory, get_ep_group, get_tp_group
-from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
+from vllm.distributed import get_ep_group, get_tp_group
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.model_loader import get_model
@@ -28,13 +27,6 @@ PROMPT, OTHER_PROMPT = tokens(3 * BLOCK + 5), tokens(3 * BLOCK + 5, seed=1)
 HIT = 3 * BLOCK
 SHARING = {"share_tp": True}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
-
-
-@pytest.fixture
-def no_half_started_engine():
-    yield
-    ensure_kv_transfer_shutdown()
-    cleanup_dist_env_and_memory()
 
 
 def negated(model):
