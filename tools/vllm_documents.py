@@ -146,7 +146,7 @@ def main() -> int:
     parser.add_argument("--document-tokens", type=int, nargs="+", default=[300, 500])
     parser.add_argument("--compress", default="kvzip,ratio=0.7")
     options = parser.parse_args()
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(ENVIRONMENT, VLLM_LOGGING_LEVEL="WARNING")
     return int(not min(cases[name](options) for name in options.names))
 
 
