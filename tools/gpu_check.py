@@ -248,10 +248,11 @@ STEPS = {
     "gpu-tests": Step(gpu_tests, 50),
     "kernel-tests": Step(kernel_tests, 30),
     "bench-memory": Step(bench_memory, 30),
-    "vllm-ucm": Step(functools.partial(vllm, "ucm"), 125),  # the first engine compiles the model for all four
+    "vllm-ucm": Step(functools.partial(vllm, "ucm"), 125),  # the first engine compiles the model for all
     "vllm-offloading": Step(functools.partial(vllm, "offloading"), 72),
     "vllm-plain": Step(functools.partial(vllm, "plain"), 72),
     "vllm-lmcache": Step(functools.partial(vllm, "lmcache"), 75),
+    "vllm-documents": Step(functools.partial(vllm, "documents"), 55),
     "ranking": Step(ranking, 1),
     "bench-model": Step(bench_model, 35),
 }

@@ -6,7 +6,9 @@ The report is written anew after each figure, so that a step which runs out of t
 
 import argparse
 import contextlib
+import itertools
 import json
+import math
 import random
 import statistics
 from dataclasses import asdict, dataclass, field
@@ -20,6 +22,8 @@ from vllm_engine import NEW_TOKENS, Answer, Engine, cpu_arguments
 
 _TAIL_TOKENS = 8  # beyond a prompt's last whole block, so that a hit and a resident prompt compute the same ones
 _PROMPTS_OF_A_LENGTH = 3
+_DOCUMENT_OPTIONS = {"reuse": "adaptive", "compress": "kvzip,ratio=0.75"}
+_MOST_SUM_ERROR = 0.003  # rounding to 16 bits stays far below it, and keys that were not turned go far above
 
 
 class Sizes(NamedTuple):
@@ -114,26 +118,60 @@ class Trials:
         return self._random.choices(range(self._sizes.model["vocab_size"]), k=tokens + _TAIL_TOKENS)
 
 
+def try_documents(engine: Engine, sizes: Sizes, report: Report) -> None:
+    """A random model has no right answers, so this looks at what reaches the pages."""
+    dice, size = random.Random(0), sizes.long_tokens // 8
+    *documents, opening, question = (
+        dice.choices(range(sizes.model["vocab_size"]), k=tokens) for tokens in [size] * 4 + [_TAIL_TOKENS] * 2
+    )
+    prompt = [*opening, *itertools.chain(*reversed(documents)), *question]
+    engine.ask(documents, 1, chunk=True)
+    engine.ask([prompt], 1)  # it may compile kernels
+    answers, sums = {}, {}
+    for kind in ("reused", "computed"):
+        engine.reset()
+        (answers[kind],), sums[kind] = engine.ask([prompt], 1, reuse=kind == "reused"), engine.first_layer_sums()
+        report.add(f"First token, four documents of {size:,} tokens, {kind}", answers[kind].first_token_s * 1e3, "ms")
+    report.expect(answers["reused"].cached_tokens > 3 * size, "reordered documents were not reused")
+    error = math.dist(sums["reused"], sums["computed"]) / math.hypot(*sums["computed"])
+    report.expect(error < _MOST_SUM_ERROR, f"the first layer's reused KV is off by {error:.2%}")
+
+    (first,) = engine.ask([prompt], compress=4 * size)
+    report.add(f"First token, {4 * size:,} tokens, while they are compressed", first.first_token_s * 1e3, "ms")
+    engine.reset()
+    (later,) = engine.ask([prompt])
+    report.add(f"First token, {4 * size:,} tokens, stored compressed", later.first_token_s * 1e3, "ms")
+    report.expect(later.cached_tokens == size, f"{later.cached_tokens} entries were loaded, and not {size}")
+    report.expect(later.tokens == first.tokens, "a compressed context gave other tokens the second time")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contender", choices=CONTENDERS)
+    parser.add_argument("contender", choices=[*CONTENDERS, "documents"])
     parser.add_argument("report", type=Path)
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
     sizes, scratch = _IN_REHEARSAL if options.rehearse else _ON_A_GPU, options.report.parent
-    report = Report(str(options.report), why_not_run=why_not_run(options.contender, sizes.tier_bytes, options.rehearse))
+    has_documents = options.contender == "documents"
+    contender = "ucm" if has_documents else options.contender
+    report = Report(str(options.report), why_not_run=why_not_run(contender, sizes.tier_bytes, options.rehearse))
     report.write()
     if report.why_not_run:
         return
     arguments = cpu_arguments() if options.rehearse else {}
     arguments["max_model_len"] = sizes.long_tokens + 2 * _TAIL_TOKENS + NEW_TOKENS
-    with transfer_config(options.contender, sizes.tier_bytes, options.rehearse) as transfer:
-        if options.rehearse and options.contender == "ucm":  # a tiny model computes faster than it loads
+    with transfer_config(contender, sizes.tier_bytes, options.rehearse) as transfer:
+        if options.rehearse and contender == "ucm":  # a tiny model computes faster than it loads
             transfer["kv_connector_extra_config"]["load_when"] = "always"
+        if has_documents:
+            transfer["kv_connector_extra_config"] |= _DOCUMENT_OPTIONS
         engine = Engine(sizes.model, scratch, sizes.chats.cache_tokens, kv_transfer_config=transfer, **arguments)
         with contextlib.closing(engine):
             report.setup = engine.describe()
-            Trials(engine, sizes, options.contender, report).run()
+            if has_documents:
+                try_documents(engine, sizes, report)
+            else:
+                Trials(engine, sizes, contender, report).run()
 
 
 if __name__ == "__main__":

@@ -38,6 +38,11 @@ class WorkerCalls:
                 gain = 2 if "qkv_proj" in name else 1  # attention then picks out single tokens
                 parameter.data.normal_(std=gain * parameter.shape[1] ** -0.5)
 
+    def first_layer_sums(self: Any) -> list[float]:
+        """For each channel, over all pages. A first layer's KV depends only on each token and its position."""
+        cache = next(iter(self.vllm_config.compilation_config.static_forward_context.values())).kv_cache
+        return list(cache.float().square().sum(0).sum(1).flatten().tolist())
+
     def erase_kv(self: Any) -> None:
         """Or a load that copied nothing might find its prompt still in the pages."""
         import torch
@@ -69,11 +74,17 @@ class Engine:
         graphs, overlaps = config.compilation_config.cudagraph_mode, config.scheduler_config.async_scheduling
         return f"vLLM {vllm.__version__}, CUDA graphs {graphs}, asynchronous scheduling {overlaps}"
 
-    def ask(self, prompts: list[list[int]], new_tokens: int = NEW_TOKENS, concurrency: int = 1) -> list[Answer]:
+    def first_layer_sums(self) -> list[float]:
+        return list(self._llm.collective_rpc("first_layer_sums")[0])
+
+    def ask(
+        self, prompts: list[list[int]], new_tokens: int = NEW_TOKENS, concurrency: int = 1, **wishes: int
+    ) -> list[Answer]:
         """Each request is sent when an earlier one has ended, and its time counts from then."""
         from vllm import SamplingParams
 
         greedy = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
+        greedy.extra_args = {"kv_transfer_params": {"ucm": wishes}} if wishes else None
         engine, names = self._llm.llm_engine, [next(self._names) for _ in prompts]
         unsent = deque(zip(names, prompts, strict=True))
         sent_at: dict[str, float] = {}

@@ -122,7 +122,7 @@ class BufferLayer(CacheLayerMixin):
         self.buffer = larger
 
 
-class _RecurrentBufferLayer(LinearAttentionLayer, BufferLayer):
+class _RecurrentBufferLayer(LinearAttentionLayer, BufferLayer):  # type: ignore[misc,no-untyped-call]
     """Of a layer that runs attention and a recurrence side by side."""
 
     is_compileable = False

@@ -140,7 +140,7 @@ class Request:
 
 def _arguments(options: dict[str, Any]) -> dict[str, Any]:
     """The caller's, as `generate` takes them."""
-    config = options.get("generation_config") or GenerationConfig()
+    config = options.get("generation_config") or GenerationConfig()  # type: ignore[no-untyped-call]
     if not isinstance(config, GenerationConfig):
         raise InvalidArgumentError(f"generation_config must be a GenerationConfig, not {type(config).__name__}")
     arguments = {name: value for name, value in vars(config).items() if value is not None and name[0] != "_"}

@@ -77,9 +77,10 @@ class Runner:
         self._allocator = Allocator()
         layout = self.wrapped.latest_layout
         self._cost = CostModel(layout.spec.block_tokens, store.runtime.settings.load_when)
+        dtypes = [layer.dtype for layer in layout.layers] + [state.dtype for state in layout.states]
         empty = [
-            torch.empty(0, *layout.spec.page_shape(n), dtype=layer.dtype, device=layout.device)
-            for n, layer in enumerate([*layout.layers, *layout.states])
+            torch.empty(0, *layout.spec.page_shape(n), dtype=dtype, device=layout.device)
+            for n, dtype in enumerate(dtypes)
         ]
         store.attach(layout.spec, empty)  # refuses now a store that could not hold this model's blocks
         self._traits: list[tuple[KVLayout, list[LayerTraits]]] = []  # at most one; copies of the runner share it

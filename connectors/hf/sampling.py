@@ -63,7 +63,7 @@ class Sampler:
         if self._ids is not None:
             self._ids = torch.cat([self._ids, self._ids.new_tensor([[token]])], 1)
             if self._rules.criteria:
-                is_last |= bool(self._rules.criteria(self._ids, None))  # type: ignore[arg-type]
+                is_last |= bool(self._rules.criteria(self._ids, None))
         if is_last:
             self.answer_tokens = self._made_tokens
         return token

@@ -6,7 +6,7 @@ from typing import Any
 
 from ucm.base.errors import UCMError
 from ucm.base.workers import Workers
-from ucm.connectors.vllm.documents.prompts import WISHES
+from ucm.connectors.vllm.documents.features import Features
 from ucm.connectors.vllm.saves import Saves
 from ucm.connectors.vllm.shards import Shards
 from ucm.connectors.vllm.tracked import Tracked
@@ -17,7 +17,9 @@ _log = logging.getLogger(__name__)
 class Hints:
     """Each waits for its request's saves, which bound their number."""
 
-    def __init__(self, shards: Shards, saves: Saves, threads: Workers) -> None:
+    def __init__(self, shards: Shards, saves: Saves, threads: Workers, features: Features | None) -> None:
+        served = {"reuse": True, "chunk": features and features.reuse, "compress": features and features.compress}
+        self._wishes = {name for name, is_served in served.items() if is_served}  # these are read when it starts
         self._shards = shards
         self._saves = saves
         self._threads = threads
@@ -27,7 +29,7 @@ class Hints:
         """For a request that has finished."""
         hint, chain, size = tracked.parameters.get("ucm"), tracked.chain, self._shards.hit_tokens
         if isinstance(hint, dict):
-            hint = {name: value for name, value in hint.items() if name not in WISHES}
+            hint = {name: value for name, value in hint.items() if name not in self._wishes}
         if hint and chain:
             end = chain.named_tokens // size * size
             keys = {group: chain.keys(end, tokens) for group, tokens in self._shards.block_tokens.items()}

@@ -68,7 +68,7 @@ class Scheduler:
             self.loads.reuse = Reuse(features.reuse, store, shards.documents, shards.hit_tokens, *shared)
         if features and features.compress:
             self.loads.contexts = Contexts(config, features.compress, features.guard, shards, *shared)
-        self._hints = Hints(shards, self.saves, self.loads.lookups.threads)
+        self._hints = Hints(shards, self.saves, self.loads.lookups.threads, features)
         self.events: Events | None = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
             self.events = Events(caller_of_type(SchedulerInterface), shards, chain_spec)
@@ -159,7 +159,8 @@ class Scheduler:
         if tracked.chain and not tracked.stand_in:
             self._keeping.answers.note_answer(tracked.chain, request.num_prompt_tokens, tracked.saved_tokens)
             if self.events:
-                self.events.recall(request, tracked.chain, tracked.saved_tokens)
+                exact_tokens = tracked.exact_tokens // self._shards.hit_tokens * self._shards.hit_tokens
+                self.events.recall(request, tracked.chain, min(tracked.saved_tokens, exact_tokens))
         if not self._requests:
             self._overlap.roll.end()
         self.saves.set_idle(not self._requests)
@@ -182,7 +183,9 @@ class Scheduler:
         self._chores.write_into(plan)
         if self.loads.contexts:
             self.loads.contexts.write_into(plan)
-        plan.has_document_work = self._chores.has_wanted or any(hit.documents for hit in self.loads.running.values())
+        plan.has_document_work = self._chores.has_wanted or any(
+            hit.documents and name in self._requests for name, hit in self.loads.running.items()
+        )
         if plan.has_document_work and output.num_scheduled_tokens:
             adapters = (self._requests[each].request.lora_request for each in output.num_scheduled_tokens)
             plan.batch_adapters = {adapter.lora_int_id for adapter in adapters if adapter}

@@ -34,8 +34,8 @@ class Batch:
         return sum(map(len, self._current))
 
     def attend(self, layer: int, queries: torch.Tensor, fresh: torch.Tensor, scale: float) -> torch.Tensor:
-        pairs = zip(self._readings, self.split(queries, 1), self.split(fresh, 1), strict=True)
-        return torch.cat([reading.attend(layer, *own, scale) for reading, *own in pairs], 1)  # type: ignore[call-arg]
+        shares = zip(self._readings, self.split(queries, 1), self.split(fresh, 1), strict=True)
+        return torch.cat([each.attend(layer, own_queries, rows, scale) for each, own_queries, rows in shares], 1)
 
     def narrow(self) -> Callable[[Any], Any] | None:
         """Call it before each layer. It gives what takes the tokens that were let go out of the layer's arguments."""
@@ -56,4 +56,5 @@ class Batch:
 
     def _places_in(self, earlier: list[torch.Tensor]) -> torch.Tensor:
         starts = itertools.accumulate(map(len, earlier), initial=0)
-        return torch.cat([start + torch.searchsorted(*pair) for *pair, start in zip(earlier, self._current, starts)])  # noqa: B905
+        spans = zip(starts, earlier, self._current, strict=False)
+        return torch.cat([start + torch.searchsorted(before, now) for start, before, now in spans])

@@ -45,7 +45,7 @@ class Selection:
 
     def _drift(self, fresh: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
         moved, whole = self.gather(torch.stack([_squares(fresh - stored), _squares(fresh)])).sum(0)
-        return (moved / whole.clamp(min=1e-20)).sqrt()
+        return torch.sqrt(moved / whole.clamp(min=1e-20))
 
 
 class Epic(Selection):

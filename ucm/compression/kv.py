@@ -11,6 +11,7 @@ from ucm.attention.compressed import budgets
 from ucm.attention.compressed.entries import Entries
 from ucm.attention.compressed.layer import Layer
 from ucm.attention.plain import LayerTraits
+from ucm.attention.prompt_kv import Gather, one_rank
 from ucm.attention.scorers.kvzip import KVzip
 from ucm.attention.scorers.sage_kv import SageKV
 from ucm.base.quantize import FORMATS
@@ -71,7 +72,9 @@ class CompressedKV:
                 self._end_pass(count)
         return output.flatten(0, 1)
 
-    def end_replays(self) -> None:
+    def end_replays(self, gather: Gather = one_rank) -> None:
+        assert isinstance(self._scorer, KVzip)
+        self._scorer.end_replays(self.layers, gather)
         self.replayed, self._budget = None, self.context_tokens * (1 - self._compress.removed_share)
         for layer in self.layers:
             self._score(layer, layer.entries(self.seen_tokens, 1), layer.tail)

@@ -95,7 +95,7 @@ class Repair:
 
     def _select(self, tokens: torch.Tensor) -> None:
         self._selected = tokens
-        self.positions = torch.cat([self._lacking, self._moved[tokens], self.positions[-1:]]).unique()
+        self.positions = torch.unique(torch.cat([self._lacking, self._moved[tokens], self.positions[-1:]]))
 
 
 Pass = Fill | Scout | Repair

@@ -81,7 +81,7 @@ class Contexts:
             return True
         state = self._states.get(request.request_id)
         if state is None or (state.search and state.chain is not tracked.chain):
-            self._chores.cancel(state and state.chore)
+            self._chores.cancel(state.chore if state else None)
             state = self._states[request.request_id] = _State(tracked.chain, self._start_search(tracked, tracked.chain))
         if state.search is None:
             return True
@@ -111,7 +111,7 @@ class Contexts:
 
     def finish(self, tracked: Tracked) -> None:
         request, state = tracked.request, self._states.pop(tracked.request.request_id, None)
-        self._chores.cancel(state and state.chore)
+        self._chores.cancel(state.chore if state else None)
         if not (state and state.task and tracked.stand_in and tracked.chain and request.num_output_tokens):
             return
         self._counts.update(compressed_requests=1, evicted_tokens=len(state.task.context) - state.task.kept_tokens)

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vllm.config import VllmConfig
@@ -59,6 +60,8 @@ def _read_compress(text: str) -> Compress:
         )
     if {setting.heads, setting.layers} - {None, "uniform"}:
         raise InvalidArgumentError("in vLLM, all heads and layers keep as many entries: leave out `heads` and `layers`")
+    if setting.method == "kvzip":
+        return replace(setting, options={"consensus": True, **setting.options})
     return setting
 
 

@@ -59,7 +59,7 @@ def _check_pages(layer: Any, pages: torch.Tensor, traits: LayerTraits) -> None:
         slots, before = torch.tensor([1, 2], device=pages.device), pages[0].clone()
         numbers = torch.arange(2 * traits.kv_heads * traits.width, device=pages.device) % 251  # exact in 16 bits
         written = numbers.view(2, traits.kv_heads, -1).to(pages.dtype)
-        keys, values = (each.contiguous() for each in written.split([traits.key_dim, traits.value_dim], -1))
+        keys, values = (each.contiguous() for each in written.split_with_sizes([traits.key_dim, traits.value_dim], -1))
         layer.impl.do_kv_cache_update(layer, keys, values, layer.kv_cache, slots)
         is_plain = torch.equal(PagedKV([pages], [traits], slots, 2).layer(0), written.transpose(0, 1))
         pages[0] = before

@@ -11,7 +11,6 @@ from ucm.base.keys import digest_of
 
 _log = logging.getLogger(__name__)
 
-WISHES = ("chunk", "compress", "reuse")
 # In another prompt, a text's first and last tokens may merge with their neighbours. A role's name is among the first.
 START_MARGIN_TOKENS, END_MARGIN_TOKENS = 6, 2
 
@@ -27,7 +26,7 @@ class Wishes(NamedTuple):
     def read(cls, request: Request) -> "Wishes":
         parameters = request.kv_transfer_params or {}
         given: Any = parameters.get("ucm")
-        own = {name: given[name] for name in WISHES if name in given} if isinstance(given, dict) else {}
+        own = {name: given[name] for name in cls._fields if name in given} if isinstance(given, dict) else {}
         if any(not isinstance(value, int if name == "compress" else bool) for name, value in own.items()):
             _log.warning("a request is answered exactly, since its hint is not true or false: %.200r", own)
             return cls(reuse=False)

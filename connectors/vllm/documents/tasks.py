@@ -110,7 +110,7 @@ class Tasks:
             token_ids = torch.tensor([*self._lead_in, *document], device=self._device)
             self._check_room(len(token_ids))
             kv = RowsKV.empty(self._traits, len(token_ids), self._device)
-            for positions in torch.arange(len(token_ids), device=self._device).split(self.pass_tokens):
+            for positions in torch.split(torch.arange(len(token_ids), device=self._device), self.pass_tokens):
                 yield _reading(Fill(kv, positions), token_ids)
             self._expect(chunks.save(document, kv.rows), "the store did not take it")
             stored += 1
@@ -175,7 +175,7 @@ class Tasks:
             kv.replayed = chunk
             yield Reading.of(replay, kv.seen_tokens, kv.attend, self._device)
         if replays:
-            kv.end_replays()
+            kv.end_replays(self._ranks.gather)
         is_even = all(set(layer.counts) == {chore.kept_tokens} and not layer.tail.numel() for layer in kv.layers)
         self._expect(is_even, f"{setting.method} did not keep {chore.kept_tokens} entries in every head")
         return kv

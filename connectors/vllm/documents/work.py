@@ -39,6 +39,7 @@ class _Running:
     loads: list[Load]
     due: Reading | None = None
     steps_with_no_slot: int = 0
+    waits_since: int = 0  # the number of a pass, which is the same on all ranks
 
 
 class Work:
@@ -55,10 +56,14 @@ class Work:
         self._chores: list[_Running] = []
         self._ended: list[tuple[_Running, Any]] = []  # each with its result, or None if it failed
         self._step = Plan()
+        self._passes = 0
 
     def begin_step(self, plan: Plan) -> None:
         self._step = plan
-        self._chores += [_Running(each.number, each.origin, self._task_of(each), []) for each in plan.chores]
+        self._chores += [
+            _Running(each.number, each.origin, self._task_of(each), [], waits_since=self._passes)
+            for each in plan.chores
+        ]
         for running in [each for each in self._chores if each.name in plan.cancelled_chores]:
             self._end(running)
         for request_id, prompt in plan.restored_prompts.items():
@@ -68,9 +73,8 @@ class Work:
 
     def add_rebuild(self, job: LoadJob, prefix_loads: list[Load]) -> None:
         assert job.origin is not None
-        self._rebuilds.append(
-            _Running(job.request_id, job.origin, self._tasks.rebuild(job, prefix_loads), prefix_loads)
-        )
+        task = self._tasks.rebuild(job, prefix_loads)
+        self._rebuilds.append(_Running(job.request_id, job.origin, task, prefix_loads, waits_since=self._passes))
 
     def advance(self, finished_request_ids: set[str], results: KVConnectorTransferResults, report: Report) -> None:
         for running in [each for each in self._rebuilds if each.name in finished_request_ids]:
@@ -107,15 +111,20 @@ class Work:
         candidates = [each for each in [*self._rebuilds, *self._chores[:1]] if self._has_slot(each)]
         if not candidates:
             return
+        candidates.sort(key=lambda each: each.waits_since)
+        self._passes += 1
         lora_id, room = candidates[0].origin.lora_id, self._tasks.pass_tokens
         batch: list[tuple[_Running, Reading]] = []
         with self._model.adapted(lora_id, is_step_running=self._step.batch_adapters is not None):
             for running in (each for each in candidates if each.origin.lora_id == lora_id):
                 if running.due is None:
                     self._resume(running, None)
-                if running.due is not None and len(running.due.token_ids) <= room:
+                if running.due is not None:
+                    if len(running.due.token_ids) > room:
+                        continue  # it goes first next time
                     room -= len(running.due.token_ids)
                     batch.append((running, running.due))
+                running.waits_since = self._passes
             with self._failing_together([running for running, _ in batch]):
                 states = self._model.run([reading for _, reading in batch]) if batch else []
                 for (running, _), hidden in zip(batch, states, strict=True):

@@ -24,7 +24,7 @@ def exact_share(prompt, answer):
     return float(answer[0] == exact_share.first_token)
 
 
-@pytest.mark.parametrize("method", ["kvzip", "expected-attention", "snapkv", "h2o", "streaming"])
+@pytest.mark.parametrize("method", ["kvzip,consensus=true", "expected-attention", "snapkv", "h2o", "streaming"])
 def test_a_context_is_compressed_once_and_answers_as_in_the_runner(start, model, method):
     engine = start(options={"compress": (setting := f"{method},ratio=0.75")})
     assert ask(engine, PROMPT, 8, compress=len(CONTEXT)) == (runners_answer(model, setting, QUESTION), KEPT)

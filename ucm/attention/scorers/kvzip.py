@@ -1,17 +1,20 @@
 """KVzip: the model repeats the context, and what it looks at meanwhile stays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
+from torch.nn.functional import avg_pool1d
 
 from ucm.attention.compressed.entries import Entries
 from ucm.attention.compressed.layer import Layer
+from ucm.attention.prompt_kv import Gather
 from ucm.attention.scorers.base import Scorer
 
 _QUERIES_AT_ONCE = 128
 _CUE_TOKENS = 8
+_NEIGHBOURS = 2  # on each side
 
 
 class Wording(NamedTuple):
@@ -32,6 +35,7 @@ class Wording(NamedTuple):
 class KVzip(Scorer):
     sinks: int = 4
     chunk_tokens: int = 2048
+    consensus: bool = False
 
     repeats: ClassVar[bool] = False
     compares_layers: ClassVar[bool] = True
@@ -58,6 +62,15 @@ class KVzip(Scorer):
             most = attention[..., sinks : sinks + len(chunk)].amax((1, 2))
             scores[:, chunk.start : chunk.stop] = torch.maximum(scores[:, chunk.start : chunk.stop], most)
         layer.notes["most"] = scores
+
+    def end_replays(self, layers: Sequence[Layer], gather: Gather) -> None:
+        """A head that copies looks at every token, so with an even budget its own scores choose at random. With
+        `consensus` it keeps the passages that many heads look hard at, which are those that cannot be guessed."""
+        if self.consensus:
+            strong = gather(torch.stack([(layer.notes["most"] ** 3).mean(0) for layer in layers]).mean(0)).mean(0)
+            weights = avg_pool1d(strong[None], 2 * _NEIGHBOURS + 1, 1, _NEIGHBOURS) ** 2
+            for layer in layers:
+                layer.notes["most"] = layer.notes["most"] * weights
 
     def score(self, layer: Layer, entries: Entries, queries: torch.Tensor, budget: int) -> torch.Tensor:
         return layer.notes.pop("most")
