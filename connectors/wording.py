@@ -9,7 +9,18 @@ from ucm.attention.scorers.kvzip import Wording
 _log = logging.getLogger(__name__)
 
 # Chunks are stored under these tokens. No chat template is in them, since some have the day's date.
-_LEAD_IN = "Here are some notes and documents, which will be needed later on.\n\n"
+_LEAD_IN = """Here are some notes and documents, which will be needed later on.
+
+The town library opens at nine and closes at five, except on Sundays. Books may be kept for three weeks, and a late \
+one costs a small fee. The reading room upstairs has twelve desks, and most of them are taken by noon.
+
+To install the program, unpack the archive and run the setup script. If the folder already exists, the old files are \
+replaced. An error is raised when the disk is full, and the settings are then left as they were.
+
+Rivers carry sand and clay from the hills down to the sea. Where the water slows, these settle, and over many years \
+they form wide plains on which farmers grow wheat and rice. Floods are common there in spring.
+
+"""
 _REPEAT = "\n\nRepeat the previous context exactly."
 _GO_ON = "\n\nRepeat the part of the previous context exactly, starting with"
 
@@ -31,7 +42,8 @@ def own_tokenizer(model_name: str, vocabulary: int, revision: str | None = None)
 
 
 def lead_in(tokenizer: Any) -> tuple[int, ...]:
-    """What a chunk is computed behind. Alone, its first tokens would become attention sinks."""
+    """What a chunk is computed behind. Alone, its first tokens would become attention sinks, and its KV would be that
+    of a prompt's first text."""
     if tokenizer is None:
         return ()
     first = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]

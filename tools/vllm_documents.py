@@ -41,7 +41,7 @@ class Chat:
         self._tokenizer = models.load_tokenizer(model)
         sizes = {"max_model_len": _CACHE_TOKENS // 3, "num_gpu_blocks_override": _CACHE_TOKENS // BLOCK + 1}
         sizes |= {"kv_cache_memory_bytes": 1 << 30, "max_num_seqs": 64}
-        self.engine = Engine(model, {"host_size": "6GiB", **options}, enable_prefix_caching=True, **sizes)
+        self.engine = Engine(model, {"host_size": "3GiB", **options}, enable_prefix_caching=True, **sizes)
 
     def count_tokens(self, text: str) -> int:
         return len(self._tokenizer.tokenize(text))

@@ -32,7 +32,7 @@ def store_chunks(context: Context, parts: Prompt, is_optional: bool = False) -> 
     """Computes each that is not stored yet, behind the lead-in. Returns the count of their tokens."""
     chunks, size, computed_tokens = _chunks(context), context.block_tokens, 0
     lead_in = context.model.lead_in
-    most_tokens = context.model.reusable_tokens - len(lead_in)
+    most_tokens = max(0, context.model.reusable_tokens - len(lead_in))
     allocator = Allocator()  # the runner's has lent its memory to the request
     for part in parts:
         if context.watch.holds() and not chunks.has(tokens := part[: min(len(part), most_tokens) // size * size]):

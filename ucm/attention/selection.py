@@ -56,7 +56,7 @@ class Epic(Selection):
 
 
 class Random(Selection):
-    default_share = 0.22
+    default_share = 0.25
 
     def first(self) -> torch.Tensor:
         order = torch.randperm(len(self.offsets), generator=torch.Generator().manual_seed(0))
@@ -93,7 +93,7 @@ class Progressive(CacheBlend):
 class Adaptive(Selection):
     """Chunk starts, and then what the question attends to. Of those, tokens go on as far as they drift."""
 
-    default_share = 0.22
+    default_share = 0.25
     asks_question = True
     _SLOPE = 0.4
     _FRONT_LAYERS = 3  # drift is still growing there, so a small one says little

@@ -126,7 +126,7 @@ class Reuse:
                 self._paused_until = time.monotonic() + _PAUSE_S
 
         traits, size = self._ranks[0], self._ranks[0].chunk_spec.block_tokens
-        most_tokens = (traits.positions - len(traits.lead_in)) // size * size
+        most_tokens = max(0, traits.positions - len(traits.lead_in)) // size * size
         if documents:
             task = StoreChunks([each[:most_tokens] for each in documents], state.chain.root)
             state.chore = self._chores.add(state.chain.origin, task, on_end)
