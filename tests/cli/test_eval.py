@@ -105,9 +105,9 @@ def test_chunk_reuse_is_set_against_a_full_prefill(ucm_eval, tmp_path):
     assert "Right answers against First token" in plot.read_text() and "KV held" not in plot.read_text()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_each_answer_of_a_pair_is_in_another_document(seed):
-    case = documents_case(random.Random(seed), "two-documents", 200, lambda text: len(text.split()))
+@pytest.mark.parametrize(("seed", "style"), [(0, "generated"), (1, "generated"), (2, "reference")])
+def test_each_answer_of_a_pair_is_in_another_document(seed, style):
+    case = documents_case(random.Random(seed), "two-documents", 200, lambda text: len(text.split()), style)
     for question in case.questions:
         first, second = (
             [f"is {answer}." in text for text in case.documents].index(True) for answer in question.answers

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ import torch
 import ucm
 from tests.support.faults import eventually
 from tests.support.models import plain_greedy, tiny_model, tokens
+from ucm.attention.prompt_kv import one_rank
 from ucm.attention.scorers import SCORERS
+from ucm.attention.scorers.kvzip import KVzip
 from ucm.compression import Compress
 from ucm.connectors.hf import Runner
 
@@ -267,3 +270,12 @@ def test_a_gpu_keeps_what_a_cpu_keeps_and_stores_it(compressing, open_store, met
     here, there = (itertools.chain(*kept_by(each)) for each in (compressing(method), runner))
     assert all(len({*one} ^ {*other}) <= 4 for one, other in zip(here, there, strict=True))
     assert runner.generate([CONTEXT, QUESTION], 4).reused_tokens == 200
+
+
+def test_with_consensus_a_head_that_looks_everywhere_keeps_what_the_others_look_at():
+    copying, picky = torch.linspace(0.9, 1, 40)[None], torch.full((1, 40), 0.01)
+    picky[0, 10:15] = 0.9
+    for consensus, best in ((False, range(35, 40)), (True, range(10, 15))):
+        layers = [SimpleNamespace(notes={"most": each}) for each in (copying, picky)]
+        KVzip(consensus=consensus).end_replays(layers, one_rank)
+        assert sorted(layers[0].notes["most"][0].topk(5).indices.tolist()) == list(best)

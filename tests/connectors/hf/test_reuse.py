@@ -288,3 +288,14 @@ def test_nothing_is_learned_after_an_error_in_the_callback(warm):
     with pytest.raises(ZeroDivisionError):
         runner.generate([OPENING, new, QUESTION], 4, on_token=lambda _: 1 / 0)
     assert runner.store_chunks([new]) == 64
+
+
+def test_chunks_behind_a_lead_in_are_turned_to_their_place_and_never_taken_for_exact(model, open_store):
+    runner = Runner(model, open_store(host_size="8MiB"), reuse=ROTATION)
+    runner.wrapped.lead_in = tuple(tokens(21, 8))
+    assert runner.store_chunks([A, B, C]) == STORED_TOKENS
+    assert not differing(stitched_rows(runner, PARTS), true_rows(model, flat(PARTS)))[0].any()
+    first, alone = runner.generate([B, C, QUESTION], 1), runner.generate([A, QUESTION], 8)
+    assert first.reuse.chunk_tokens == 48 + 96 and not first.reuse.is_exact
+    assert alone.tokens == plain_greedy(model, A + QUESTION, 8) and alone.reuse.is_exact
+    assert Runner(model, runner._store, reuse=ROTATION).generate(flat(PARTS), 1).reuse.chunks == 0

@@ -144,3 +144,14 @@ def test_a_requests_hint_reaches_its_blocks_and_a_wrong_one_does_no_harm(start, 
     engine.drain()
     eventually(lambda: store.stats().blocks == 3 * 2)
     assert [engine.ask(tokens(2 * BLOCK + 1, seed))[1] for seed in range(4)] == [2 * BLOCK] * 3 + [0]
+
+
+def test_waiting_prompts_are_looked_up_while_the_model_runs(start, model):
+    engine, prompts = start(max_num_seqs=1), [tokens(2 * BLOCK + 5, seed) for seed in (11, 12)]
+    engine.ask(prompts[1])
+    first, second = (engine.add(prompt, 8) for prompt in prompts)
+    eventually(lambda: engine.step() or first in engine.outputs)
+    (waiting,) = engine.scheduler.connector._scheduler._requests.unasked.values()
+    assert waiting.lookup.future.result().match.blocks == 2
+    engine.drain()
+    assert engine.answer(second) == (plain_greedy(model, prompts[1], 8), 2 * BLOCK)

@@ -10,7 +10,9 @@ import ucm
 from tests.engines.vllm.documents import ask, last_log_probs, wishing
 from tests.engines.vllm.engine import BLOCK
 from tests.engines.vllm.test_keys import LORA, write_adapter
+from tests.support.daemon import Daemon
 from tests.support.models import plain_greedy, tokens
+from ucm.attention.rope import frequencies_of
 from ucm.connectors.vllm.documents import tapped, tasks
 
 A, B, C = tokens(104, 1), tokens(72, 2), tokens(110, 3)
@@ -210,3 +212,20 @@ def test_two_ranks_choose_the_same_tokens_and_compress_their_own_heads(warm, sto
 def test_what_cannot_be_served_is_refused_at_start(start, checkpoint, architecture, changes, options, problem):
     with pytest.raises(ucm.UCMError, match=problem):
         start(checkpoint(architecture, **changes)[0], options)
+
+
+def test_frequencies_are_read_from_a_table_of_16_bits():
+    frequencies = 5e5 ** -torch.arange(0, 1, 1 / 64, dtype=torch.float64)
+    angles = torch.arange(1 << 15)[:, None] * frequencies
+    read = frequencies_of(torch.cat([angles.cos(), angles.sin()], 1).bfloat16())
+    assert ((read - frequencies) * len(angles)).abs().max() < 0.01
+
+
+def test_with_a_dead_daemon_documents_are_computed(start, checkpoint, model, tmp_path):
+    with Daemon(tmp_path, host_size="64MiB") as daemon:
+        options = ROTATION | {"address": daemon.address, "compress": "keydiff"}
+        ask(engine := start(checkpoint(**DEEP)[0], options), A, chunk=True)
+        daemon.kill()
+        for wishes in ({}, {"chunk": True}, {"compress": True}, {"reuse": "no"}):
+            assert ask(engine, PROMPT, **wishes) == (plain_greedy(model, PROMPT, 4), 0)
+        assert engine.counted("ucm_dropped_documents") == 2
