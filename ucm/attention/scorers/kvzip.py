@@ -14,7 +14,7 @@ from ucm.attention.scorers.base import Scorer
 
 _QUERIES_AT_ONCE = 128
 _CUE_TOKENS = 8
-_NEIGHBOURS = 2  # on each side
+_CONSENSUS_SPANS = (3, 11)  # tokens: about a word, and about a clause
 
 
 class Wording(NamedTuple):
@@ -68,7 +68,8 @@ class KVzip(Scorer):
         `consensus` it keeps the passages that many heads look hard at, which are those that cannot be guessed."""
         if self.consensus:
             strong = gather(torch.stack([(layer.notes["most"] ** 3).mean(0) for layer in layers]).mean(0)).mean(0)
-            weights = avg_pool1d(strong[None], 2 * _NEIGHBOURS + 1, 1, _NEIGHBOURS) ** 2
+            word, clause = (avg_pool1d(strong[None], span, 1, span // 2) for span in _CONSENSUS_SPANS)
+            weights = (word * clause) ** 1.5
             for layer in layers:
                 layer.notes["most"] = layer.notes["most"] * weights
 
