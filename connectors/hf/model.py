@@ -149,7 +149,8 @@ class Model:
             raise InvalidArgumentError("the prompt is empty")
         if max(tokens) >= vocabulary:
             raise InvalidArgumentError(f"token id {max(tokens)} is not in the model's vocabulary of {vocabulary}")
-        if (window := self.latest_layout.unmasked_window_tokens) and len(tokens) + new_tokens - 1 > window:
+        window = self.latest_layout.unmasked_window_tokens
+        if window and new_tokens > 1 and len(tokens) + new_tokens - 1 > window:  # only decoding steps differ
             raise UnsupportedModelError(
                 f"past {window} tokens, transformers cuts the cache of {type(self.module).__name__} to a window that "
                 "its prefill ignores, so a hit would change the answer: set sliding_window=None in its config"

@@ -243,6 +243,12 @@ def test_the_window_is_the_one_that_the_model_applies(open_store, architecture, 
     assert result.log_probs == pytest.approx(logits[range(5), QUESTION[1:]].tolist(), abs=1e-3)
 
 
+def test_decoding_past_a_window_that_only_the_cache_has_is_refused(open_store):
+    runner = Runner(tiny_model(sliding_window=24), open_store(host_size="8MiB"))
+    with pytest.raises(ucm.UnsupportedModelError, match="set sliding_window=None"):
+        runner.generate(CONTEXT, 2)
+
+
 def test_positions_that_the_model_lacks_are_refused_before_any_work(open_store):
     store, dynamic = open_store(host_size="8MiB"), {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     with pytest.raises(ucm.InvalidArgumentError, match="128 positions"):
