@@ -23,7 +23,7 @@ from vllm_engine import NEW_TOKENS, Answer, Engine, cpu_arguments
 _TAIL_TOKENS = 8  # beyond a prompt's last whole block, so that a hit and a resident prompt compute the same ones
 _PROMPTS_OF_A_LENGTH = 3
 _DOCUMENT_OPTIONS = {"reuse": "adaptive", "compress": "kvzip,ratio=0.75"}
-_MOST_SUM_ERROR = 0.003  # rounding to 16 bits stays far below it, and keys that were not turned go far above
+_MOST_SUM_ERROR = 0.001  # rounding cancels out in the sums, and keys that were not turned move them by more
 
 
 class Sizes(NamedTuple):

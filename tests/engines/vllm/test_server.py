@@ -17,8 +17,6 @@ from tests.support.models import plain_greedy, tokens
 
 pytestmark = pytest.mark.server
 
-OPENING_HOURS = [("ferry", "dawn"), ("mill", "noon")]
-
 
 class TestServer(Scenarios):
     @staticmethod
@@ -60,17 +58,19 @@ class TestServer(Scenarios):
 
     def test_chats_in_plain_text_reuse_a_document_and_a_compressed_context(self, tmp_path):
         def chat(text, **wishes):
-            body = {"messages": [{"role": "user", "content": text}], "max_tokens": 16, "temperature": 0}
+            body = {"messages": [{"role": "user", "content": text}], "max_tokens": 8, "temperature": 0}
             reply = json.loads(server.post("/v1/chat/completions", **body, kv_transfer_params={"ucm": wishes}))
             return reply["choices"][0]["message"]["content"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
-        ferry, mill = (f"{story(name, facts=8)} The {name} opens at {hour}." for name, hour in OPENING_HOURS)
-        with self.serve(tmp_path, {"host_size": "256MiB", "reuse": "adaptive", "compress": "kvzip"}) as server:
-            chat(ferry, chunk=True), chat(mill, chunk=True), chat(f"{ferry} {mill}", compress=True)
-            answer, cached = chat(prompt := f"Notes: {mill} Also: {ferry}\n\nWhen does the mill open?")
-            assert "noon" in answer and cached > server.metric("vllm:ucm_reused_tokens_total") >= 160
-            assert chat(prompt, reuse=False)[1] <= BLOCK
-            assert "noon" in chat(f"{ferry} {mill}\n\nWhen does the mill open?")[0]
+        ferry, mill = story("Ferry", facts=8), story("Mill", facts=8).replace("pelican", "walrus")
+        options = {"host_size": "256MiB", "reuse": "adaptive,recompute=0.9999,threshold=0", "compress": "kvzip"}
+        options["load_when"] = "always"
+        with self.serve(tmp_path, options) as server:
+            chat(ferry, chunk=True), chat(mill, chunk=True)
+            answer, cached = chat(prompt := f"Notes: {mill} Also: {ferry}\n\nHow many jars does shelf 2 hold?")
+            assert cached > server.metric("vllm:ucm_reused_tokens_total") >= 160
+            assert chat(prompt, reuse=False) == (answer, BLOCK)
+            assert chat(ferry, compress=True)[1] == chat(f"{ferry}\n\nWhat is the secret word?")[1] == 2 * BLOCK
             assert server.metric("vllm:ucm_compressed_requests_total") == 2
 
     def test_three_ranks_share_the_budget_of_one_daemon(self, tmp_path):
