@@ -176,6 +176,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     def unregister_kv_caches(self) -> None:
         self._worker.cancel_saves(None)
+        if self._worker.documents:
+            self._worker.documents.drop_all()
 
     @torch.inference_mode()
     def describe_worker(self, worker: WorkerBase) -> Description:

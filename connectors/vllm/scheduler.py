@@ -170,7 +170,6 @@ class Scheduler:
     def reset(self) -> None:
         """vLLM may now discard its KV memory, as when it sleeps, or take new weights. What is stored stays valid."""
         self.saves.cancel_unsent()
-        self._chores.cancel_all()
         self._origins.forget()
 
     def close(self) -> None:

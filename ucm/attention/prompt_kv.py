@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
+from torch.nn.functional import pad
 
 from ucm.attention.plain import LayerTraits
 
@@ -50,33 +51,34 @@ class RowsKV:
 class PagedKV:
     """In an engine's pages, [pages, kv_heads, page_tokens, width], so only one layer's rows exist at a time.
 
-    `slots` has the place among all pages' tokens of each leading position. Later positions last only in the rows.
+    The first `paged_tokens` lie in the pages of `page_table`. Later positions last only in the rows.
     """
 
     def __init__(
-        self, pages: Sequence[torch.Tensor], traits: list[LayerTraits], slots: torch.Tensor, tokens: int
+        self,
+        pages: Sequence[torch.Tensor],
+        traits: list[LayerTraits],
+        page_table: Sequence[int],
+        paged_tokens: int,
+        tokens: int,
     ) -> None:
         self.traits = traits
-        self.device, self.tokens = slots.device, tokens
+        self.device, self.tokens = pages[0].device, tokens
         self._pages = pages
-        self._page_ids, self._places = slots // pages[0].shape[2], slots % pages[0].shape[2]
+        self._page_tokens = pages[0].shape[2]
+        self._table = torch.tensor(page_table[: -(-paged_tokens // self._page_tokens)], device=self.device)
+        self._paged_tokens = paged_tokens
 
     def layer(self, number: int) -> torch.Tensor:
-        pages, paged_tokens = self._pages[number], len(self._page_ids)
-        rows = pages.new_zeros(pages.shape[1], self.tokens, pages.shape[3])
-        rows[:, :paged_tokens] = pages[self._page_ids, :, self._places].transpose(0, 1)
-        return rows
+        own = self._pages[number].index_select(0, self._table).transpose(0, 1).flatten(1, 2)
+        return pad(own[:, : self._paged_tokens], (0, 0, 0, self.tokens - self._paged_tokens))
 
     def write(self, number: int, rows: torch.Tensor, positions: torch.Tensor, fresh: torch.Tensor) -> None:
-        rows[:, positions] = fresh.to(rows.dtype)
-        # A later position stands in for the last paged one, which is written as it is. So the host need not wait.
-        paged = positions.clamp(max=len(self._page_ids) - 1)
-        self.put(number, paged, rows[:, paged])
+        rows.index_copy_(1, positions, fresh.to(rows.dtype))
+        # The last paged position stands in for the later ones, and is written as it is. So the host need not wait.
+        paged = positions.clamp(max=self._paged_tokens - 1)
+        self.put(number, paged, rows.index_select(1, paged))
 
-    def put(self, number: int, positions: torch.Tensor | slice, rows: torch.Tensor) -> None:
-        self._pages[number][self._page_ids[positions], :, self._places[positions]] = rows.transpose(0, 1)
-
-
-def slots_of(page_table: Sequence[int], page_tokens: int, tokens: int, device: torch.device) -> torch.Tensor:
-    firsts = torch.tensor(page_table, device=device)[:, None] * page_tokens
-    return (firsts + torch.arange(page_tokens, device=device)).flatten()[:tokens]
+    def put(self, number: int, positions: torch.Tensor, rows: torch.Tensor) -> None:
+        page_ids, places = self._table[positions // self._page_tokens], positions % self._page_tokens
+        self._pages[number][page_ids, :, places] = rows.transpose(0, 1)

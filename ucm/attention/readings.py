@@ -47,7 +47,7 @@ class Batch:
 
         def narrowed(value: Any) -> Any:
             is_by_token = isinstance(value, torch.Tensor) and value.ndim and len(value) in places
-            return value[places[len(value)]] if is_by_token else value
+            return value.index_select(0, places[len(value)]) if is_by_token else value
 
         return narrowed
 

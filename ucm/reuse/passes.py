@@ -84,14 +84,13 @@ class Repair:
         if layer == len(self._kv.traits) - 1:
             self.positions = positions[-1:]  # only its logits are needed
         elif len(own := self._moved[self._selected]):
-            own_fresh = fresh[:, torch.searchsorted(positions, own)]
-            self._select(self._selection.further(layer, self._selected, own_fresh, rows[:, own]))
+            own_fresh = fresh.index_select(1, torch.searchsorted(positions, own))
+            self._select(self._selection.further(layer, self._selected, own_fresh, rows.index_select(1, own)))
         self._kv.write(layer, rows, positions, fresh)
         going_on = torch.searchsorted(positions, self.positions)
         output = queries.new_zeros(*queries.shape[:2], traits.value_dim)
-        attended = attend_at(queries[:, going_on], self.positions, rows, scale, traits.window_tokens)
-        output[:, going_on] = attended.to(output.dtype)
-        return output
+        attended = attend_at(queries.index_select(1, going_on), self.positions, rows, scale, traits.window_tokens)
+        return output.index_copy_(1, going_on, attended.to(output.dtype))
 
     def _select(self, tokens: torch.Tensor) -> None:
         self._selected = tokens

@@ -58,7 +58,8 @@ def place_in_pages(chunks: Chunks, found: Found, kv: PagedKV, most_tokens: int) 
         rows = RowsKV.empty(kv.traits, len(keys) * size, kv.device).rows
         if chunks.load(Found(0, len(keys) * size, 0, keys), rows).wait() < len(keys):
             return False
+        positions = torch.arange(start, start + len(keys) * size, device=kv.device)
         for number, own in enumerate(rows):
             kv.traits[number].turn_keys(own, found.turn)
-            kv.put(number, slice(start, start + own.shape[1]), own)
+            kv.put(number, positions, own)
     return True

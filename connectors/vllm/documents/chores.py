@@ -5,12 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ucm.connectors.vllm.messages import Chore, ChoreTask, Origin, Plan
+from ucm.connectors.vllm.messages import Chore, ChoreTask, Plan
+from ucm.connectors.vllm.origins import Inquiry
+from ucm.connectors.vllm.tracked import Tracked
 
 
 @dataclass
 class Pending:
     number: int
+    inquiry: Inquiry  # about the weights that its keys name
     on_end: Callable[[Any], None]  # takes the first rank's result, or None if the chore failed
     results: list[Any] = field(default_factory=list)
     is_cancelled: bool = False
@@ -32,9 +35,11 @@ class Chores:
     def has_wanted(self) -> bool:
         return not all(pending.is_cancelled for pending in self._pending.values())
 
-    def add(self, origin: Origin, task: ChoreTask, on_end: Callable[[Any], None]) -> Pending:
-        self._unsent.append(chore := Chore(next(self._numbers), origin, task))
-        self._pending[chore.number] = pending = Pending(chore.number, on_end)
+    def add(self, tracked: Tracked, task: ChoreTask, on_end: Callable[[Any], None]) -> Pending:
+        """With the weights and the adapter of this request."""
+        assert tracked.chain is not None and tracked.inquiry is not None
+        self._unsent.append(chore := Chore(next(self._numbers), tracked.chain.origin, task))
+        self._pending[chore.number] = pending = Pending(chore.number, tracked.inquiry, on_end)
         return pending
 
     def cancel(self, pending: Pending | None) -> None:
@@ -42,11 +47,10 @@ class Chores:
             pending.is_cancelled = True
             self._unsent_cancels.append(pending.number)
 
-    def cancel_all(self) -> None:
-        for pending in self._pending.values():
-            self.cancel(pending)
-
     def write_into(self, plan: Plan) -> None:
+        for pending in self._pending.values():
+            if pending.inquiry.is_outdated:  # after a reset, the weights may be new or asleep
+                self.cancel(pending)
         plan.chores, plan.cancelled_chores = self._unsent, self._unsent_cancels
         self._unsent, self._unsent_cancels = [], []
 

@@ -88,7 +88,7 @@ class Contexts:
         if (contexts := state.search.result()) is None or (state.chore and not state.chore.is_over):
             return False
         if contexts and not contexts[0].is_stored and not state.chore:
-            state.chore = self._chores.add(state.chain.origin, contexts[0].task, self._count_stored)
+            state.chore = self._chores.add(tracked, contexts[0].task, self._count_stored)
             return False
         state.search = None
         if not contexts or (state.chore and not state.chore.results[0]):
@@ -171,7 +171,7 @@ class Contexts:
         self._counts["stored_documents_compressed" if stored else "dropped_documents"] += 1
 
     def _start_control(self, tracked: Tracked, task: CompressContext, guard: Guard) -> None:
-        assert tracked.stand_in is not None and tracked.chain is not None
+        assert tracked.stand_in is not None
         request, sampling = tracked.request, tracked.request.sampling_params
         question, answer = tracked.stand_in.prompt[len(task.context) :], list(request.output_token_ids)
 
@@ -189,7 +189,7 @@ class Contexts:
 
         end_tokens = frozenset(filter(lambda each: each is not None, [sampling.eos_token_id, *sampling.stop_token_ids]))
         control = Control(task, question, answer, request.max_tokens if guard.scoring else 0, end_tokens)
-        self._control = self._chores.add(tracked.chain.origin, control, on_end)
+        self._control = self._chores.add(tracked, control, on_end)
 
     def _add_sample(self, guard: Guard, setting: Compress, sample: Sample) -> None:
         before = guard.report()

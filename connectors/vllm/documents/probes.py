@@ -56,12 +56,12 @@ def _check_pages(layer: Any, pages: torch.Tensor, traits: LayerTraits) -> None:
     backend = layer.get_attn_backend().get_name()
     is_plain = backend in PLAIN_BACKENDS
     if hasattr(layer.impl, "do_kv_cache_update"):
-        slots, before = torch.tensor([1, 2], device=pages.device), pages[0].clone()
+        slots, before = torch.arange(2, device=pages.device), pages[0].clone()
         numbers = torch.arange(2 * traits.kv_heads * traits.width, device=pages.device) % 251  # exact in 16 bits
         written = numbers.view(2, traits.kv_heads, -1).to(pages.dtype)
         keys, values = (each.contiguous() for each in written.split_with_sizes([traits.key_dim, traits.value_dim], -1))
         layer.impl.do_kv_cache_update(layer, keys, values, layer.kv_cache, slots)
-        is_plain = torch.equal(PagedKV([pages], [traits], slots, 2).layer(0), written.transpose(0, 1))
+        is_plain = torch.equal(PagedKV([pages], [traits], [0], 2, 2).layer(0), written.transpose(0, 1))
         pages[0] = before
     if not is_plain:
         raise refusal(f"the backend {backend} has a layout of its own; use --attention-backend TRITON_ATTN")

@@ -72,7 +72,7 @@ class Reuse:
             self.forget(request.request_id)
             state = self._states[request.request_id] = _State(chain, Wishes.read(request))
             if state.wishes.chunk:
-                self._have_stored(state, self._documents_in(request.prompt_token_ids))
+                self._have_stored(tracked, state, self._documents_in(request.prompt_token_ids))
         if state.chore and not state.chore.is_over:
             return None
         is_exact = state.wishes.chunk or not state.wishes.reuse or self._setting.recomputed_share == 1
@@ -86,7 +86,7 @@ class Reuse:
             return None
         if search.recurring:
             state.search = None
-            self._have_stored(state, search.recurring)
+            self._have_stored(tracked, state, search.recurring)
             return None
         return self._usable(tracked, search.found, exact_tokens)
 
@@ -119,7 +119,7 @@ class Reuse:
                 documents.append(tokens[text.stop - END_MARGIN_TOKENS - count : text.stop - END_MARGIN_TOKENS])
         return documents
 
-    def _have_stored(self, state: _State, documents: list[list[int]]) -> None:
+    def _have_stored(self, tracked: Tracked, state: _State, documents: list[list[int]]) -> None:
         def on_end(stored: int | None) -> None:
             self._counts.update(stored_documents_chunk=stored or 0, dropped_documents=stored is None)
             if stored is None:
@@ -129,7 +129,7 @@ class Reuse:
         most_tokens = max(0, traits.positions - len(traits.lead_in)) // size * size
         if documents:
             task = StoreChunks([each[:most_tokens] for each in documents], state.chain.root)
-            state.chore = self._chores.add(state.chain.origin, task, on_end)
+            state.chore = self._chores.add(tracked, task, on_end)
 
     def _search(self, tokens: list[int], scope: bytes, exact_tokens: int, learns: bool) -> _Search:
         """On another thread."""

@@ -8,7 +8,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from ucm.attention.prompt_kv import PagedKV, RowsKV, slots_of
+from ucm.attention.prompt_kv import PagedKV, RowsKV
 from ucm.attention.readings import Reading
 from ucm.attention.scorers.kvzip import KVzip, Wording
 from ucm.base.spec import KVSpec
@@ -91,8 +91,8 @@ class Tasks:
         while not self._ranks.agree(all(load.done() for load in prefix_loads)):
             yield None
         (prefix_blocks,) = self._ranks.least(min((load.wait() for load in prefix_loads), default=0))
-        slots = slots_of(page_table, self._page_tokens, end := found[-1].stop, self._device)
-        kv, chunks = PagedKV(self._pages, self._traits, slots, len(tokens)), self._chunks(scope)
+        end, chunks = found[-1].stop, self._chunks(scope)
+        kv = PagedKV(self._pages, self._traits, self._kernel_pages(page_table), end, len(tokens))
         are_placed = self._ranks.least(*(place_in_pages(chunks, each, kv, _PLACED_AT_ONCE) for each in found))
         placed = [each for each, is_placed in zip(found, are_placed, strict=True) if is_placed]
         loaded_tokens, engine = prefix_blocks * self._page_tokens, Engine(self.pass_tokens, self._ranks.gather, end)
@@ -121,15 +121,14 @@ class Tasks:
         positions as have gone, which keeps every distance to the tokens that follow."""
         kv = yield from self._compressed(chore)
         blocks = len(chore.keys)
-        kernel_pages = blocks * len(self._pages[0]) // self._cache.num_blocks
-        scratch = {name: torch.empty_like(tensor[:kernel_pages]) for name, tensor in self._tensors.items()}
-        slots = torch.arange(chore.kept_tokens, device=self._device)
-        paged = PagedKV(list(scratch.values()), self._traits, slots, chore.kept_tokens)
+        table, positions = self._kernel_pages(range(blocks)), torch.arange(chore.kept_tokens, device=self._device)
+        scratch = {name: torch.empty_like(tensor[: len(table)]) for name, tensor in self._tensors.items()}
+        paged = PagedKV(list(scratch.values()), self._traits, table, len(positions), len(positions))
         for number, layer in enumerate(kv.layers):
             entries = layer.entries(kv.seen_tokens, 1)
             rows = torch.cat([entries.keys, entries.values], -1)
             layer.traits.turn_keys(rows, chore.kept_tokens - len(chore.context))
-            paged.put(number, slice(None), rows)
+            paged.put(number, positions, rows)
         described = pages.describe(self._config, replace(self._cache, num_blocks=blocks), scratch, self._codec)
         own = described if pages.is_writer(self._cache) else []
         saves = [self._store.attach(each.spec, each.pages).save(chore.keys, range(blocks)) for each in own]
@@ -207,6 +206,11 @@ class Tasks:
             tp_rank=self._ranks.own,
             tp_size=parallel.tensor_parallel_size,
         )
+
+    def _kernel_pages(self, blocks: Sequence[int]) -> list[int]:
+        """One of vLLM's blocks may be several of the kernel's."""
+        each = self._page_tokens // self._pages[0].shape[2]
+        return [block * each + part for block in blocks for part in range(each)]
 
     def _chunks(self, scope: bytes) -> Chunks:
         return Chunks(self._store, self._spec, scope, self._lead_in)

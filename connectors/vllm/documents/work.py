@@ -76,6 +76,10 @@ class Work:
         task = self._tasks.rebuild(job, prefix_loads)
         self._rebuilds.append(_Running(job.request_id, job.origin, task, prefix_loads, waits_since=self._passes))
 
+    def drop_all(self) -> None:
+        for running in [*self._rebuilds, *self._chores]:
+            self._end(running)
+
     def advance(self, finished_request_ids: set[str], results: KVConnectorTransferResults, report: Report) -> None:
         for running in [each for each in self._rebuilds if each.name in finished_request_ids]:
             self._end(running)

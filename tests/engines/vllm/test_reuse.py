@@ -11,8 +11,10 @@ from tests.engines.vllm.documents import ask, last_log_probs, wishing
 from tests.engines.vllm.engine import BLOCK
 from tests.engines.vllm.test_keys import LORA, write_adapter
 from tests.support.daemon import Daemon
+from tests.support.faults import eventually
 from tests.support.models import plain_greedy, tokens
 from ucm.attention.rope import frequencies_of
+from ucm.connectors.vllm import weights
 from ucm.connectors.vllm.documents import tapped, tasks
 
 A, B, C = tokens(104, 1), tokens(72, 2), tokens(110, 3)
@@ -110,6 +112,21 @@ def test_documents_stay_within_their_salt_and_weights(warm):
     engine.llm.collective_rpc("negate_values")
     engine.reset()
     assert ask(engine, PROMPT)[1] == 0
+
+
+def test_a_document_is_not_stored_from_two_sets_of_weights(start, monkeypatch, pass_sizes):
+    monkeypatch.setattr(weights.Weights, "_take_sample", lambda _: b"")  # as with an update of a few numbers
+    engine = start(options=EVERY_TOKEN, max_num_batched_tokens=32, max_num_seqs=1)
+    pass_sizes.clear()
+    engine.add(A, sampling=wishing(1, chunk=True))
+    eventually(lambda: engine.step() or pass_sizes)
+    engine.llm.collective_rpc("negate_values")
+    engine.reset()
+    engine.drain()
+    assert ask(engine, OPENING + A + QUESTION)[1] == len(OPENING + A) - 2
+    engine.llm.collective_rpc("negate_values")
+    engine.reset()
+    assert ask(engine, OPENING + A + QUESTION)[1] == 0
 
 
 def test_documents_are_computed_and_repaired_with_their_adapter(start, tmp_path):
