@@ -46,13 +46,14 @@ class Chat:
     def count_tokens(self, text: str) -> int:
         return len(self._tokenizer.tokenize(text))
 
-    def add(self, text: str, answer_prefix: str, new_tokens: int, **wishes: bool) -> str:
+    def add(self, text: str, answer_prefix: str, new_tokens: int, ignore_eos: bool = False, **wishes: bool) -> str:
         from vllm import SamplingParams
 
         messages = [{"role": "user", "content": text}]
         prompt = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         extra = {"kv_transfer_params": {"ucm": wishes}}
         sampling = SamplingParams(temperature=0, max_tokens=new_tokens, detokenize=False, extra_args=extra)
+        sampling.ignore_eos = ignore_eos
         return str(self.engine.add(self._tokenizer.encode(prompt + answer_prefix), sampling=sampling))
 
     def store(self, text: str, **wishes: bool) -> None:
@@ -75,9 +76,16 @@ class Chat:
         return Reply(bool(judged()), first_token_s)
 
     def most_running(self, cases: list[Reading], **wishes: bool) -> int:
-        """With a question on each context sent at once."""
+        """With a question on each context sent at once. All answers are as long, so that none leaves early."""
         for case in cases:
-            self.add(f"{case.documents[0]}\n\n{case.questions[0].text}", case.questions[0].answer_prefix, 8, **wishes)
+            question = case.questions[0]
+            self.add(
+                f"{case.documents[0]}\n\n{question.text}",
+                question.answer_prefix,
+                _NEW_TOKENS,
+                ignore_eos=True,
+                **wishes,
+            )
         most = 0
         while self.engine.scheduler.has_requests():
             self.engine.step()
@@ -139,7 +147,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="+", choices=cases)
     parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--cases", type=int, default=20)
+    parser.add_argument("--cases", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--reuse", default="adaptive")
     parser.add_argument("--kind", choices=look_alikes.KINDS, default=look_alikes.KINDS[0])
