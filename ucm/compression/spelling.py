@@ -16,7 +16,7 @@ _Setting = TypeVar("_Setting")
 
 PRESETS: dict[str, dict[str, Any]] = {
     "document-qa": {"method": "kvzip", "ratio": 0.75, "quantize": "int8"},
-    "compact": {"method": "kvzip", "ratio": 0.7, "quantize": "int8"},
+    "compact": {"method": "kvzip", "ratio": 0.65, "quantize": "int8"},
     "reasoning": {"method": "expected-attention", "max_tokens": 4096},
     "streaming-chat": {"method": "fd-kvc", "max_tokens": 2048, "interval": 128},
 }
