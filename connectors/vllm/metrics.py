@@ -6,8 +6,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 
 from ucm.store.books.index import DISK, HOST, REMOTE, TIER_NAMES
 
-_TIERS = [TIER_NAMES[tier] for tier in (HOST, DISK, REMOTE)]
-_BYPASS_REASONS = ("uncacheable", "embeddings", "media", "weights")
 _COUNTERS = {
     "declined_tokens": "Stored tokens that were computed, because that was faster.",
     "failed_loads": "Loads that fell short, and were made up for by computing.",
@@ -21,6 +19,21 @@ _COUNTERS = {
     "guard_samples": "Compressed answers that were compared with an uncompressed control.",
     "guard_alerts": "Times that a layer's error rose past its baseline.",
     "guard_rollbacks": "Times that the guard took a milder setting.",
+}
+# Each with its meaning, its label and the label's values. The scheduler counts one as NAME_VALUE.
+_LABELLED_COUNTERS = {
+    "loaded_tokens": ("Tokens that were loaded intact.", "tier", [TIER_NAMES[tier] for tier in (HOST, DISK, REMOTE)]),
+    "loads": (
+        "Loads that began: under their own forward pass, or while their request waited.",
+        "mode",
+        ["layerwise", "async"],
+    ),
+    "bypassed_requests": (
+        "Requests that were kept out of the store, wholly or from some token on.",
+        "reason",
+        ["uncacheable", "embeddings", "media", "weights"],
+    ),
+    "stored_documents": ("Documents that were computed and stored.", "kind", ["chunk", "compressed"]),
 }
 _GAUGES = {
     "compression_ratio": "The share of a context that is removed now.",
@@ -59,34 +72,11 @@ class Metrics(KVConnectorPromMetrics):
         for name, meaning in _GAUGES.items():
             named = {"name": f"vllm:ucm_{name}", "documentation": meaning, "labelnames": self._labelnames}
             self._add(name, self._gauge_cls(**named, multiprocess_mode="mostrecent"))
-        stored = self._counter_cls(
-            name="vllm:ucm_stored_documents",
-            documentation="Documents that were computed and stored.",
-            labelnames=[*self._labelnames, "kind"],
-        )
-        for kind in ("chunk", "compressed"):
-            self._add(f"stored_documents_{kind}", stored, kind)
-        loaded = self._counter_cls(
-            name="vllm:ucm_loaded_tokens",
-            documentation="Tokens that were loaded intact.",
-            labelnames=[*self._labelnames, "tier"],
-        )
-        for tier in _TIERS:
-            self._add(f"loaded_tokens_{tier}", loaded, tier)
-        loads = self._counter_cls(
-            name="vllm:ucm_loads",
-            documentation="Loads that began: under their own forward pass, or while their request waited.",
-            labelnames=[*self._labelnames, "mode"],
-        )
-        for mode in ("layerwise", "async"):
-            self._add(f"loads_{mode}", loads, mode)
-        bypassed = self._counter_cls(
-            name="vllm:ucm_bypassed_requests",
-            documentation="Requests that were kept out of the store, wholly or from some token on.",
-            labelnames=[*self._labelnames, "reason"],
-        )
-        for reason in _BYPASS_REASONS:
-            self._add(f"bypassed_requests_{reason}", bypassed, reason)
+        for name, (meaning, label, values) in _LABELLED_COUNTERS.items():
+            labels = [*self._labelnames, label]
+            counter = self._counter_cls(name=f"vllm:ucm_{name}", documentation=meaning, labelnames=labels)
+            for value in values:
+                self._add(f"{name}_{value}", counter, value)
 
     def observe(self, transfer_stats_data: dict[str, float], engine_idx: int = 0) -> None:
         for name, amount in transfer_stats_data.items():
