@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from ucm.attention.plain import LayerTraits, are_close
+from ucm.attention.plain import LayerTraits, are_close, fitting_rope
 from ucm.attention.rope import Rope
 from ucm.base.errors import UnsupportedModelError
 from ucm.compression.kv import CompressedKV
@@ -112,15 +112,9 @@ def _ropes(model: Model, layout: KVLayout) -> list[Rope | None]:
         model.forward([[1]], cache := DynamicCache(), None, torch.tensor([[position]], device=layout.device))
         return [layer.keys[0] for layer in cache.layers]  # type: ignore[union-attr,index]
 
-    named = model.module.named_buffers()
-    tables = [torch.zeros(0, device=layout.device), *(each for name, each in named if name.endswith("inv_freq"))]
-    position, ropes = torch.tensor([_PROBE_POSITION], device=layout.device), []
-    for first, later in zip(keys_at(0), keys_at(_PROBE_POSITION), strict=True):
-        width = first.shape[-1]
-        choices = [Rope(each, width, pairing) for each in tables if 2 * len(each) <= width for pairing in (False, True)]
-        nearest = min(choices, key=lambda rope: float((rope.rotate(first, position) - later).norm()))
-        ropes.append(nearest if are_close(nearest.rotate(first, position).to(later.dtype), later) else None)
-    return ropes
+    tables = [each for name, each in model.module.named_buffers() if name.endswith("inv_freq")]
+    pairs = zip(keys_at(0), keys_at(_PROBE_POSITION), strict=True)
+    return [fitting_rope(tables, first, later, _PROBE_POSITION) for first, later in pairs]
 
 
 def _check_same_result(model: Model, layout: KVLayout, traits: list[LayerTraits]) -> None:

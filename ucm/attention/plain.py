@@ -86,3 +86,12 @@ def are_close(one: torch.Tensor, other: torch.Tensor, least_tolerance: float = 1
     """Up to rounding, which differs with the shape of a batch."""
     tolerance = max(least_tolerance, 16 * torch.finfo(one.dtype).eps)
     return bool((one.float() - other.float()).norm() <= tolerance * other.float().norm())
+
+
+def fitting_rope(tables: list[torch.Tensor], first: torch.Tensor, later: torch.Tensor, position: int) -> Rope | None:
+    """The one that turns a lone token's `first` keys into those at `position`, among these frequencies and none."""
+    width, turn = first.shape[-1], torch.tensor([position], device=first.device)
+    tables = [torch.zeros(0, device=first.device), *tables]
+    choices = [Rope(each, width, pairing) for each in tables if 2 * len(each) <= width for pairing in (False, True)]
+    nearest = min(choices, key=lambda rope: float((rope.rotate(first, turn) - later).norm()))
+    return nearest if are_close(nearest.rotate(first, turn).to(later.dtype), later) else None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.attention import Attention
 
-from ucm.attention.plain import LayerTraits, are_close, attend_at
+from ucm.attention.plain import LayerTraits, are_close, attend_at, fitting_rope
 from ucm.attention.prompt_kv import PagedKV, RowsKV
 from ucm.attention.readings import Reading
 from ucm.attention.rope import Rope, frequencies_of
@@ -80,14 +80,11 @@ def _ropes(model: TappedModel, device: torch.device, position: int) -> list[Rope
         model.run([Reading.of([1], place, attend, device)])
         return keys
 
-    tables = [torch.zeros(0, device=device), *(frequencies_of(each).to(device) for each in rotary_tables(model))]
-    ropes, turn = [], torch.tensor([position], device=device)
+    tables, ropes = [frequencies_of(each).to(device) for each in rotary_tables(model)], []
     for first, later in zip(keys_at(0), keys_at(position), strict=True):
-        width = first.shape[-1]
-        choices = [Rope(each, width, pairing) for each in tables if 2 * len(each) <= width for pairing in (False, True)]
-        ropes.append(nearest := min(choices, key=lambda rope: float((rope.rotate(first, turn) - later).norm())))
-        if not are_close(nearest.rotate(first, turn).to(later.dtype), later):
+        if (rope := fitting_rope(tables, first, later, position)) is None:
             raise refusal("it rotates its keys in a way of its own")
+        ropes.append(rope)
     if len(ropes) != len(model.attentions) or not any(rope.turns for rope in ropes):
         raise refusal("it does not tell positions by rotating its keys")
     return ropes
