@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -97,6 +98,16 @@ def _text(name: str, value: object) -> str:
     return str(value).strip()
 
 
+def _mode(name: str, value: object) -> str:
+    """Octal digits, as chmod takes them. TOML's 0o660 and a bare 660 are both numbers, and both are understood."""
+    digits = str(value).strip().removeprefix("0o")
+    if isinstance(value, int) and 0o600 <= value <= 0o777:
+        digits = f"{value:o}"
+    if digits and not re.fullmatch(r"0?[67][0-7][0-7]", digits):
+        raise InvalidArgumentError(f"{name} must be octal and let the owner read and write, as 660, not {value!r:.60}")
+    return digits[-3:]
+
+
 def _about(parse: Callable[[str, Any], object], meaning: str) -> dict[str, object]:
     return {"parse": parse, "meaning": meaning}
 
@@ -141,6 +152,9 @@ class Settings:
         default="auto",
         metadata=_about(partial(_word, choices=("auto", "on", "off")), "GPUDirect Storage: auto, on or off."),
     )
+    encryption_key_file: str = field(
+        default="", metadata=_about(_text, "Encrypts blocks on disks and remotes with the key in this file.")
+    )
     remote: tuple[str, ...] = field(
         default=(), repr=False, metadata=_about(_urls, "URL of a tier that hosts share: valkey://, s3:// or file://.")
     )
@@ -152,6 +166,8 @@ class Settings:
         default=1.5, metadata=_about(parse_seconds, "A daemon or remote that is silent this long is skipped.")
     )
     listen: str = field(default="", metadata=_about(_text, "The daemon's address: unix:///PATH or HOST:PORT."))
+    socket_group: str = field(default="", metadata=_about(_text, "The group of the daemon's Unix socket."))
+    socket_mode: str = field(default="", metadata=_about(_mode, "That socket's mode, such as 660."))
     bulk_port: int = field(
         default=0, metadata=_about(partial(_count, low=0, high=65535), "The daemon's port for KV bytes over TCP.")
     )

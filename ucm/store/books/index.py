@@ -8,12 +8,15 @@ import numpy as np
 from ucm import _native
 from ucm.base.arrays import NO_ROW, Bytes, Int64s, Keys, Mask, Rows, add_at, grown
 from ucm.base.family import Family
+from ucm.base.owners import NO_OWNER
 from ucm.store.books.broken_chains import BrokenChains
 
 # The bits of the `tiers` column.
 GPU, HOST, DISK = 1, 2, 4
 REMOTE = 8  # only lookups use it: the index knows nothing of remotes
 TIER_NAMES = {GPU: "gpu", HOST: "host", DISK: "disk", REMOTE: "remote"}
+
+_COLUMNS = ("keys", "parents", "tiers", "pins", "write_states", "family_ids", "owners", "children", "_free_rows")
 
 
 class BlockIndex:
@@ -30,6 +33,7 @@ class BlockIndex:
         self.pins = np.zeros(1, np.int32)
         self.write_states = np.zeros(1, np.uint8)  # the disk writer's; zero in a new row
         self.family_ids = np.zeros(1, np.int32)
+        self.owners = np.zeros(1, np.uint64)  # NO_OWNER in a new row
         self.families: list[Family] = []
         self.family_bytes: Int64s = np.zeros(0, np.int64)
         self.on_change: Callable[[Rows, bool], None] | None = None  # blocks were stored, or are gone
@@ -181,6 +185,7 @@ class BlockIndex:
             rows = np.unique(rows)
             _native.remove_keys((self._slots, self.keys, self._seed), rows)
             self.write_states[rows] = 0
+            self.owners[rows] = NO_OWNER
             self._push_free(rows)
 
     def _push_free(self, rows: Rows) -> None:
@@ -189,7 +194,7 @@ class BlockIndex:
 
     def _grow(self, row_count: int) -> None:
         old_count = len(self.keys)
-        for name in ("keys", "parents", "tiers", "pins", "write_states", "family_ids", "children", "_free_rows"):
+        for name in _COLUMNS:
             setattr(self, name, grown(getattr(self, name), row_count))
         self._push_free(np.arange(old_count, row_count, dtype=np.int32))
         if len(self._slots) < 2 * row_count:

@@ -88,14 +88,16 @@ class Answer(_message.Message):
     def __init__(self, code: _Optional[int] = ..., error: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., empty: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., count: _Optional[_Union[_store_pb2.Count, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.LookupReply, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinReply, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.StatsReply, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("token", "instance", "wants_arena")
+    __slots__ = ("token", "instance", "wants_arena", "version")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     WANTS_ARENA_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     token: str
     instance: bytes
     wants_arena: bool
-    def __init__(self, token: _Optional[str] = ..., instance: _Optional[bytes] = ..., wants_arena: _Optional[bool] = ...) -> None: ...
+    version: str
+    def __init__(self, token: _Optional[str] = ..., instance: _Optional[bytes] = ..., wants_arena: _Optional[bool] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Arena(_message.Message):
     __slots__ = ("size_bytes", "resizes")

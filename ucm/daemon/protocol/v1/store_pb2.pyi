@@ -269,11 +269,13 @@ class Event(_message.Message):
     def __init__(self, kind: _Optional[_Union[Event.Kind, str]] = ..., blocks: _Optional[_Union[Blocks, _Mapping]] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("local_socket", "bulk_port", "instance")
+    __slots__ = ("local_socket", "bulk_port", "instance", "version")
     LOCAL_SOCKET_FIELD_NUMBER: _ClassVar[int]
     BULK_PORT_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     local_socket: str
     bulk_port: int
     instance: bytes
-    def __init__(self, local_socket: _Optional[str] = ..., bulk_port: _Optional[int] = ..., instance: _Optional[bytes] = ...) -> None: ...
+    version: str
+    def __init__(self, local_socket: _Optional[str] = ..., bulk_port: _Optional[int] = ..., instance: _Optional[bytes] = ..., version: _Optional[str] = ...) -> None: ...
