@@ -5,13 +5,15 @@ import struct
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ucm import _native
 from ucm.base.arrays import Grid, Int64s, Keys, Mask, Tags, round_up
 from ucm.base.family import Family
+from ucm.base.owners import UNKNOWN_OWNER
 from ucm.base.sizes import SECTOR_BYTES
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 TRAILER_BYTES = 16
 MAGIC = b"UCMSEG\r\n"
 MAX_SEGMENT_BLOCKS = 4096
@@ -21,7 +23,8 @@ _STAMP = struct.Struct("<8sI16s")  # magic, version, store id; with its CRC, the
 _LAYOUT = struct.Struct("<QQ32sIIII")  # generation, offset, namespace, layers, page bytes, blocks, label bytes
 _LAYOUT_AT = _STAMP.size + _CRC.size
 _LABEL_AT = _LAYOUT_AT + _LAYOUT.size
-_ENTRY = np.dtype([("key", "<u8", 4), ("parent", "<u8", 4), ("crc", "<u4")])
+_ENTRY = np.dtype([("key", "<u8", 4), ("parent", "<u8", 4), ("owner", "<u8"), ("crc", "<u4")])
+_OWNERLESS_ENTRY = np.dtype([("key", "<u8", 4), ("parent", "<u8", 4), ("crc", "<u4")])
 
 CRC_BYTES = _CRC.size
 ENTRY_BYTES = _ENTRY.itemsize
@@ -54,9 +57,17 @@ class Segment:
         return self.version >= 2 and self.family.has_sector_pages
 
     @property
+    def has_owners(self) -> bool:
+        return self.version >= 3
+
+    @property
+    def entry_type(self) -> np.dtype:
+        return _ENTRY if self.has_owners else _OWNERLESS_ENTRY
+
+    @property
     def header_bytes(self) -> int:
         """Without padding."""
-        return _LABEL_AT + len(self.family.label) + _CRC.size + self.count * ENTRY_BYTES
+        return _LABEL_AT + len(self.family.label) + _CRC.size + self.count * self.entry_type.itemsize
 
     @property
     def cells_offset(self) -> int:
@@ -98,6 +109,7 @@ class Header:
     segment: Segment
     keys: Keys
     parents: Keys  # all zero for the first block of a chain
+    owners: NDArray[np.uint64]
     live: Mask  # false for a block that was erased, or whose entry is damaged
     damaged_blocks: int = 0
 
@@ -134,8 +146,10 @@ def encode_header(header: Header, store_id: bytes, generation: int) -> bytes:
     sizes = family.layers, family.page_bytes, segment.count, len(family.label)
     layout = _LAYOUT.pack(generation, segment.offset, family.namespace, *sizes)
     fixed = with_crc(_STAMP.pack(MAGIC, segment.version, store_id)) + with_crc(layout + family.label)
-    entries = np.zeros(segment.count, _ENTRY)
+    entries = np.zeros(segment.count, segment.entry_type)
     entries["key"], entries["parent"] = header.keys, header.parents
+    if segment.has_owners:
+        entries["owner"] = header.owners
     entries["crc"] = _entry_crcs(entries, fixed)
     entries[~header.live] = 0
     return fixed + entries.tobytes()
@@ -162,7 +176,7 @@ def decode_header(data: bytes, store_id: bytes, generation: int, offset: int) ->
     if not (family.is_sound and 0 < count <= MAX_SEGMENT_BLOCKS) or len(data) < segment.header_bytes:
         return None
     fixed = data[: label_end + _CRC.size]
-    entries = np.frombuffer(data, _ENTRY, count, len(fixed))
+    entries = np.frombuffer(data, segment.entry_type, count, len(fixed))
     live, damaged_blocks = entries["crc"] == _entry_crcs(entries, fixed), 0
     if np.count_nonzero(live) < count or np.count_nonzero(entries["crc"]) < count:
         entry_bytes = entries.view(np.uint8).reshape(count, -1)
@@ -170,18 +184,19 @@ def decode_header(data: bytes, store_id: bytes, generation: int, offset: int) ->
         live &= ~erased
         # A kill can stop a buffered write between two sectors. The entry that lies across them is then half zeros.
         for border in range(round_up(len(fixed), SECTOR_BYTES), segment.header_bytes, SECTOR_BYTES):
-            slot, cut = divmod(border - len(fixed), ENTRY_BYTES)
+            slot, cut = divmod(border - len(fixed), entries.itemsize)
             if cut and not (entry_bytes[slot, :cut].any() and entry_bytes[slot, cut:].any()):
                 erased[slot] = not live[slot]
         damaged_blocks = count - int((live | erased).sum())
-    return Header(segment, entries["key"], entries["parent"], live, damaged_blocks)
+    owners = entries["owner"] if segment.has_owners else np.full(count, UNKNOWN_OWNER, np.uint64)
+    return Header(segment, entries["key"], entries["parent"], owners, live, damaged_blocks)
 
 
 def _entry_crcs(entries: np.ndarray, fixed: bytes) -> np.ndarray:
     # With the header's own CRC mixed in, an entry left over from an earlier use of the sector fails.
     crcs = np.empty(len(entries), np.uint32)
-    covered = entries.view(np.uint8).reshape(-1, ENTRY_BYTES)[:, : -_CRC.size].copy()
-    _native.crc32c_rows(covered, ENTRY_BYTES - _CRC.size, crcs)
+    covered = entries.view(np.uint8).reshape(-1, entries.itemsize)[:, : -_CRC.size].copy()
+    _native.crc32c_rows(covered, entries.itemsize - _CRC.size, crcs)
     return crcs ^ np.frombuffer(fixed[-_CRC.size :], np.uint32)
 
 

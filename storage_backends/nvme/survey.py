@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from ucm.base.errors import FolderError
 from ucm.storage_backends.nvme import folder
 from ucm.storage_backends.nvme.format import Identity
@@ -36,8 +38,8 @@ def region_bytes(path: Path) -> int:
     return sum(region.size_bytes for region in regions_in(path))
 
 
-def survey(path: Path, on_progress: Callable[[int], None]) -> Survey:
-    """Progress comes in bytes of regions."""
+def survey(path: Path, on_progress: Callable[[int], None], owner: int | None = None) -> Survey:
+    """With an owner, it counts only that one's blocks. Progress comes in bytes of regions."""
     identity = existing_identity(path)
     found = Survey(identity.version)
     with folder.explained(path):
@@ -45,7 +47,8 @@ def survey(path: Path, on_progress: Callable[[int], None]) -> Survey:
             found.regions += 1
             found.file_bytes += region.size_bytes
             for header, _ in scan(region, identity.store_id, {}):
-                if blocks := int(header.live.sum()):
+                is_counted = header.live if owner is None else header.live & (header.owners == np.uint64(owner))
+                if blocks := int(is_counted.sum()):
                     family = header.segment.family
                     found.blocks_by_model[family.model] += blocks
                     found.bytes_by_model[family.model] += blocks * family.block_bytes

@@ -15,9 +15,14 @@ from ucm.speculation import PMRTree
 MOST_ERROR = {None: 0, "fp8": 0.07, "int8": 0.01, "kivi4": 0.08, "kivi2": 0.35}
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("v*.tar.gz")), ids=lambda path: path.name)
-def home(request, tmp_path_factory):
-    shutil.unpack_archive(request.param, home := tmp_path_factory.mktemp("f"))
+@pytest.fixture(params=sorted(path.name for path in Path(__file__).parent.glob("v*.tar.gz")))
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def home(release, tmp_path_factory):
+    shutil.unpack_archive(Path(__file__).with_name(release), home := tmp_path_factory.mktemp("f"))
     return home
 
 
@@ -41,8 +46,9 @@ def test_blocks_and_records(home, has_index):
 
 
 @pytest.mark.parametrize("name", samples.RUNNERS)
-def test_what_a_runner_stored_loads_by_its_keys(home, open_store, monkeypatch, name):
-    monkeypatch.setattr("ucm.connectors.hf.weights.identify", lambda *_: samples.FIRST_IDENTITY)
+def test_what_a_runner_stored_loads_by_its_keys(release, home, open_store, monkeypatch, name):
+    if release == "v1.tar.gz":
+        monkeypatch.setattr("ucm.connectors.hf.weights.identify", lambda *_: samples.FIRST_IDENTITY)
     samples.ask(fresh := open_store(host_size="8MiB"), name)
     first, second, question = samples.PROMPT
     prompt = [second, first, question] if name == "chunks" else samples.PROMPT  # or the prefix would be found first
@@ -53,6 +59,7 @@ def test_what_a_runner_stored_loads_by_its_keys(home, open_store, monkeypatch, n
         assert found.sparse.summarized_blocks == 0
 
 
+@pytest.mark.parametrize("release", ["v1.tar.gz"])
 def test_a_runner_misses_what_was_stored_before_its_passes_were_checked(home):
     with ucm.open(disk_path=home / "store", disk_size=samples.DISK_SIZE) as store:
         assert [samples.ask(store, name).reused_tokens for name in ("exact", "evicted", "chunks")] == [0, 0, 0]

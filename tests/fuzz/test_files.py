@@ -29,7 +29,7 @@ def resealed_header(rng, region):
     struct.pack_into("<I", layout, len(layout) - 4, len(label))
     header = region[: disk_format._LAYOUT_AT] + (fixed := disk_format.with_crc(bytes(layout) + label))
     for at in range(entries_at, entries_at + count * disk_format.ENTRY_BYTES, disk_format.ENTRY_BYTES):
-        entry = disk_format.with_crc(region[at : at + 64])
+        entry = disk_format.with_crc(region[at : at + disk_format.ENTRY_BYTES - 4])
         header += entry[:-4] + bytes(own ^ other for own, other in zip(entry[-4:], fixed[-4:], strict=True))
     return header
 

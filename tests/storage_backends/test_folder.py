@@ -29,13 +29,13 @@ def test_a_foreign_folder_is_refused_and_left_untouched(open_store, tmp_path):
 def test_a_newer_format_is_refused_and_left_untouched(open_store, folder, told_by):
     folder.mkdir()
     if told_by == "identity":
-        text = b"ucm-store 3 " + b"ab" * 16
+        text = b"ucm-store 4 " + b"ab" * 16
         (folder / "ucm-store.id").write_bytes(b"%s %08x\n" % (text, _native.crc32c(text)))
     else:
-        stamp = b"UCMSEG\r\n" + struct.pack("<I", 3) + bytes(16)
+        stamp = b"UCMSEG\r\n" + struct.pack("<I", 4) + bytes(16)
         (folder / f"region-{1:016x}-{0:08x}.ucm").write_bytes(stamp + struct.pack("<I", _native.crc32c(stamp)))
     before = snapshot(folder)
-    with pytest.raises(ucm.FolderError, match="format version 3, newer"):
+    with pytest.raises(ucm.FolderError, match="format version 4, newer"):
         open_store(disk_size="8MiB")
     assert snapshot(folder) == before
 

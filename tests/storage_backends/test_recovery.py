@@ -154,7 +154,7 @@ def flip_many_bits(path):
 
 
 def zero_an_entry(content):
-    return re.sub(rb'("block_tokens":16}....).{68}', lambda match: match[1] + bytes(68), content, flags=re.DOTALL)
+    return re.sub(rb'("block_tokens":16}....).{76}', lambda match: match[1] + bytes(76), content, flags=re.DOTALL)
 
 
 HARM = {

@@ -44,7 +44,7 @@ class SharedLease(Lease):
     def _run_of(self, run: fast.Lease.Run, wanted: Wanted) -> Run:
         family, region = wanted.part.family, self._connection.contact.region_at(run.path, run.direct)
         # Only the cells' place matters. The daemon's header may be longer, by a tenant's name.
-        header_bytes = Segment(family, 0, run.segment_blocks).cells_offset
+        header_bytes = Segment(family, 0, run.segment_blocks, run.format_version).cells_offset
         segment = Segment(family, run.cells_offset - header_bytes, run.segment_blocks, run.format_version)
         tags = int64s(run.tags).view(np.uint64)
         return Run.of(region, segment, int64s(run.slots), tags, int64s(run.positions) + wanted.start)

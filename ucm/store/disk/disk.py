@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ucm.base.arrays import Keys
+from ucm.base.arrays import Keys, Mask
 from ucm.base.errors import DiskError, InvalidArgumentError
 from ucm.base.family import Family
 from ucm.base.metrics import Counters, TierStats
@@ -89,9 +89,10 @@ class Disk:
         self._on_writer("flush", lambda: self._flush(retry))
 
     def erase(self, drop: Callable[[], None], is_wanted: Callable[[Family], bool], keys: Keys | None) -> None:
-        """Calls `drop`, which deletes these families' blocks from the books, or only those with these keys.
+        """Calls `drop`, which deletes blocks of these families from the books: those with these keys, or else any.
 
-        Then makes that permanent, and takes every copy of them out of the files.
+        Then makes that permanent, and takes every copy of them out of the files. With no keys, the stale copies of
+        the families' other blocks go too.
         """
         self._on_writer("erase blocks from", lambda: self._erase(drop, is_wanted, keys))
 
@@ -146,11 +147,11 @@ class Disk:
 
     def _erase(self, drop: Callable[[], None], is_wanted: Callable[[Family], bool], keys: Keys | None) -> None:
         with self._lock:
+            owed = self.writer.refusals.owed_keys()
+            was_stored = self._are_stored(owed)
             drop()
-            if keys is None:
-                self.writer.refusals.remove_families(is_wanted)
-            else:
-                self.writer.refusals.remove(keys)
+            # A flush no longer answers for these blocks, but still does for all others.
+            self.writer.refusals.remove(owed[was_stored & ~self._are_stored(owed)] if keys is None else keys)
         if keys is None:
             self.writer.drain()
         else:
@@ -163,7 +164,7 @@ class Disk:
         for ledger, segment, slots in remains:
             ledger.region.unwanted.append(segment.spans_of(slots))
         for ledger in self.tier.ledgers.values():
-            if keys is None or ledger.has_erasures:
+            if ledger.has_erasures or ledger.region.unwanted:
                 ledger.drive.distrust_index(ledger.region)
                 with self._lock:
                     ledger.has_erasures = False
@@ -178,6 +179,10 @@ class Disk:
         self.io.update_headers()
         self.io.wipe()
         self.io.sync()
+
+    def _are_stored(self, keys: Keys) -> Mask:
+        are_stored: Mask = self._index.tiers[self._index.find(keys)] != 0
+        return are_stored
 
     def _verify(self, on_progress: Callable[[int], None]) -> None:
         self.writer.drain()

@@ -1,7 +1,6 @@
 """The blocks that a save reported as stored, and for which the disk had no room."""
 
 from collections import deque
-from collections.abc import Callable
 
 import numpy as np
 
@@ -43,10 +42,8 @@ class Refusals:
                 self._batches.clear()
                 self._blocks = 0
 
-    def remove_families(self, is_wanted: Callable[[Family], bool]) -> None:
-        for family, keys in self.batches():
-            if is_wanted(family):
-                self.remove(keys)
+    def owed_keys(self) -> Keys:
+        return np.concatenate([np.zeros((0, 4), np.uint64), *(keys for _, keys in self.batches())])
 
     def batches(self) -> list[tuple[Family, Keys]]:
         return [(family, keys[self._are_owed(keys)]) for family, keys in self._batches]

@@ -112,8 +112,8 @@ class DiskTier:
             self._remains.add(family, places[~wanted], self._index.keys[rows[~wanted]])
 
     def header_of(self, placed: Placed, rows: Rows) -> Header:
-        keys = self._index.keys
-        return Header(placed.segment, keys[rows], keys[self._index.parents[rows]], rows != NO_ROW)
+        keys, parents, owners = self._index.keys, self._index.parents[rows], self._index.owners[rows]
+        return Header(placed.segment, keys[rows], keys[parents], owners, rows != NO_ROW)
 
     def hold(self, positions: Int64s, rows: Rows) -> list[Run]:
         """Plans the reads of blocks of one family. Their bytes stay as they are until `release`."""
@@ -227,15 +227,16 @@ class DiskTier:
     def _replay(self, found: list[tuple[Placed, Header]]) -> None:
         """Segments of one family in a row. Together they cost hardly more calls than one does."""
         index, (ledger, first_segment, _) = self._index, found[0][0]
-        live, keys, parent_keys = (
-            np.concatenate([getattr(header, name) for _, header in found]) for name in ("live", "keys", "parents")
+        live, keys, parent_keys, owners = (
+            np.concatenate([getattr(header, name) for _, header in found])
+            for name in ("live", "keys", "parents", "owners")
         )
         places = _places_of([placed for placed, _ in found])
         if not live.all():
             ledger.has_erasures = True
             ledger.doubtful_erasures += [placed for placed, header in found if not header.live.all()]
             self._remains.add(first_segment.family, places[~live], None)
-            keys, parent_keys, places = keys[live], parent_keys[live], places[live]
+            keys, parent_keys, owners, places = keys[live], parent_keys[live], owners[live], places[live]
         rows = index.pin_keys(keys)
         if len(found) > 1 and (index.pins[rows] > 1).any():
             # A crash left two copies. One segment at a time, the later one wins.
@@ -249,6 +250,7 @@ class DiskTier:
         parents[others] = NO_ROW
         parents[named] = index.pin_keys(parent_keys[named])
         index.describe(rows, parents, first_segment.family, may_circle=True)
+        index.owners[rows] = owners
         self._enter(ledger, first_segment.family, rows, places)
         self._is_doubted[rows] = True
         self.outdated.update(placed for placed, header in found if header.damaged_blocks)
