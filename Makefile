@@ -4,6 +4,7 @@ PIP = $(VENV)/bin/pip install --quiet --disable-pip-version-check
 PYTEST = OMP_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses=2
 # Those that start many processes, or run whole models.
 SLOW_TESTS = tests/cli tests/connectors tests/fuzz tests/simulation tests/store/test_cluster.py
+PROJECT = pyproject.toml setup.py ucm/base/version.py $(wildcard ucm/native/* ucm/speculation/native/*)
 TYPED = build/typed/ucm
 ENGINES = build/engines
 ENGINE_PIP = install --quiet --disable-pip-version-check --no-compile
@@ -11,6 +12,7 @@ ENGINE_TESTS = env -u PYTHONDONTWRITEBYTECODE # or every server would compile it
 ENGINE_OPTIONS = --confcutdir=tests/engines --timeout=900 # a first start compiles the whole engine
 
 .PHONY: demo test test-slow test-engines test-vllm test-vllm-0.32 test-sglang lint faults sweep bench bench-vllm bench-peers gpu-check
+.PHONY: wheels check-install
 
 demo: $(VENV)/.ucm
 	$(VENV)/bin/ucm demo
@@ -24,6 +26,12 @@ bench-peers: $(VENV)/.ucm
 # In the environment that is active, since it must install nothing.
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(OPTIONS)
+
+wheels:
+	tools/build_wheels.sh
+
+check-install: wheels
+	$(PYTHON) tools/check_install.py $(OPTIONS)
 
 faults: $(VENV)/.ucm $(VENV)/.test
 	$(VENV)/bin/python -m tests.simulation
@@ -69,7 +77,7 @@ $(VENV)/.demo: requirements/demo.txt
 	$(PIP) -r requirements/demo.txt
 	touch $@
 
-$(VENV)/.ucm: $(VENV)/.demo pyproject.toml setup.py $(wildcard ucm/native/* ucm/speculation/native/*)
+$(VENV)/.ucm: $(VENV)/.demo $(PROJECT)
 	$(PIP) --no-deps --no-build-isolation --editable .
 	touch $@
 
@@ -98,7 +106,7 @@ $(ENGINES)/lmcache/.installed: $(ENGINES)/vllm/.installed requirements/lmcache.t
 	touch $@
 
 # All environments share the compiled modules, so they take turns to build them.
-$(ENGINES)/%/.ucm: $(ENGINES)/%/.installed pyproject.toml setup.py $(wildcard ucm/native/* ucm/speculation/native/*)
+$(ENGINES)/%/.ucm: $(ENGINES)/%/.installed $(PROJECT)
 	flock $(ENGINES) $(@D)/bin/pip $(ENGINE_PIP) --no-deps --no-build-isolation --editable .
 	touch $@
 
