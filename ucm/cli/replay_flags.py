@@ -7,33 +7,23 @@ from typing import Any
 import click
 
 from ucm.cli.options import Command
-from ucm.planner.amounts import parse_amount
+from ucm.cli.trace_flags import TRACE_FLAGS, trace_from, trace_name
 from ucm.planner.deployment import Deployment, assumed_model
 from ucm.planner.hardware import PRESETS, Hardware, read_hardware
 from ucm.planner.models import read_model
 from ucm.planner.models.shape import KV_DTYPE_BITS, kv_dtype_name
-from ucm.planner.numbers import parse_count
 from ucm.planner.replay import POLICY_NAMES
 from ucm.planner.tables import setup_lines
 from ucm.planner.tier_settings import TierSettings, read_tier_settings
-from ucm.planner.traces import WORKLOADS, Trace, generate, read_trace
-from ucm.planner.traces.trace import MAX_BLOCK_TOKENS, MAX_REQUESTS
-from ucm.planner.traces.workloads import DEFAULT_BLOCK_TOKENS
 from ucm.report.table import Table
 from ucm.report.terminal import print_table, printable
 
-_DEFAULT_REQUESTS = 5000
 _METAVARS = {"bytes_per_s": "RATE", "tokens_per_s": "N", "_s": "SECONDS", "_size": "SIZE", "accelerator": "NAME"}
 
 
 def replay_flags(for_plans: bool) -> Callable[[Command], Command]:
     flags = [
-        click.argument("traces", nargs=-1, metavar="[TRACE]..."),
-        click.option("--workload", type=click.Choice(list(WORKLOADS), False), help="Generate traffic, with no trace."),
-        click.option("--requests", metavar="N", help=f"Requests to generate.  [default: {_DEFAULT_REQUESTS}]"),
-        click.option("--requests-per-s", metavar="N", help="Their pace.  [default: 2; 1 for agents]"),
-        click.option("--seed", metavar="N", help="Of the generated traffic.  [default: 0]"),
-        click.option("--block-tokens", metavar="N", help="Block size of a workload, or of a trace that states none."),
+        *TRACE_FLAGS,
         click.option("--model", metavar="CONFIG", required=for_plans, help="A config.json, a folder or a hub name."),
         click.option("--kv-dtype", default="bf16", metavar="DTYPE", help=f"One of {', '.join(KV_DTYPE_BITS)}."),
         click.option("--policy", metavar="NAME", help=f"One of {', '.join(POLICY_NAMES)}.  [default: auto]"),
@@ -100,28 +90,7 @@ def read_setup(flags: Mapping[str, Any]) -> Setup:
     )
     kv_dtype = kv_dtype_name(flags["kv_dtype"])
     model = assumed_model() if flags["model"] is None else read_model(flags["model"])
-    name = f"generated {flags['workload']} workload" if flags["workload"] else ", ".join(flags["traces"])
-    return Setup(name, Deployment(model, kv_dtype, hardware, _trace(flags)), settings, origins)
-
-
-def _trace(flags: Mapping[str, Any]) -> Trace:
-    if bool(flags["traces"]) == bool(flags["workload"]):
-        raise click.UsageError("give either a trace, as files or a folder, or --workload")
-    block_tokens = None
-    if flags["block_tokens"] is not None:
-        block_tokens = parse_count("--block-tokens", flags["block_tokens"], 1, MAX_BLOCK_TOKENS)
-    if flags["traces"]:
-        if any(flags[name] is not None for name in ("requests", "requests_per_s", "seed")):
-            raise click.UsageError("--requests, --requests-per-s and --seed are for --workload")
-        return read_trace(flags["traces"], block_tokens)
-    rate = flags["requests_per_s"]
-    return generate(
-        flags["workload"],
-        parse_count("--requests", flags["requests"] or _DEFAULT_REQUESTS, 1, MAX_REQUESTS),
-        parse_count("--seed", flags["seed"] or 0),
-        requests_per_s=None if rate is None else parse_amount("--requests-per-s", rate),
-        block_tokens=block_tokens or DEFAULT_BLOCK_TOKENS,
-    )
+    return Setup(trace_name(flags), Deployment(model, kv_dtype, hardware, trace_from(flags)), settings, origins)
 
 
 def show(parts: Iterable[Table | list[str]]) -> None:

@@ -87,12 +87,19 @@ def read_layer(view: Config, kind: Kind, depth: int) -> Layer:
     mixer = read_mixer(view) if kind.recurrent else None
     state_bytes = mixer.state_bytes if mixer else None if kind.recurrent else 0
     if kind.attention is None:
-        return Layer(state_bytes=state_bytes)
+        return Layer(state_bytes=state_bytes, state=mixer.state if mixer else None)
     passes = parse_count("the number of passes through a layer", _passes(view, depth), 1, MAX_LAYERS)
     caches = 1 if view.get("recurrent_kv_cache_mode") == "last_loop" else passes
     index_elements = _index_elements(view) if kind.attention == "full" else 0
     shares = _shares_kv(view, depth)
-    return Layer(_attention(view, kind.attention), passes, 0 if shares else caches, state_bytes, index_elements)
+    return Layer(
+        _attention(view, kind.attention),
+        passes,
+        0 if shares else caches,
+        state_bytes,
+        index_elements,
+        mixer.state if mixer else None,
+    )
 
 
 def _attention(view: Config, kind: str) -> Attention:

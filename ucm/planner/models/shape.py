@@ -66,12 +66,29 @@ def _triangle(side: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class State:
+    """What a recurrent layer keeps of one sequence."""
+
+    conv_elements: int  # the inputs that a convolution still needs: one column fewer than its kernel has
+    recurrent_elements: int
+    is_float32: bool = False  # vLLM keeps the recurrent part so, and otherwise in the model's dtype
+    groups: int = 0  # of Mamba-2's B and C. A group cannot be split, so each rank may need a copy.
+    conv_elements_per_group: int = 0
+
+    def bytes_on_rank(self, tp: int, model_dtype_bytes: int) -> int:
+        copied_groups = max(0, tp - self.groups) if self.groups else 0
+        conv_bytes = (self.conv_elements + copied_groups * self.conv_elements_per_group) * model_dtype_bytes
+        return -(-(conv_bytes + self.recurrent_elements * (4 if self.is_float32 else model_dtype_bytes)) // tp)
+
+
+@dataclass(frozen=True)
 class Layer:
     attention: Attention | None = None
     passes: int = 1  # how often a token goes through it
     caches: int = 1  # 0 if it reads another layer's KV; more if each pass has its own
     state_bytes: int | None = 0  # recurrent state of one sequence; None if there is some, of unknown size
     index_elements: int | None = 0  # for each token, in a sparse-attention indexer; None likewise
+    state: State | None = None
 
 
 @dataclass(frozen=True)
