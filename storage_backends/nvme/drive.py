@@ -25,7 +25,7 @@ from ucm.storage_backends.nvme.format import (
 from ucm.storage_backends.nvme.index import SegmentIndex
 from ucm.storage_backends.nvme.lives import LifeLog
 from ucm.storage_backends.nvme.notes import NoteLog
-from ucm.storage_backends.nvme.region import Region, generation_of, regions_in
+from ucm.storage_backends.nvme.region import Region, Sealing, generation_of, regions_in
 from ucm.storage_backends.nvme.scan import scan
 
 _log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Drive:
             _log.warning("%s uses %s", folder.path, describe_io(self.direct))
         self.index = SegmentIndex(folder.path / INDEX_NAME)
         self.lives = LifeLog(folder.path)
-        self.notes = NoteLog(folder.path, budget_bytes)
+        self.notes = NoteLog(folder.path, budget_bytes, folder.cipher)
         self.active: Region | None = None
         self.regions: dict[Region, int] = {}  # those with segments, and the bytes of their headers
         self.scanned_segments = 0  # found at opening in a region, but not in the index
@@ -85,6 +85,7 @@ class Drive:
         within_budget = sum(region.size_bytes for region in regions) < self.budget_bytes
         for region in regions:
             self._last_generation = region.generation
+            region.unlock(self.folder.cipher)
             records = self.index.records(region.index_prefix)
             found = list(scan(region, self.folder.store_id, records))
             for offset in (offset for offset in records if offset >= region.size_bytes):
@@ -118,6 +119,10 @@ class Drive:
         self.delete_spares()
         if self.index.file_bytes > budget_bytes // 4:
             self.index.discard()
+
+    def is_under_its_key(self, region: Region) -> bool:
+        """False for a region that is in the clear, or under a former key, in a folder that has a key."""
+        return region.key_id == self.folder.key_id
 
     def region_bytes_for(self, family: Family) -> int:
         return max(self.region_bytes, Segment(family, 0, 1).end)
@@ -178,7 +183,7 @@ class Drive:
         # Before the file goes, or an opening after a kill would take it for lost.
         limit_bytes = max(self._index_limit_bytes(), self.index.file_bytes, _EMPTY_INDEX_BYTES)
         self.index.forget_at_once(region.generation_prefix, limit_bytes)
-        if keep_file and self.free_bytes - self._spare_bytes() >= region.size_bytes:
+        if keep_file and self.is_under_its_key(region) and self.free_bytes - self._spare_bytes() >= region.size_bytes:
             spare = self._next_region()
             spare.size_bytes = region.size_bytes
             with contextlib.suppress(OSError):
@@ -263,7 +268,10 @@ class Drive:
     def _next_region(self) -> Region:
         # By the clock, so that the regions of several drives sort into the order of their writing.
         self._last_generation = max(self._last_generation + 1, time.time_ns())
-        return Region(self.folder.path, self._last_generation, direct=self.direct)
+        sealing = Sealing.new(self.folder.cipher) if self.folder.cipher else None
+        region = Region(self.folder.path, self._last_generation, direct=self.direct, sealing=sealing)
+        region.unlock(self.folder.cipher)
+        return region
 
     def _admit(self, region: Region) -> None:
         self.regions[region] = 0

@@ -40,6 +40,7 @@ _family = functools.lru_cache(256)(Family)  # so that a label is parsed once, an
 class Identity:
     version: int
     store_id: bytes
+    key_id: str | None = None  # only the identity file has it
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,31 @@
 import contextlib
 import os
 import re
+import secrets
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ucm import _native
 from ucm.base.arrays import Bytes, Int64s
+from ucm.base.cipher import Cipher
 from ucm.storage_backends.nvme.wipe import wipe
 
-_NAME = re.compile(r"region-([0-9a-f]{16})-([0-9a-f]{8})\.ucm")
+_NAME = re.compile(r"region-([0-9a-f]{16})-([0-9a-f]{8})(?:-([0-9a-f]{16})-([0-9a-f]{32}))?\.ucm")
+
+
+class Sealing(NamedTuple):
+    """How a region is encrypted. It is in the file's name, where no damage can make a wrong key look right."""
+
+    key_id: str
+    seed: str  # random, so that no two regions have one key, even in copies of a folder
+
+    @classmethod
+    def new(cls, cipher: Cipher) -> "Sealing":
+        return cls(cipher.key_id, secrets.token_hex(16))
 
 
 class Region:
@@ -23,10 +37,18 @@ class Region:
     """
 
     def __init__(
-        self, folder: Path, generation: int, revision: int = 0, direct: bool = False, mode: int = os.O_RDWR
+        self,
+        folder: Path,
+        generation: int,
+        revision: int = 0,
+        direct: bool = False,
+        mode: int = os.O_RDWR,
+        sealing: Sealing | None = None,
     ) -> None:
         self.generation = generation
         self.direct = direct
+        self.sealing = sealing
+        self.cell_key: bytes | None = None  # once it is unlocked
         self.size_bytes = 0
         self.used_bytes = 0
         self.is_reused = False  # then its unused end still has the bytes of an earlier generation
@@ -46,6 +68,16 @@ class Region:
     @property
     def index_prefix(self) -> bytes:
         return self.generation_prefix + self._revision.to_bytes(4, "big")
+
+    @property
+    def key_id(self) -> str | None:
+        return self.sealing.key_id if self.sealing else None
+
+    def unlock(self, cipher: Cipher | None) -> None:
+        """With the cipher that it was written under, or one that replaces that."""
+        if cipher and self.sealing:
+            own = cipher.by_key_id[self.sealing.key_id]
+            self.cell_key = own.derive(b"ucm region" + self.generation_prefix + bytes.fromhex(self.sealing.seed))
 
     def next_revision(self) -> None:
         path = self._path_at(self._revision + 1)
@@ -102,7 +134,8 @@ class Region:
         _native.close_file(self.file)
 
     def _path_at(self, revision: int) -> Path:
-        return self.folder / f"region-{self.generation:016x}-{revision:08x}.ucm"
+        parts = "region", f"{self.generation:016x}", f"{revision:08x}", *(self.sealing or ())
+        return self.folder / f"{'-'.join(parts)}.ucm"
 
 
 def generation_of(index_prefix: bytes) -> int:
@@ -114,8 +147,10 @@ def is_region_name(name: str) -> bool:
 
 
 def region_at(path: Path, direct: bool, mode: int = os.O_RDWR) -> Region | None:
-    match = _NAME.fullmatch(path.name)
-    return match and Region(path.parent, int(match[1], 16), int(match[2], 16), direct, mode)
+    if not (match := _NAME.fullmatch(path.name)):
+        return None
+    sealing = Sealing(match[3], match[4]) if match[3] else None
+    return Region(path.parent, int(match[1], 16), int(match[2], 16), direct, mode, sealing)
 
 
 def regions_in(folder: Path, direct: bool = False) -> list[Region]:

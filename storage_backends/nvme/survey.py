@@ -17,6 +17,7 @@ from ucm.storage_backends.nvme.scan import scan
 @dataclass
 class Survey:
     format_version: int
+    key_ids: list[str]  # none if it is not encrypted
     regions: int = 0
     file_bytes: int = 0
     blocks_by_model: Counter[str] = field(default_factory=Counter)
@@ -41,8 +42,8 @@ def region_bytes(path: Path) -> int:
 def survey(path: Path, on_progress: Callable[[int], None], owner: int | None = None) -> Survey:
     """With an owner, it counts only that one's blocks. Progress comes in bytes of regions."""
     identity = existing_identity(path)
-    found = Survey(identity.version)
     with folder.explained(path):
+        found = Survey(identity.version, folder.key_ids_of(path))
         for region in regions_in(path):
             found.regions += 1
             found.file_bytes += region.size_bytes

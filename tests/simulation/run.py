@@ -83,6 +83,9 @@ class _Run:
             self._specs = _SPECS
             host_size = {0: 0, "128KiB": "768KiB", "512KiB": "2MiB"}[self._settings["host_size"]]
             self._settings |= {"disk_size": "12MiB", "host_size": host_size, "staging_size": "4MiB"}
+        if seed % 5 == 4:
+            (home / "key").write_text("5a" * 32)
+            self._settings["encryption_key_file"] = home / "key"
         self._chains = [[_chain(spec, number) for number in range(_CHAINS)] for spec in self._specs]
         self._home, self._patch, self._model, self._counts = home, patch, Model(), Counter()
         self._drive = Drive(patch, seed, self._model)

@@ -43,6 +43,13 @@ def test_no_executor_breaks_a_promise(seed, gpu, through_daemon):
     assert counts["loaded blocks"] > 50 and counts[faults[-1]]
 
 
+@pytest.mark.parametrize("seed", [4, 19])
+def test_encryption_breaks_no_promise(seed):
+    """These seeds have a key, and 19 has pages that are read in place."""
+    counts = simulate(seed, 500, [*CRASHES, "torn write", "lost write", "misplaced write", "flipped bit"])
+    assert counts["loaded blocks"] > 50 and counts["flipped bit"]
+
+
 def test_real_kills_lose_no_flushed_block(tmp_path):
     assert kill_and_check(tmp_path, 3, seed=0)["flushed blocks found after a real kill"] >= 6
 

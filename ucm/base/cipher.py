@@ -49,6 +49,11 @@ class Cipher:
         self.key_id = self.derive(b"ucm key id")[:_ID_BYTES].hex()  # it may be shown and stored
         self.former = tuple(former)  # the keys that this one replaces
 
+    @property
+    def by_key_id(self) -> dict[str, "Cipher"]:
+        """This one and the former ones."""
+        return {each.key_id: each for each in (self, *self.former)}
+
     def derive(self, purpose: bytes) -> bytes:
         """A secret key of 32 bytes, from which nobody can tell the key for another purpose."""
         return self._expander(purpose).derive(self._key)

@@ -98,6 +98,12 @@ def _text(name: str, value: object) -> str:
     return str(value).strip()
 
 
+def _key_file(name: str, value: object) -> str:
+    """Absolute, since a daemon leaves its starter's folder. What names no file may be a key, and stays as it is."""
+    path = os.path.expanduser(_text(name, value))
+    return os.path.abspath(path) if os.path.exists(path) else path
+
+
 def _mode(name: str, value: object) -> str:
     """Octal digits, as chmod takes them. TOML's 0o660 and a bare 660 are both numbers, and both are understood."""
     digits = str(value).strip().removeprefix("0o")
@@ -153,7 +159,7 @@ class Settings:
         metadata=_about(partial(_word, choices=("auto", "on", "off")), "GPUDirect Storage: auto, on or off."),
     )
     encryption_key_file: str = field(
-        default="", metadata=_about(_text, "Encrypts blocks on disks and remotes with the key in this file.")
+        default="", metadata=_about(_key_file, "Encrypts blocks on disks and remotes with the key in this file.")
     )
     remote: tuple[str, ...] = field(
         default=(), repr=False, metadata=_about(_urls, "URL of a tier that hosts share: valkey://, s3:// or file://.")

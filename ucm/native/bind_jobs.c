@@ -59,6 +59,10 @@ static PyObject *py_write_file(PyObject *Py_UNUSED(self), PyObject *args) {
     return none_unless(error);
 }
 
+static PyObject *py_load_cipher(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(args)) {
+    return PyBool_FromLong(cipher_load());
+}
+
 static void free_pool(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, "pool")); }
 
 static PyObject *py_new_pool(PyObject *Py_UNUSED(self), PyObject *args) {
@@ -98,12 +102,14 @@ static bool to_stages(PyObject *object, Step *step) {
 static int to_stored(PyObject *object, void *result) {
     Stored *stored = result;
     int is_apart;
+    Py_ssize_t key_bytes;
     if (object == Py_None) return 1;
-    if (!PyArg_ParseTuple(object, "O&O&O&pn", to_file, &stored->file, to_cells, &stored->cells, to_grid,
-                          &stored->memory, &is_apart, &stored->most_gap_bytes))
+    if (!PyArg_ParseTuple(object, "O&O&O&pnz#", to_file, &stored->file, to_cells, &stored->cells, to_grid,
+                          &stored->memory, &is_apart, &stored->most_gap_bytes, &stored->key, &key_bytes))
         return 0;
     stored->has_trailers_apart = is_apart;
-    return require_match(!stored->memory.blocks || same_shape(&stored->memory, &stored->cells.pages));
+    return require_match(!stored->key || key_bytes == CIPHER_KEY_BYTES) &&
+           require_match(!stored->memory.blocks || same_shape(&stored->memory, &stored->cells.pages));
 }
 
 static bool to_step(PyObject *object, Step *step) {
@@ -205,6 +211,7 @@ PyMethodDef job_methods[] = {
     {"rename_file", py_rename_file, METH_VARARGS, NULL},
     {"close_file", py_close_file, METH_O, NULL},
     {"write_file", py_write_file, METH_VARARGS, NULL},
+    {"load_cipher", py_load_cipher, METH_NOARGS, NULL},
     {"new_pool", py_new_pool, METH_VARARGS, NULL},
     {"serve_pool", py_serve_pool, METH_O, NULL},
     {"stop_pool", py_stop_pool, METH_O, NULL},

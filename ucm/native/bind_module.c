@@ -46,6 +46,7 @@ int to_cells(PyObject *object, void *result) {
                           &cells->page_bytes, to_writable, &intact))
         return 0;
     cells->intact = intact.start;
+    cells->are_checked = false;
     return require_match(same_shape(&cells->pages, &cells->trailers) && same_shape(&cells->pages, &cells->tags) &&
                          COUNT(intact, bool) == cells->pages.blocks);
 }

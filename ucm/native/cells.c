@@ -32,6 +32,7 @@ bool is_sound(const uint8_t *page, size_t bytes, const uint8_t *trailer, uint64_
 
 bool check_cell(const Cells *cells, size_t layer, size_t block) {
     if (!cells->intact[block]) return false;
+    if (cells->are_checked) return true;
     const uint8_t *page = (const uint8_t *)grid_at(&cells->pages, layer, block);
     const uint8_t *trailer = (const uint8_t *)grid_at(&cells->trailers, layer, block);
     if (ucm_seams.is_sound(page, padded_bytes(cells->page_bytes), trailer, grid_at(&cells->tags, layer, block)))

@@ -99,7 +99,7 @@ void transfer_begin(Transfer *transfer, File *file, bool is_write) {
     transfer->cut_at = UINT64_MAX;
 }
 
-static void flush(Transfer *transfer) {
+void transfer_flush(Transfer *transfer) {
     struct iovec *parts = transfer->parts;
     uint64_t at = transfer->start;
     while (transfer->count && !transfer->error) {
@@ -120,7 +120,7 @@ static void flush(Transfer *transfer) {
 }
 
 void transfer_add(Transfer *transfer, uint64_t offset, uint64_t address, size_t bytes) {
-    if (transfer->count && (offset != transfer->end || transfer->count == MAX_PARTS)) flush(transfer);
+    if (transfer->count && (offset != transfer->end || transfer->count == MAX_PARTS)) transfer_flush(transfer);
     struct iovec *next = transfer->parts + transfer->count;
     if (!transfer->count) transfer->start = offset;
     transfer->end = offset + bytes;
@@ -134,7 +134,7 @@ void transfer_add(Transfer *transfer, uint64_t offset, uint64_t address, size_t 
 
 int transfer_end(Transfer *transfer) {
     File *file = transfer->file;
-    if (transfer->count) flush(transfer);
+    if (transfer->count) transfer_flush(transfer);
     if (transfer->descriptor >= 0) {
         pthread_mutex_lock(&file->lock);
         file->users--;

@@ -42,6 +42,7 @@ typedef struct {
 
 void transfer_begin(Transfer *transfer, File *file, bool is_write);
 void transfer_add(Transfer *transfer, uint64_t offset, uint64_t address, size_t bytes);
+void transfer_flush(Transfer *transfer);
 int transfer_end(Transfer *transfer);
 
 /* segments.c */
@@ -57,6 +58,7 @@ typedef struct {
     Grid memory; /* a write's pages, or where a read's will stay; it has no blocks if they stay nowhere */
     bool has_trailers_apart;
     size_t most_gap_bytes;
+    const uint8_t *key; /* of CIPHER_KEY_BYTES, or none if the cells are not encrypted */
 } Stored;
 
 /* Sets `arrived` to the tile's cells in memory. Blocks that the file lacks are no longer intact. */
@@ -64,6 +66,18 @@ int read_tile(const Stored *stored, Tile tile, Buffer *buffer, Cells *arrived);
 void keep_tile(const Stored *stored, Tile tile, const Cells *arrived);
 size_t count_writes(const Stored *stored);
 int write_piece(const Stored *stored, size_t number, Buffer *buffer);
+
+/* cipher.c: an encrypted cell's trailer is its authentication tag. `cipher_load` comes before any other call. */
+#define CIPHER_KEY_BYTES 32
+
+typedef struct Cipher Cipher;
+
+bool cipher_load(void);
+Cipher *cipher_new(const uint8_t *key, bool encrypts);
+void cipher_free(Cipher *cipher);
+bool encrypt_cell(Cipher *cipher, const Stored *stored, size_t layer, size_t block, uint8_t *page, uint8_t *trailer);
+/* In place. A cell that fails clears its block's `intact`. False if the library fails, which is no damage. */
+bool decrypt_tile(const Stored *stored, Tile tile, Cells *arrived);
 
 /* jobs.c: one lock guards all pools and jobs. */
 typedef struct Job Job;

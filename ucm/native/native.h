@@ -56,6 +56,7 @@ typedef struct {
     Grid pages, trailers, tags;
     size_t page_bytes;
     bool *intact;
+    bool are_checked; /* by their decryption, so `intact` says all */
 } Cells;
 
 void seal_trailer(uint8_t *trailer, size_t trailer_bytes, const uint8_t *page, size_t page_bytes, uint64_t tag);

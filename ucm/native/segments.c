@@ -97,7 +97,7 @@ int read_tile(const Stored *stored, Tile tile, Buffer *buffer, Cells *arrived) {
                               grid_at(&cells->trailers, last, block) + TRAILER_BYTES);
         if (error || end > transfer.cut_at) cells->intact[block] = false;
     }
-    return 0;
+    return !stored->key || decrypt_tile(stored, tile, arrived) ? 0 : ENOMEM;
 }
 
 /* Small pages lie between their trailers, where direct I/O cannot scatter them. So they are copied to their places. */
@@ -149,8 +149,36 @@ static bool add_layers(Transfer *transfer, const Stored *stored, size_t number, 
     return true;
 }
 
+/* The pages go through the buffer too, a few at a time, since one layer may be a whole segment. */
+static bool add_encrypted_layers(Transfer *transfer, const Stored *stored, size_t number, Buffer *buffer,
+                                 Cipher *cipher) {
+    const Cells *cells = &stored->cells;
+    size_t first = number * layers_per_write(stored), blocks = stored->memory.blocks, page_bytes = cells->page_bytes;
+    size_t layers = smaller(layers_per_write(stored), stored->memory.layers - first);
+    size_t table_bytes = sector_above(blocks * TRAILER_BYTES), most_pages = larger(1, WRITE_BYTES / page_bytes);
+    if (!fit(buffer, layers * table_bytes + most_pages * page_bytes)) return false;
+    memset(buffer->bytes, 0, layers * table_bytes);
+    uint8_t *pages = buffer->bytes + layers * table_bytes;
+    for (size_t layer = first; layer < first + layers; layer++) {
+        uint8_t *table = buffer->bytes + (layer - first) * table_bytes;
+        for (size_t start = 0; start < blocks; start += most_pages) {
+            size_t count = smaller(most_pages, blocks - start);
+            uint8_t *page = pages + (layer - first) * count * page_bytes; /* several layers come only if they all fit */
+            for (size_t block = start; block < start + count; block++)
+                if (!encrypt_cell(cipher, stored, layer, block, page + (block - start) * page_bytes,
+                                  table + block * TRAILER_BYTES))
+                    return false;
+            bool is_table_full = start + count == blocks;
+            if (is_table_full) transfer_add(transfer, grid_at(&cells->trailers, layer, 0), (uint64_t)table, table_bytes);
+            transfer_add(transfer, grid_at(&cells->pages, layer, start), (uint64_t)page, count * page_bytes);
+            if (!is_table_full) transfer_flush(transfer);
+        }
+    }
+    return true;
+}
+
 /* A cell that lies across the border of two writes is sealed by both. */
-static bool add_cells(Transfer *transfer, const Stored *stored, size_t number, Buffer *buffer) {
+static bool add_cells(Transfer *transfer, const Stored *stored, size_t number, Buffer *buffer, Cipher *cipher) {
     const Cells *cells = &stored->cells;
     size_t cell_bytes = padded_bytes(cells->page_bytes) + TRAILER_BYTES, blocks = stored->memory.blocks;
     uint64_t start = number * bytes_per_write(stored);
@@ -161,8 +189,12 @@ static bool add_cells(Transfer *transfer, const Stored *stored, size_t number, B
     for (size_t cell = start / cell_bytes; cell * cell_bytes < end; cell++) {
         size_t layer = cell / blocks, block = cell % blocks;
         if (block + 1 < blocks) prefetch_start((uint8_t *)grid_at(&stored->memory, layer, block + 1));
-        seal_cell(written + (int64_t)(cell * cell_bytes - start), (uint8_t *)grid_at(&stored->memory, layer, block),
-                  cells->page_bytes, grid_at(&cells->tags, layer, block));
+        uint8_t *place = written + (int64_t)(cell * cell_bytes - start);
+        if (!cipher)
+            seal_cell(place, (uint8_t *)grid_at(&stored->memory, layer, block), cells->page_bytes,
+                      grid_at(&cells->tags, layer, block));
+        else if (!encrypt_cell(cipher, stored, layer, block, place, place + cell_bytes - TRAILER_BYTES))
+            return false;
     }
     memset(written + (end - start), 0, bytes - (end - start));
     transfer_add(transfer, grid_at(&cells->pages, 0, 0) + start, (uint64_t)written, bytes);
@@ -170,9 +202,15 @@ static bool add_cells(Transfer *transfer, const Stored *stored, size_t number, B
 }
 
 int write_piece(const Stored *stored, size_t number, Buffer *buffer) {
+    Cipher *cipher = NULL;
+    if (stored->key && !(cipher = cipher_new(stored->key, true))) return ENOMEM;
     Transfer transfer;
     transfer_begin(&transfer, stored->file, true);
-    bool has_memory = (stored->has_trailers_apart ? add_layers : add_cells)(&transfer, stored, number, buffer);
+    bool has_memory;
+    if (!stored->has_trailers_apart) has_memory = add_cells(&transfer, stored, number, buffer, cipher);
+    else if (cipher) has_memory = add_encrypted_layers(&transfer, stored, number, buffer, cipher);
+    else has_memory = add_layers(&transfer, stored, number, buffer);
     int error = transfer_end(&transfer);
+    cipher_free(cipher);
     return has_memory ? error : ENOMEM;
 }

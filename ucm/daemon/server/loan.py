@@ -31,7 +31,9 @@ class Loan:
         self._valid_s = _LEASE_PER_LOAD_TIMEOUT * runtime.settings.load_timeout_s
         self._ends_at = time.monotonic() + self._valid_s
         self._has_expired = False
-        self.is_whole = self._lease.stop == len(batch.keys)
+        # Only the daemon reaches the remotes, which may have the rest, and only it has the key to encrypted files.
+        may_have_more = self._lease.stop < len(batch.keys) and runtime.has_other_tiers
+        self.needs_the_daemon = may_have_more or any(run.region.sealing for run in self._lease.runs)
 
     @property
     def slots(self) -> int:

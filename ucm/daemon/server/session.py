@@ -158,12 +158,11 @@ class Session:
         batch, layers = self._begin(request.get.blocks, request.shared), layers_of(request.get)
         if request.shared:
             loan = Loan(self._runtime, self._service.rooms, batch, layers)
-            if loan.is_whole or not self._runtime.has_other_tiers:
+            if not loan.needs_the_daemon:
                 self._loan = loan
                 reply = loan.lend(self._arena.address, request.fills_rooms)
                 self._describe_arena(reply.arena)
                 return reply
-            # The rest may be in a remote tier, which only the daemon reaches.
             loan.end(fast.Release(), is_counted=False)
         self._stream(batch, layers)
         return None

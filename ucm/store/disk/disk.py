@@ -8,7 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from ucm import _native
 from ucm.base.arrays import Keys, Mask
+from ucm.base.cipher import Cipher, read_cipher
 from ucm.base.errors import DiskError, InvalidArgumentError
 from ucm.base.family import Family
 from ucm.base.metrics import Counters, TierStats
@@ -50,7 +52,7 @@ class Disk:
         self._stop_timeout_s = settings.save_timeout_s
         self._paths = ", ".join(map(str, settings.disk_path))
         with contextlib.ExitStack() as undo:
-            folders = folder.claim(settings.disk_path)
+            folders = folder.claim(settings.disk_path, _cipher_for(settings))
             drives = [Drive(held, settings.disk_size // len(folders)) for held in folders]
             for drive in drives:
                 undo.callback(drive.close)
@@ -61,6 +63,7 @@ class Disk:
                 self.tier.recover()
                 self.io.lives.recover()
                 for drive in drives:
+                    reclaimer.encrypt(drive)
                     reclaimer.shrink(drive)
                 self.io.update_headers()
             self.writer = WriteBehind(self.io, reclaimer, host, settings.host_size > 0, index, lock, counters)
@@ -83,7 +86,9 @@ class Disk:
         return sum(max(0, each.region.used_bytes - each.live_bytes) for each in self.tier.ledgers.values())
 
     def io_paths(self) -> dict[str, str]:
-        return {str(drive.folder.path): folder.describe_io(drive.direct) for drive in self.tier.drives}
+        key_id = self.tier.drives[0].folder.key_id
+        encrypted = f"; encrypted with the key whose id is {key_id}" if key_id else ""
+        return {str(drive.folder.path): folder.describe_io(drive.direct) + encrypted for drive in self.tier.drives}
 
     def flush(self, retry: bool = True) -> None:
         self._on_writer("flush", lambda: self._flush(retry))
@@ -201,3 +206,13 @@ class Disk:
             on_progress(size_bytes)
         self.io.update_headers()
         self.io.sync()
+
+
+def _cipher_for(settings: Settings) -> Cipher | None:
+    if not (cipher := read_cipher(settings.encryption_key_file)):
+        return None
+    if settings.gds == "on":
+        raise InvalidArgumentError("gds is 'on', but GPUDirect Storage cannot read what encryption_key_file encrypts")
+    if not _native.load_cipher():
+        raise InvalidArgumentError("encryption_key_file needs OpenSSL's libcrypto.so.3 or libcrypto.so.1.1 for a disk")
+    return cipher

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import math
 import threading
 
@@ -10,13 +11,15 @@ import numpy as np
 from ucm.base.arrays import Rows
 from ucm.base.family import Family
 from ucm.base.metrics import Counters
-from ucm.base.sizes import MIB, SECTOR_BYTES
+from ucm.base.sizes import MIB, SECTOR_BYTES, format_size
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.drive import Drive
 from ucm.storage_backends.nvme.format import MAX_SEGMENT_BLOCKS, Segment
 from ucm.store.books.index import BlockIndex
 from ucm.store.disk.io import DiskIO
 from ucm.store.disk.tier import Ledger
+
+_log = logging.getLogger(__name__)
 
 # A region is worth emptying when the share of it that must be rewritten is at most this many times the share
 # of the drive that is dead. So a drive that is written in a circle moves nothing and stays full, and one with
@@ -86,15 +89,33 @@ class Reclaimer:
                 if drive.free_bytes <= before_bytes and not self._tier.evict(drive.region_bytes):
                     break
 
+    def encrypt(self, drive: Drive) -> None:
+        """At opening, rewrites under the folder's key all that is in the clear or under a former key."""
+        ledgers = [ledger for ledger in self._ledgers(drive) if not drive.is_under_its_key(ledger.region)]
+        if ledgers:
+            size = format_size(sum(ledger.live_bytes for ledger in ledgers))
+            _log.warning(
+                "encrypting %s in %s with the key whose id is %s", size, drive.folder.path, drive.folder.key_id
+            )
+        for ledger in ledgers:
+            self._empty(ledger, beyond_budget=True)
+            if drive.active and drive.active.used_bytes >= ledger.region.size_bytes // 2:
+                drive.seal()  # regions keep their size, though `ucm check` opens with no budget
+        if ledgers:
+            drive.sync()
+
     def _reclaim_one(self, drive: Drive, room_bytes: float) -> bool:
         """Empties a region with at most `room_bytes` of survivors. With no limit, they may exceed the budget."""
-        beyond_budget = room_bytes == math.inf
         with self._lock:
             while not (ledger := self._choose(drive, room_bytes)):
                 if not any(ledger.users for ledger in self._ledgers(drive)):
                     return False
                 if not self._lock.wait(self._timeout_s):
                     raise OSError(errno.EBUSY, "reads are holding every region that could be reclaimed")
+        return self._empty(ledger, beyond_budget=room_bytes == math.inf)
+
+    def _empty(self, ledger: Ledger, beyond_budget: bool) -> bool:
+        with self._lock:
             rows = ledger.live_rows()
             self._index.pin(rows)
             family_ids = self._index.family_ids[rows]

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections import defaultdict
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from ucm.base.errors import DiskError
 from ucm.base.sizes import KIB
 from ucm.storage_backends.nvme.drive import Drive
 from ucm.storage_backends.nvme.folder import Folder
-from ucm.storage_backends.nvme.notes import NoteBatch, NoteLog
+from ucm.storage_backends.nvme.notes import NoteBatch, NoteLog, by_family
 from ucm.store.books.index import BlockIndex
 
 _log = logging.getLogger(__name__)
@@ -46,7 +45,7 @@ class Notes:
             try:
                 if self._offered_bytes > min(log.limit_bytes // 4, max(self._compact_bytes, _LEAST_GROWTH_BYTES)):
                     self._compact()
-                if not len(batch.keys) or log.size_bytes + batch.size_bytes > log.limit_bytes:
+                if not len(batch.keys) or not log.has_room_for(batch):
                     return 0
                 if self._namespaces is not None:
                     self._namespaces.add(batch.namespace)
@@ -90,10 +89,7 @@ class Notes:
 
     def _compact(self) -> None:
         self._offered_bytes = 0
-        by_family = defaultdict(list)
-        for batch in self._log.read():
-            by_family[batch.namespace].append(batch)
-        batches = [self._of_stored_blocks(NoteBatch.joined(*each)) for each in by_family.items()]
+        batches = [self._of_stored_blocks(batch) for batch in by_family(self._log.read())]
         self._log.replace(batches := [batch for batch in batches if len(batch.keys)])
         self._namespaces, self._compact_bytes = {batch.namespace for batch in batches}, self._log.size_bytes
 

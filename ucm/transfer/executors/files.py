@@ -89,4 +89,5 @@ class FilesExecutor:
 def _stored(run: Run, cells: Cells, memory: Grid | None) -> Stored:
     is_apart = run.segment.has_trailers_apart
     assert not (is_apart and memory and (memory.by_block % SECTOR_BYTES).any()), "direct I/O needs aligned pages"
-    return Stored(run.region.file, cells, memory, is_apart, MAX_GAP_BYTES)
+    assert run.region.cell_key or not run.region.sealing, "without its key, a region would look damaged"
+    return Stored(run.region.file, cells, memory, is_apart, MAX_GAP_BYTES, run.region.cell_key)

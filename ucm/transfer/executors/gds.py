@@ -14,6 +14,7 @@ from ucm.base.errors import InvalidArgumentError
 from ucm.base.sizes import SECTOR_BYTES
 from ucm.base.workers import Workers
 from ucm.storage_backends.nvme.cells import Cells
+from ucm.storage_backends.nvme.folder import is_encrypted
 from ucm.storage_backends.nvme.format import TRAILER_BYTES
 from ucm.storage_backends.nvme.read import MAX_GAP_BYTES, Run
 from ucm.storage_backends.nvme.region import Region
@@ -37,6 +38,7 @@ class Gds:
         if self._is_forced and (reason := self._why_off or gds_support.why_no_kvikio()):
             raise InvalidArgumentError(f"gds is 'on', but {reason}")
         self._why_no_dma: dict[Path, str | None] = {}
+        self._encrypted: set[Path] = set()  # their cells are opened by a CPU
         self._readers = None if self._why_off else Workers("gds", QUEUE_DEPTH, on_demand=True)
         self.staging = Staging[Any](device.allocate)
 
@@ -51,7 +53,11 @@ class Gds:
     def add_folders(self, folders: Sequence[Path]) -> None:
         for folder in folders:
             if folder not in self._why_no_dma:
-                self._why_no_dma[folder] = self._why_off or gds_support.why_no_dma(folder)
+                if is_encrypted(folder):
+                    self._encrypted.add(folder)
+                    self._why_no_dma[folder] = "the blocks are encrypted"
+                else:
+                    self._why_no_dma[folder] = self._why_off or gds_support.why_no_dma(folder)
 
     def serves(self, region: Region) -> bool:
         return region.direct and region.folder in self._why_no_dma and self._serves_folder(region.folder)
@@ -75,7 +81,8 @@ class Gds:
         return True
 
     def _serves_folder(self, folder: Path) -> bool:
-        return not self._why_off and (self._is_forced or not self._why_no_dma[folder])
+        is_forced = self._is_forced and folder not in self._encrypted
+        return not self._why_off and (is_forced or not self._why_no_dma[folder])
 
     def _way_from(self, folder: Path) -> str:
         if not self._serves_folder(folder):

@@ -50,6 +50,7 @@ class Stored(NamedTuple):
     memory: Grid | None  # a write's pages, or where a read's will stay
     has_trailers_apart: bool
     most_gap_bytes: int
+    key: bytes | None  # of encrypted cells
 
 
 class Step(NamedTuple):
