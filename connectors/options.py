@@ -10,7 +10,7 @@ from ucm.base import checks
 from ucm.base.codec import FORMATS
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.settings import Settings, read_settings
-from ucm.daemon.client.connect import connect
+from ucm.daemon.client.connect import client_settings, connect_with, join_or_start
 from ucm.store.store import Store
 
 _SHARED_OPTIONS = ("address", "config", "weights", "codec")
@@ -23,6 +23,7 @@ class Options:
     codec: str | None
     settings: Settings
     _keywords: dict[str, Any]
+    _config: str | None
 
     @classmethod
     def read(cls, given: Mapping[str, Any], own_options: Collection[str]) -> "Options":
@@ -43,7 +44,7 @@ class Options:
             raise InvalidArgumentError("disk_path needs a disk_size")
         if address is None and not (settings.host_size or settings.disk_size or settings.remote or settings.listen):
             raise InvalidArgumentError("give UCM a host_size, a disk_path with a disk_size, or a daemon's address")
-        return cls(address, weights or None, codec, settings, keywords | {"config": config})
+        return cls(address, weights or None, codec, settings, keywords, config)
 
     @property
     def starts_daemon(self) -> bool:
@@ -51,11 +52,10 @@ class Options:
         return self.address is None and bool(tiers)
 
     def connect(self) -> Store:
-        if not self.starts_daemon:
-            return connect(self.address, **self._keywords)
-        from ucm.daemon.client.launch import join_or_start
-
-        return join_or_start(self.settings)
+        """An engine serves without its daemon, and joins it when it comes."""
+        if self.starts_daemon:
+            return join_or_start(self.settings)
+        return connect_with(client_settings(self._keywords, self._config), self.address, may_be_absent=True)
 
 
 def check_version(package: str, supported: tuple[str, ...]) -> str:

@@ -16,12 +16,15 @@ from ucm.base.errors import (
 from ucm.base.keys import Media
 from ucm.base.metrics import PolicyStats, Stats, TierStats
 from ucm.base.spec import KVSpec, LayerGroup
+from ucm.base.version import VERSION
 from ucm.daemon.client.connect import connect
 from ucm.store.load import Load
 from ucm.store.records import Records
 from ucm.store.save import Save
 from ucm.store.store import Store, open
 from ucm.store.view import KV, KVView, Pin
+
+__version__ = VERSION
 
 __all__ = [
     "KV",

@@ -33,6 +33,11 @@ _LABELLED_COUNTERS = {
         "reason",
         ["uncacheable", "embeddings", "media", "weights"],
     ),
+    "missed_tokens": (
+        "Prompt tokens that were looked for in the store, and not loaded.",
+        "cause",
+        ["never_seen", "evicted", "expired", "other_model", "too_short", "cheaper_to_compute", "damaged", "store_away"],
+    ),
     "stored_documents": ("Documents that were computed and stored.", "kind", ["chunk", "compressed"]),
 }
 _GAUGES = {

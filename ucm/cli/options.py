@@ -10,10 +10,12 @@ from typing import Any
 
 import click
 
+from ucm.base.errors import DaemonError
 from ucm.base.settings import LISTS, Settings, cache_home, read_settings
 from ucm.base.sizes import GIB
 from ucm.cli import command_line
 from ucm.daemon.client.connect import connect_with
+from ucm.daemon.protocol.finding import find_daemon
 from ucm.storage_backends.nvme.folder import explained
 from ucm.storage_backends.nvme.survey import region_bytes
 from ucm.storage_backends.remote import without_secrets
@@ -24,7 +26,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEFAULT_DISK_BYTES = 4 * GIB
 # By the end of a setting's name.
 _METAVARS = {"size": "SIZE", "budget": "SIZE", "path": "FOLDER", "per_s": "RATE", "_s": "SECONDS", "file": "FILE"}
-_METAVARS |= {"remote": "URL", "": "VALUE"}
+_METAVARS |= {"remote": "URL", "group": "GROUP", "mode": "MODE", "": "VALUE"}
 
 Command = Callable[..., None]
 
@@ -75,6 +77,13 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 
 def store_folders(settings: Settings) -> tuple[Path, ...]:
     return settings.disk_path or (cache_home() / "store",)
+
+
+def daemon_of_folders(settings: Settings) -> str:
+    """The address of the daemon that holds the folders which the settings name."""
+    if not (address := find_daemon(settings.disk_path)):
+        raise DaemonError(f"no daemon holds {' or '.join(map(str, settings.disk_path))}")
+    return str(address)
 
 
 def open_store(settings: Settings, address: str | None) -> Store:

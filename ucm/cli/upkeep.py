@@ -9,7 +9,7 @@ import click
 from ucm.base.settings import Settings
 from ucm.base.sizes import MAX_SIZE_BYTES, MIB, format_size
 from ucm.cli.live import show_live
-from ucm.cli.options import connect_flag, json_flag, setting_flags, store_folders
+from ucm.cli.options import connect_flag, daemon_of_folders, json_flag, setting_flags, store_folders
 from ucm.daemon.client.connect import connect_with
 from ucm.report.terminal import print_json, print_table, progress
 from ucm.storage_backends.nvme.survey import existing_identity, region_bytes, survey
@@ -26,6 +26,8 @@ _folders_argument = click.argument("folders", nargs=-1, metavar="[FOLDER]...")
 @setting_flags
 def stat(settings: Settings, address: str | None, watch: bool, as_json: bool) -> None:
     """Show what a store holds. It may be in use."""
+    if watch and settings.disk_path and address is None and not settings.listen:
+        address = daemon_of_folders(settings)
     if watch or _names_a_daemon(settings, address):
         with connect_with(replace(settings, gpu_size=0, transport="stream"), address) as store:
             show_live(store, watch, as_json)

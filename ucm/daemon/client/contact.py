@@ -13,13 +13,13 @@ from typing import Any
 import grpc
 
 from ucm.base.errors import UCMError
-from ucm.base.settings import Settings
-from ucm.daemon.protocol.address import Address, grpc_target, socket_name
+from ucm.base.version import VERSION
+from ucm.daemon.client.channel import Caller
+from ucm.daemon.protocol.address import socket_name
 from ucm.daemon.protocol.loopback import peer_user
 from ucm.daemon.protocol.messages import RefusalError
-from ucm.daemon.protocol.tls import Tls
+from ucm.daemon.protocol.releases import release_of
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
-from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.daemon.protocol.wire import Wire, is_same_user
 from ucm.storage_backends.memory import SharedMapping
 from ucm.storage_backends.nvme.folder import identify
@@ -58,7 +58,8 @@ class Connection:
             self._unread_answers -= 1
         answer = self.wire.receive(fast.Answer, _MAX_ANSWER_BYTES)
         if answer.code:
-            raise RefusalError(_CODES.get(answer.code, grpc.StatusCode.UNKNOWN), answer.error)
+            code = _CODES.get(answer.code, grpc.StatusCode.UNKNOWN)
+            raise RefusalError(code, "; ".join(filter(None, [answer.error, self.contact.mismatch])))
         return answer
 
     def close(self) -> None:
@@ -70,20 +71,22 @@ class Connection:
 class Contact:
     """One spell of contact with one run of the daemon. Nothing from an earlier one is used in it."""
 
-    def __init__(self, address: Address, settings: Settings, tls: Tls | None) -> None:
+    def __init__(self, caller: Caller) -> None:
+        address, settings = caller.address, caller.settings
         self.settings = settings
         self.is_alive = True
         self.arena: SharedMapping | None = None
         self.why_no_arena = "transport is 'stream'"
         self._address = address
-        self._tls = tls
+        self._tls = caller.tls
         self._free_connections = threading.Semaphore(_MAX_CONNECTIONS)
         self.folders: list[Path] = []
         self._regions: dict[str, Region] = {}  # by path: those that were read since the last heartbeat but one
         self._older_regions: dict[str, Region] = {}
         self._idle: list[Connection] = []
         self._lock = threading.Lock()
-        self._hello = self._say_hello()
+        self._hello = caller.hello()
+        self.release = release_of(self._hello.version)  # the daemon's
         self._is_local = bool(address.path) or (settings.transport == "auto" and self._can_reach_locally())
         self._own, welcome = self._connect(wants_arena=self._is_local and settings.transport == "auto")
         self.instance = self._hello.instance
@@ -93,11 +96,16 @@ class Contact:
         if settings.transport == "auto":
             self.arena = self._map_arena(welcome)
 
+    @property
+    def mismatch(self) -> str:
+        return "" if self.release == VERSION else f"the daemon is UCM {self.release}, and this client is {VERSION}"
+
     def describe(self) -> str:
-        if self.arena:
-            return "shared memory, and its disk files"
         kind = "a Unix socket" if self._is_local else "TLS" if self._tls else "TCP"
-        return f"streaming over {kind}, because {self.why_no_arena}"
+        streaming = f"streaming over {kind}, because {self.why_no_arena}"
+        return "; ".join(
+            filter(None, ["shared memory, and its disk files" if self.arena else streaming, self.mismatch])
+        )
 
     def current_arena(self, known: SharedMapping, told: fast.Arena) -> SharedMapping:
         """A mapping that covers the offsets which came with `told`. Transfers in flight keep their older ones.
@@ -164,24 +172,6 @@ class Contact:
             while len(self._idle) > keep:
                 self._idle.pop(0).close()
 
-    def _say_hello(self) -> pb.HelloReply:
-        # A channel of its own each time, since gRPC would back off from a daemon that was down.
-        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-        target, token = grpc_target(self._address), self.settings.token
-        channel = (
-            grpc.secure_channel(target, self._tls.credentials, options)
-            if self._tls
-            else grpc.insecure_channel(target, options)
-        )
-        with channel:
-            call = channel.unary_unary("/ucm.v1.Store/Hello", None, pb.HelloReply.FromString)
-            try:
-                metadata = [("authorization", f"Bearer {token}")] if token else []
-                reply: pb.HelloReply = call(b"", self.settings.network_timeout_s, metadata)
-            except grpc.RpcError as error:
-                raise RefusalError(error.code(), error.details() or error.code().name) from None
-        return reply
-
     def _local_name(self) -> str:
         name = self._hello.local_socket
         is_beside = self._address.path and not name.startswith("@")  # its folder may have another path here
@@ -213,7 +203,7 @@ class Contact:
                 if self._tls:
                     connected = self._tls.context.wrap_socket(connected, server_hostname=self._address.host)
             undo.callback((connection := Connection(connected, self)).close)
-            greeting = fast.Greeting(token=self.settings.token, instance=self._hello.instance)
+            greeting = fast.Greeting(token=self.settings.token, instance=self._hello.instance, version=VERSION)
             greeting.wants_arena = wants_arena
             welcome = connection.ask(greet=greeting).welcome
             # And a loopback port. A real daemon of another user would have asked for a token.

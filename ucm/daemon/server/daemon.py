@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import os
 import resource
 import secrets
@@ -11,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import prometheus_client
@@ -18,7 +18,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ucm.base.errors import DaemonError, InvalidArgumentError
-from ucm.base.settings import Settings
+from ucm.base.settings import Settings, check_target
+from ucm.base.version import VERSION
 from ucm.daemon.protocol.address import Address, grpc_target, parse_address
 from ucm.daemon.protocol.messages import MAX_MESSAGE_BYTES
 from ucm.daemon.protocol.tls import Tls
@@ -26,11 +27,17 @@ from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.daemon.protocol.wire import is_same_user
 from ucm.daemon.server import sockets
 from ucm.daemon.server.access import Access, Shares
+from ucm.daemon.server.announcement import announcing
+from ucm.daemon.server.idling import IdleTimer
+from ucm.daemon.server.permissions import Permissions
 from ucm.daemon.server.rpc import MAX_RPCS, STORE, StoreRpc
 from ucm.daemon.server.service import Service
 from ucm.daemon.server.session import GREETING_TIMEOUT_S, Session
+from ucm.daemon.server.succession import Predecessor, succeeding
 from ucm.store.books.index import HOST
+from ucm.store.local.budgets import check_disk_room, check_memory, check_sizes
 from ucm.store.local.tiers import Sharing
+from ucm.store.remote.source import open_remotes
 from ucm.store.store import Store
 
 _log = logging.getLogger(__name__)
@@ -38,7 +45,6 @@ _log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 2048
 
 _DRAIN_S = 5
-_FIRST_CLIENT_S = 10
 _HOUSEKEEPING_S = 0.1
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),
@@ -47,55 +53,88 @@ _GRPC_OPTIONS = [
 ]
 
 
-def serve(settings: Settings, stop: threading.Event, on_listening: Callable[[], None]) -> None:
-    """Returns, flushed, on `stop` or after `idle_exit_s`. It sets the process's umask and its limit of open files."""
-    if settings.gpu_size:
-        raise InvalidArgumentError("gpu_size is a client's setting: give it to ucm.connect()")
+def serve(
+    settings: Settings, predecessor: Predecessor | None, stop: threading.Event, on_listening: Callable[[], None]
+) -> None:
+    """Returns, flushed, on `stop` or after `idle_exit_s`. It sets the process's umask and its limit of open files.
+
+    The settings are checked first, so that a wrong one leaves the predecessor running.
+    """
     address = parse_address("listen", settings.listen)
-    access = Access(settings, address)
+    _check(settings)
+    access, permissions = Access(settings, address), Permissions(settings, address)
     tls = Tls(settings, is_server=True) if settings.tls_cert_file or settings.tls_key_file else None
     if tls and address.path:
         raise InvalidArgumentError("TLS is for a HOST:PORT address; a Unix socket is private without it")
     os.umask(0o077)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    if address.path:
+        with sockets.explained(address):
+            permissions.make_folder(Path(address.path).parent)
     with contextlib.ExitStack() as parts:
-        parts.enter_context(sockets.claimed(address))
-        _Daemon(settings, address, access, tls, parts).run(stop, on_listening)
+        if not predecessor or predecessor.address != address:
+            parts.enter_context(sockets.claimed(address))
+        if predecessor:
+            parts.enter_context(succeeding(predecessor, settings))
+        _Daemon(settings, address, access, permissions, tls, parts).run(stop, on_listening)
+
+
+def _check(settings: Settings) -> None:
+    if settings.gpu_size:
+        raise InvalidArgumentError("gpu_size is a client's setting: give it to ucm.connect()")
+    if settings.metrics_listen and parse_address("metrics_listen", settings.metrics_listen).path:
+        raise InvalidArgumentError("metrics_listen must be HOST:PORT")
+    check_sizes(settings)
+    check_disk_room(settings)
+    check_target(settings)
+    for remote in open_remotes(settings).values():
+        remote.close()
 
 
 class _Daemon:
     def __init__(
-        self, settings: Settings, address: Address, access: Access, tls: Tls | None, parts: contextlib.ExitStack
+        self,
+        settings: Settings,
+        address: Address,
+        access: Access,
+        permissions: Permissions,
+        tls: Tls | None,
+        parts: contextlib.ExitStack,
     ) -> None:
         self._access = access
         self._tls = tls
-        self._idle_exit_s = settings.idle_exit_s or math.inf
-        self._ends_at = math.inf
+        self._idle_exit_s = settings.idle_exit_s
         self._sessions: set[Session] = set()
         self._free_connections = threading.Semaphore(MAX_CONNECTIONS)
         self._shares = Shares("connections", MAX_CONNECTIONS)
-        self._hello = pb.HelloReply(instance=secrets.token_bytes(16))
+        self._hello = pb.HelloReply(instance=secrets.token_bytes(16), version=VERSION)
         # All addresses are taken before the store is opened, which may evict.
         local, self._hello.local_socket = parts.enter_context(sockets.local_listener(address, self._hello.instance))
         self._listeners = [local]
         self._server = grpc.server(ThreadPoolExecutor(MAX_RPCS, "ucm-rpc"), None, None, _GRPC_OPTIONS, MAX_RPCS)
         self._address = self._bind(address)
-        if not address.path:
+        if address.path:
+            with sockets.explained(address):
+                permissions.apply([address.path, self._hello.local_socket])
+        else:
             self._listeners.append(parts.enter_context(sockets.tcp_listener(address._replace(port=settings.bulk_port))))
             self._hello.bulk_port = self._listeners[-1].getsockname()[1]
-        metrics_at = settings.metrics_listen and parse_address("metrics_listen", settings.metrics_listen)
-        if metrics_at and metrics_at.path:
-            raise InvalidArgumentError("metrics_listen must be HOST:PORT")
+        check_memory(settings)
+        announce = parts.enter_context(announcing(self._address, settings.disk_path if settings.disk_size else ()))
         quotas = {name: each.quota_bytes for name, each in access.tenants.items() if each.quota_bytes is not None}
         self._service = Service(parts.enter_context(Store(settings, sharing=Sharing(quotas))))
+        announce()
         self._rpc = StoreRpc(self._service, access, self._address, self._hello)
         self._health = health.HealthServicer()
         self._fields: dict[str, object] = {"address": str(self._address), "bulk_port": self._hello.bulk_port}
-        if metrics_at:
+        self._fields |= {"version": VERSION, "pid": os.getpid()}
+        if settings.metrics_listen:
+            metrics_at = parse_address("metrics_listen", settings.metrics_listen)
             with sockets.explained(metrics_at):
                 http, _ = prometheus_client.start_http_server(
                     metrics_at.port, metrics_at.host, self._service.metrics.registry
                 )
+            parts.callback(http.server_close)
             parts.callback(http.shutdown)
             self._fields["metrics_port"] = http.server_port
 
@@ -112,8 +151,8 @@ class _Daemon:
         try:
             on_listening()
             _log.info("listening", extra={"fields": self._fields})
-            self._ends_at = time.monotonic() + max(self._idle_exit_s, _FIRST_CLIENT_S)
-            while not stop.wait(_HOUSEKEEPING_S) and not self._has_idled():
+            idle = IdleTimer(self._idle_exit_s)
+            while not (stop.wait(_HOUSEKEEPING_S) or idle.has_run_out(bool(self._sessions)) or self._is_cut_off()):
                 self._service.pins.sweep()
                 self._service.runtime.tiers.keep_house()
                 self._rpc.cancel_stalled()
@@ -128,10 +167,12 @@ class _Daemon:
             tiers.memory[HOST].stalled_slots = slots
             tiers.wake_savers()
 
-    def _has_idled(self) -> bool:
-        if self._sessions:
-            self._ends_at = time.monotonic() + self._idle_exit_s
-        return time.monotonic() > self._ends_at
+    def _is_cut_off(self) -> bool:
+        """A logout deletes XDG_RUNTIME_DIR. A daemon that comes and goes then ends, so that another can start."""
+        if not (self._idle_exit_s and self._address.path) or os.path.exists(self._address.path):
+            return False
+        _log.warning("the socket was deleted")
+        return True
 
     def _bind(self, address: Address) -> Address:
         if not address.path:

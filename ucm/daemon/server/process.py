@@ -1,18 +1,25 @@
 """A process that is a daemon: its log and its signals."""
 
+import faulthandler
 import json
 import logging
+import os
 import signal
 import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
 
 from ucm.base.settings import Settings
+from ucm.daemon.server.succession import Predecessor
 
 
-def run(settings: Settings, on_listening: Callable[[], None] = lambda: None) -> None:
+def run(settings: Settings, predecessor: Predecessor | None, on_listening: Callable[[], None] = lambda: None) -> None:
+    # With these, prometheus_client keeps its values in an engine's folder, which that deletes at its exit.
+    for name in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
+        os.environ.pop(name, None)
     from ucm.daemon.server import daemon  # gRPC does not survive a fork
 
+    faulthandler.enable()  # a crash in native code then leaves its place in the log
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(as_json=settings.log_format == "json"))
     logging.basicConfig(handlers=[handler], force=True)
@@ -21,7 +28,7 @@ def run(settings: Settings, on_listening: Callable[[], None] = lambda: None) -> 
     for number in (signal.SIGTERM, signal.SIGINT):
         # From a thread, since the handler may interrupt the wait while that holds the event's lock.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
-    daemon.serve(settings, stop, on_listening)
+    daemon.serve(settings, predecessor, stop, on_listening)
     logging.getLogger(__name__).info("stopped")
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from ucm.base.errors import DaemonError
 from ucm.daemon.protocol.address import MAX_SOCKET_PATH_BYTES, Address, socket_name
+from ucm.daemon.server.permissions import FAST_SUFFIX
 
 _BACKLOG = 1024
 
@@ -25,7 +26,6 @@ def claimed(address: Address) -> Iterator[None]:
         yield
         return
     with explained(address):
-        os.makedirs(os.path.dirname(address.path), mode=0o700, exist_ok=True)
         _check_stale(address.path)
         lock = os.open(address.path + ".lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
@@ -39,7 +39,7 @@ def claimed(address: Address) -> Iterator[None]:
 @contextlib.contextmanager
 def local_listener(address: Address, instance: bytes) -> Iterator[tuple[socket.socket, str]]:
     """Beside a Unix socket where that fits, since containers share folders more often than networks."""
-    name = f"{address.path}.fast"
+    name = address.path + FAST_SUFFIX
     if not address.path or len(os.fsencode(name)) > MAX_SOCKET_PATH_BYTES:
         name = f"@ucm-{instance.hex()}"
     with socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as undo:
@@ -70,15 +70,18 @@ def explained(address: Address | str) -> Iterator[None]:
         raise DaemonError(f"cannot listen on {address}: {error.strerror or error}") from error
 
 
-def _check_stale(path: str) -> None:
-    if not os.path.lexists(path):
-        return
-    if not stat.S_ISSOCK(os.lstat(path).st_mode):
-        raise OSError(errno.EEXIST, "a file that is not a socket is there")
+def is_listening(path: str) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
-        if probe.connect_ex(path) != errno.ECONNREFUSED:
-            raise OSError(errno.EADDRINUSE, "")
+        return probe.connect_ex(path) not in (errno.ECONNREFUSED, errno.ENOENT)
+
+
+def _check_stale(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISSOCK(os.lstat(path).st_mode):
+            raise OSError(errno.EEXIST, "a file that is not a socket is there")
+    if is_listening(path):
+        raise OSError(errno.EADDRINUSE, "")
 
 
 def _remove(path: str) -> None:
