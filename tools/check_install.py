@@ -1,7 +1,8 @@
 """Installs UCM as a user would, outside the checkout, and runs tests on what was installed.
 
 For each Python, at the lowest and the highest versions that pyproject.toml allows, it installs the wheel in dist/ with
-no extras, and then the last commit by its git URL with the extras that need no GPU. It needs uv, and 25 GB under TMPDIR.
+no extras, and then the last commit by its git URL with the extras that need no GPU.
+It needs uv, and 25 GB under TMPDIR.
 """
 
 import argparse
