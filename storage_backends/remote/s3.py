@@ -4,7 +4,8 @@ import fnmatch
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import wait
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -15,8 +16,9 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from ucm.base import checks
 from ucm.base.errors import InvalidArgumentError
+from ucm.base.sizes import MIB
 from ucm.base.workers import Workers
-from ucm.storage_backends.remote import ANY_FOLDER
+from ucm.storage_backends.remote import ANY_FOLDER, Limits, Places, Remote
 
 _REQUESTS_IN_FLIGHT = 16
 _OPTIONS = {"endpoint": "endpoint_url", "region": "region_name"}
@@ -28,6 +30,7 @@ _PERMISSIONS = {
     "delete_object": "s3:DeleteObject",
 }
 _RENEW_EVERY_S = 0.25
+_RANGE_IS_PAST_THE_END = 416
 
 
 class _Bucket:
@@ -69,10 +72,11 @@ class _Bucket:
             self._renew_at = time.monotonic() + _RENEW_EVERY_S
 
 
-class S3Remote:
+class S3Remote(Remote):
     names_per_lookup = _REQUESTS_IN_FLIGHT
+    least_read_bytes = 4 * MIB  # a request takes milliseconds of boto3's time, and is paid for
 
-    def __init__(self, url: str, timeout_s: float, ttl_s: float) -> None:
+    def __init__(self, url: str, limits: Limits) -> None:
         parts = urlsplit(url)
         if not re.fullmatch(r"[\w.-]+", parts.netloc) or "@" in unquote(parts.query + parts.fragment):
             raise InvalidArgumentError(
@@ -82,8 +86,8 @@ class S3Remote:
         for name, value in parse_qsl(parts.query):
             options[_OPTIONS[checks.one_of("option", name, _OPTIONS)]] = value
         options["config"] = botocore.config.Config(
-            connect_timeout=timeout_s,
-            read_timeout=timeout_s,
+            connect_timeout=limits.timeout_s,
+            read_timeout=limits.timeout_s,
             retries={"total_max_attempts": 2, "mode": "standard"},
             max_pool_connections=3 * _REQUESTS_IN_FLIGHT,
             request_checksum_calculation="when_required",  # cells carry their own
@@ -104,8 +108,8 @@ class S3Remote:
         heads = [self._askers.submit(self._find, "head_object", name) for name in names]
         return [head.result() is not None for head in heads]
 
-    def get(self, names: Sequence[str]) -> list[bytes | None]:
-        return self._each(lambda name: (found := self._find("get_object", name)) and found["Body"].read(), names)
+    def read(self, names: Sequence[str], start: int, places: Places) -> list[int | None]:
+        return self._each(lambda name, place: self._read(name, start, place), names, places.views())
 
     def put(self, names: Sequence[str], values: Sequence[memoryview]) -> None:
         self._each(lambda name, value: self._call("put_object", name, Body=bytes(value)), names, values)
@@ -113,16 +117,15 @@ class S3Remote:
     def delete(self, names: Sequence[str]) -> None:
         self._each(lambda name: self._call("delete_object", name), names)
 
-    def clear(self, prefix: str) -> int:
-        deleted, place = 0, dict[str, str]()
+    def pages_of_names(self, prefix: str) -> Iterator[list[str]]:
+        place = dict[str, str]()
         while True:
             page = self._list(prefix.partition(ANY_FOLDER)[0], **place)
             listed = [each["Key"].removeprefix(self._prefix) for each in page.get("Contents", [])]
-            names = fnmatch.filter(listed, f"{prefix}*")
-            self.delete(names)
-            deleted += len(names)
+            if names := fnmatch.filter(listed, f"{prefix}*"):
+                yield names
             if not page.get("IsTruncated"):
-                return deleted
+                return
             place = {"ContinuationToken": page["NextContinuationToken"]}
 
     def close(self) -> None:
@@ -133,9 +136,24 @@ class S3Remote:
     def _list(self, prefix: str, **arguments: Any) -> Any:
         return self._bucket.request("list_objects_v2", Prefix=self._prefix + prefix, **arguments)
 
-    def _find(self, operation: str, name: str) -> Any:
+    def _read(self, name: str, start: int, place: memoryview) -> int | None:
         try:
-            return self._call(operation, name)
+            found = self._find("get_object", name, Range=f"bytes={start}-{start + len(place) - 1}")
+        except ClientError as error:
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] == _RANGE_IS_PAST_THE_END:
+                return 0
+            raise
+        if found is None:
+            return None
+        data = found["Body"].read()
+        if "ContentRange" not in found:  # HTTP lets a server send the whole
+            data = data[start : start + len(place)]
+        place[: len(data)] = data
+        return len(data)
+
+    def _find(self, operation: str, name: str, **arguments: Any) -> Any:
+        try:
+            return self._call(operation, name, **arguments)
         except PermissionError:
             # S3 also answers so for a missing key, unless the caller may list the whole bucket.
             if self._list(name, MaxKeys=1).get("Contents"):
@@ -152,6 +170,7 @@ class S3Remote:
 
     def _each(self, request: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
         futures = [self._workers.submit(request, *arguments) for arguments in zip(*columns, strict=True)]
+        wait(futures)  # so that none is left running after a failure
         return [future.result() for future in futures]
 
 

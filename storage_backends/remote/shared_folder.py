@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import secrets
 import threading
@@ -11,19 +12,21 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ucm.base.errors import InvalidArgumentError
-from ucm.storage_backends.remote import ANY_FOLDER, mounts
+from ucm.base.sizes import KIB
+from ucm.storage_backends.remote import ANY_FOLDER, PAGE_NAMES, ROOTS, Limits, Places, Remote, mounts
 
 _SWEEPS_PER_TTL = 8
 
 
-class SharedFolder:
+class SharedFolder(Remote):
     names_per_lookup = 256
+    least_read_bytes = 128 * KIB
 
-    def __init__(self, url: str, timeout_s: float, ttl_s: float) -> None:
+    def __init__(self, url: str, limits: Limits) -> None:
         self._root = Path(unquote(url.removeprefix("file://")))
         if not self._root.is_absolute():
             raise InvalidArgumentError("it must be file:// and an absolute path")
-        self._ttl_s = ttl_s
+        self._ttl_s = limits.ttl_s
         self._swept_at = 0.0
         self._mount_points = frozenset[Path]()  # all that have held the root, or should
         self.remembers_misses: bool | None = None  # until the first ping
@@ -42,9 +45,9 @@ class SharedFolder:
         self._forget_misses(names)
         return [(self._root / name).exists() for name in names]
 
-    def get(self, names: Sequence[str]) -> list[bytes | None]:
+    def read(self, names: Sequence[str], start: int, places: Places) -> list[int | None]:
         self._forget_misses(names)
-        return [self._read(self._root / name) for name in names]
+        return [_read(f"{self._root}/{name}", start, place) for name, place in zip(names, places.views(), strict=True)]
 
     def put(self, names: Sequence[str], values: Sequence[memoryview]) -> None:
         self.ping()
@@ -60,7 +63,7 @@ class SharedFolder:
                 partial.unlink(missing_ok=True)
         if time.time() > self._swept_at + self._ttl_s / _SWEEPS_PER_TTL:
             self._swept_at = time.time()
-            threading.Thread(target=self._sweep, args=[Path(names[0]).parts[0]], name="ucm-sweep", daemon=True).start()
+            threading.Thread(target=self._sweep, name="ucm-sweep", daemon=True).start()
 
     def delete(self, names: Sequence[str]) -> None:
         self.ping()
@@ -68,14 +71,13 @@ class SharedFolder:
         for name in names:
             (self._root / name).unlink(missing_ok=True)
 
-    def clear(self, prefix: str) -> int:
+    def pages_of_names(self, prefix: str) -> Iterator[list[str]]:
         self.ping()
         prefixes = self._expanded(prefix)
         self._forget_misses([f"{each}*" for each in prefixes])
-        paths = [path for each in prefixes for path in self._files(each)]
-        for path in paths:
-            path.unlink(missing_ok=True)
-        return len(paths)
+        names = (str(path.relative_to(self._root)) for each in prefixes for path in self._files(each))
+        while page := list(itertools.islice(names, PAGE_NAMES)):
+            yield page
 
     def close(self) -> None:
         """Nothing stays open."""
@@ -98,24 +100,26 @@ class SharedFolder:
                 with contextlib.suppress(FileNotFoundError):
                     _open_folder(folder)
 
-    def _read(self, path: Path) -> bytes | None:
-        try:
-            return path.read_bytes()
-        except OSError as error:
-            _raise_unless_gone(error)
-            return None
-
     def _files(self, prefix: str) -> Iterator[Path]:
         for folder, _, names in os.walk(self._root / prefix, onerror=_raise_unless_gone):
             yield from (Path(folder, name) for name in names)
 
-    def _sweep(self, prefix: str) -> None:
-        """Deletes old blocks, and what writers that crashed left. Only under UCM's own prefix."""
+    def _sweep(self) -> None:
+        """Deletes old blocks, and what writers that crashed left. Only under UCM's own folders."""
         with contextlib.suppress(OSError):
-            for path in self._files(prefix):
+            for path in itertools.chain(*map(self._files, ROOTS)):
                 with contextlib.suppress(OSError):
                     if path.stat().st_mtime < time.time() - self._ttl_s:
                         path.unlink()
+
+
+def _read(path: str, start: int, place: memoryview) -> int | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.preadv(file.fileno(), [place], start)
+    except OSError as error:
+        _raise_unless_gone(error)
+        return None
 
 
 def _open_folder(path: Path) -> None:

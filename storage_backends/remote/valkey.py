@@ -1,109 +1,90 @@
 """Valkey or Redis, one node or a cluster. The server's `maxmemory` and eviction policy are the budget."""
 
-import functools
 import itertools
 import re
-import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 import valkey
-from valkey.cluster import ClusterNode
 from valkey.connection import parse_url
 
 from ucm.base.errors import InvalidArgumentError
+from ucm.base.sizes import KIB
+from ucm.storage_backends.remote import PAGE_NAMES, Limits, PartlyStoredError, Places, Remote
+from ucm.storage_backends.remote.valkey_cluster import Cluster
+from ucm.storage_backends.remote.valkey_node import Command, Node
 
-_DEFAULT_PORT = 6379
-_SCAN_NAMES = 1000
 
+class ValkeyRemote(Remote):
+    """It sends one command for each name, in one round trip to each node. A multi-key command would need one slot."""
 
-class ValkeyRemote:
     names_per_lookup = 4096
+    least_read_bytes = 16 * KIB
 
-    def __init__(self, url: str, timeout_s: float, ttl_s: float) -> None:
+    def __init__(self, url: str, limits: Limits) -> None:
         scheme, _, rest = url.partition("://")
-        self._is_cluster = scheme.endswith("+cluster")
-        self._url = f"{scheme.removesuffix('+cluster')}://{rest}"
-        self._options: dict[str, Any] = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
-        self._options |= _options_of(self._url)
-        self._ttl_ms = max(1, int(ttl_s * 1000))
-        self._lock = threading.Lock()
-        self._made: Any = None
-        self._known_nodes: list[tuple[str, int]] = []
+        is_cluster = scheme.endswith("+cluster")
+        # A silent node must be found before the caller gives up on the whole cluster.
+        timeout_s = limits.silence_s / 2 if is_cluster else limits.timeout_s
+        options: dict[str, Any] = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
+        options |= _options_of(f"{scheme.removesuffix('+cluster')}://{rest}")
+        self._server = Cluster(options) if is_cluster else Node(options)
+        self._ttl_ms = max(1, int(limits.ttl_s * 1000))
+
+    @property
+    def why_partly_down(self) -> str | None:
+        return self._server.why_partly_down
 
     def ping(self) -> None:
-        client = self._client()
-        if not self._is_cluster:
-            client.ping()
-            return
-        try:
-            client.ping(target_nodes=valkey.ValkeyCluster.PRIMARIES)
-        except Exception:
-            self._find_nodes_again(client)
-            raise
+        self._server.ping()
+
+    def probe(self) -> None:
+        self._server.probe()
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        return [bool(found) for found in self._each("exists", names)]
+        return [bool(found) for found in self._run([Command(("EXISTS", name)) for name in names])]
 
-    def get(self, names: Sequence[str]) -> list[bytes | None]:
-        return self._each("get", names)
+    def read(self, names: Sequence[str], start: int, places: Places) -> list[int | None]:
+        last, views = start + places.size_bytes - 1, places.views()
+        sizes = self._run([Command(("GETRANGE", name, start, last), views[at]) for at, name in enumerate(names)])
+        # No bytes come from a missing value, nor from one that is cut before `start`.
+        if empty := [at for at, size_bytes in enumerate(sizes) if size_bytes == 0]:
+            commands = [Command((word, names[at])) for at in empty for word in ("EXISTS", "STRLEN")]
+            replies = self._run(commands)
+            for at, exists, length in zip(empty, replies[::2], replies[1::2], strict=True):
+                sizes[at] = 0 if exists and length is not None and length <= start else None
+        return sizes
 
     def put(self, names: Sequence[str], values: Sequence[memoryview]) -> None:
-        self._each("set", names, values, px=self._ttl_ms)
+        replies = self._run([Command(("SET", *each, "PX", self._ttl_ms)) for each in zip(names, values, strict=True)])
+        if None in replies:
+            raise PartlyStoredError(self._why_no_reply(), [reply is not None for reply in replies])
 
     def delete(self, names: Sequence[str]) -> None:
-        self._each("unlink", names)
+        if None in self._run([Command(("UNLINK", name)) for name in names]):
+            raise ConnectionError(self._why_no_reply())
 
-    def clear(self, prefix: str) -> int:
-        names, deleted = self._client().scan_iter(match=f"{prefix}*", count=_SCAN_NAMES), 0
-        while batch := list(itertools.islice(names, _SCAN_NAMES)):
-            deleted += sum(self._each("unlink", batch))
-        return deleted
+    def pages_of_names(self, prefix: str) -> Iterator[list[str]]:
+        for client in self._server.primaries():
+            found = client.scan_iter(match=f"{prefix}*", count=PAGE_NAMES)
+            names = (name.decode() for name in found if name.isascii())
+            while page := list(itertools.islice(names, PAGE_NAMES)):
+                yield page
 
     def close(self) -> None:
-        if self._made:
-            self._made.close()
+        self._server.close()
 
-    def _client(self) -> Any:
-        with self._lock:  # a cluster's client reaches its server when it is made
-            if self._made is None and self._is_cluster:
-                self._made = self._join_cluster()
-                self._remember_nodes(self._made)
-            elif self._made is None:
-                self._made = valkey.Valkey.from_pool(valkey.ConnectionPool(**self._options))
-            return self._made
+    def _run(self, commands: list[Command]) -> list[int | None]:
+        numbers = []
+        for reply in self._server.run(commands):
+            if isinstance(reply, str):
+                raise ConnectionError(reply)
+            numbers.append(reply)
+        return numbers
 
-    def _join_cluster(self) -> Any:
-        """Through the URL's node, or else any that the cluster had."""
-        first = self._options["host"], self._options.get("port", _DEFAULT_PORT)
-        nodes = [ClusterNode(host, port) for host, port in (first, *self._known_nodes)]  # type: ignore[no-untyped-call]
-        # The cluster's client drops the options that it does not know, ssl_check_hostname among them.
-        make_pool = functools.partial(valkey.ConnectionPool, **self._options)
-        return valkey.ValkeyCluster(
-            url=self._url, startup_nodes=nodes, cluster_error_retry_attempts=1, connection_pool_class=make_pool
-        )
-
-    def _remember_nodes(self, client: Any) -> None:
-        self._known_nodes = [(node.host, node.port) for node in client.get_nodes()] or self._known_nodes
-
-    def _find_nodes_again(self, client: Any) -> None:
-        """After a failover, the slots have other owners."""
-        try:
-            client.nodes_manager.initialize()
-            self._remember_nodes(client)
-        except Exception:
-            # A client forgets each node that fails, so after a full outage it has none left to ask.
-            with self._lock:
-                if self._made is client:
-                    self._made = None
-
-    def _each(self, command: str, *columns: Sequence[Any], **options: Any) -> list[Any]:
-        """One command for each name, in one round trip to each node. A multi-key command would need one slot."""
-        pipeline = self._client().pipeline(transaction=False)
-        for arguments in zip(*columns, strict=True):
-            getattr(pipeline, command)(*arguments, **options)
-        return list(pipeline.execute())
+    def _why_no_reply(self) -> str:
+        return self.why_partly_down or "a node did not answer"
 
 
 def _options_of(url: str) -> dict[str, Any]:
@@ -116,6 +97,7 @@ def _options_of(url: str) -> dict[str, Any]:
         raise InvalidArgumentError("it names no host")
     if parts.scheme in ("valkeys", "rediss") and options.get("ssl_cert_reqs") != "none":
         options.setdefault("ssl_check_hostname", True)
+    options.pop("decode_responses", None)
     try:
         valkey.ConnectionPool(**options).make_connection()  # it does not connect yet
     except (TypeError, valkey.ValkeyError) as error:

@@ -105,7 +105,7 @@ def test_a_store_says_that_it_may_not_list_and_goes_on_once_it_may(bucket, open_
     ("permission", "call"),
     [
         ("GetObject", lambda remote: remote.contains(["a"])),
-        ("GetObject", lambda remote: remote.get(["a"])),
+        ("GetObject", lambda remote: servers.value_of(remote, "a")),
         ("PutObject", lambda remote: remote.put(["b"], [memoryview(b"2")])),
         ("DeleteObject", lambda remote: remote.clear("")),
         ("ListBucket", lambda remote: remote.clear("")),
@@ -119,7 +119,10 @@ def test_each_missing_permission_is_named(bucket, remote, permission, call):
 
 def test_leave_to_list_the_prefix_is_enough(bucket, remote):
     bucket.denied = {"ListBucket outside the prefix"}
-    assert remote.contains(["a", "b"]) == [True, False] and remote.get(["a", "b"]) == [b"1", None]
+    assert remote.contains(["a", "b"]) == [True, False] and [servers.value_of(remote, name) for name in "ab"] == [
+        b"1",
+        None,
+    ]
     remote.put(["b", "c"], [memoryview(b"2")] * 2)
     assert remote.clear("") == 3 and not bucket.objects
 

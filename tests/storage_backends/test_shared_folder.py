@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from tests.support.engine import Engine
 from tests.support.faults import eventually
+from tests.support.servers import value_of
 from ucm.cli.doctor import doctor
 from ucm.storage_backends.remote import mounts, open_remote
 
@@ -59,7 +60,7 @@ def test_nothing_is_written_under_a_mount_that_is_missing(share, known_from, ins
     assert not list(share.iterdir())
     mount(mounts.MOUNTED, share)
     remote.put([BLOCK], [memoryview(b"1")])
-    assert remote.get([BLOCK]) == [b"1"]
+    assert value_of(remote, BLOCK) == b"1"
 
 
 def test_a_block_that_was_asked_for_too_early_is_found_on_nfs(share, monkeypatch):

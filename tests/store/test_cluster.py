@@ -10,8 +10,8 @@ import ucm
 from tests.support import servers
 from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import eventually
-from ucm.storage_backends.remote import open_remote
-from ucm.store.remote.values import names_of, prefix_of
+from ucm.storage_backends.remote import ROOT, open_remote
+from ucm.store.remote.values import Format, prefix_of
 
 
 @pytest.fixture(scope="module", params=["shared_folder", "valkey_single", "valkey_cluster", "seaweed"])
@@ -66,10 +66,12 @@ def test_a_bad_value_is_a_miss_that_a_save_repairs(open_store, url, harm):
     with open_store(remote=url) as store:
         (engine := Engine(store)).save(keys := engine.keys(8))
     family, remote = engine.kv.families[0], open_remote(url, 5, 60)
-    names = names_of(family, family.stored_keys(ucm.base.keys.key_array(keys)))
-    value, other = remote.get(names[5:7])
+    names = Format(ROOT).names_of(family, family.stored_keys(ucm.base.keys.key_array(keys)))
+    value, other = (servers.value_of(remote, name, Format(ROOT).value_bytes(family)) for name in names[5:7])
     bad = {"flipped": value[:-99] + bytes([value[-99] ^ 1]) + value[-98:], "cut": value[:-1], "another block's": other}
-    remote.put(names[5:6], [memoryview(bad[harm])]) if harm in bad else remote.delete(names[5:6])
+    remote.delete(names[5:6])
+    if harm in bad:
+        remote.put(names[5:6], [memoryview(bad[harm])])
     remote.close()
     engine = Engine(store := open_store(remote=url))
     assert engine.load(keys) == engine.kv.lookup(keys) == 5
@@ -90,7 +92,7 @@ def test_clear_and_delete_reach_the_remote(open_store, url):
 def test_a_clear_takes_the_tenants_and_the_model_that_it_names(open_store, url):
     remote, store = open_remote(url, 5, 60), open_store(remote=url)
     owners = [(tenant, model) for tenant in ("", "a", "b") for model in ("m", "n")]
-    names = [prefix_of(*owner) + "00/00" for owner in owners]
+    names = [prefix_of(ROOT, *owner) + "00/00" for owner in owners]
     remote.put(names, [memoryview(b"value")] * len(names))
     for model, tenant in [("m", "a"), ("n", None), (None, "b"), (None, None)]:
         left = [owner for owner in owners if tenant not in (None, owner[0]) or model not in (None, owner[1])]

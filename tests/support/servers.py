@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.faults import eventually
+from ucm.storage_backends.memory import Mapping
+from ucm.storage_backends.remote import Places
 
 S3_ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": "test",
@@ -63,12 +65,19 @@ class Server:
         self._process.wait()
 
 
+def value_of(remote, name, most_bytes=1):
+    places = Places(Mapping(most_bytes), [0], most_bytes)
+    (size_bytes,) = remote.read([name], 0, places)
+    return None if size_bytes is None else bytes(places.views()[0][:size_bytes])
+
+
 def valkey_node(home, clustered=False):
     import valkey
 
     port, bus_port = free_ports(2)
     command = [program("valkey-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
     command += ["--cluster-enabled", "yes", "--cluster-port", bus_port] * clustered
+    command += ["--cluster-require-full-coverage", "no"]
     client = valkey.Valkey("127.0.0.1", port)
     node = Server(home, command, client.ping)
     node.port, node.client = port, client

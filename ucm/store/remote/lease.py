@@ -1,88 +1,182 @@
-"""Loads blocks from the remotes. They come whole, so all their layers are there before the first is used."""
+"""Loads blocks from the remotes: the first layers of all blocks, then the next, with many requests in flight."""
 
+import functools
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, wait
+from typing import NamedTuple
 
 import numpy as np
 
-from ucm.base.arrays import Grid
+from ucm.base.arrays import Grid, Int64s
+from ucm.base.family import Family
 from ucm.base.metrics import Counters
 from ucm.base.workers import Workers
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.cells import Cells
 from ucm.storage_backends.nvme.format import block_tags, cell_bytes, cell_tags
+from ucm.storage_backends.remote import Places, Remote
 from ucm.store.remote.guard import Guard
-from ucm.store.remote.values import batches, names_of, value_bytes
+from ucm.store.remote.searches import stored_in
+from ucm.store.remote.values import Format, Sealer, batches, sections_of
 from ucm.store.source import Lease, Wanted
 from ucm.transfer.plan import Fetched, Reached
 
-FETCH_THREADS = 8
+BATCHES_IN_FLIGHT = 8  # for each load, and each on a connection of its own
 
-_Origins = dict[int, Guard]  # of a batch's values, by their place in it
+_Origins = dict[int, tuple[Guard, str]]  # by position: the remote that had a block, and its name there
+
+
+class _Batch(NamedTuple):
+    layers: range
+    positions: Int64s
+
+
+class _Failure(Exception):
+    """A remote's read failed, or was given up. It may go on writing into its buffer."""
+
+    def __init__(self, guard: Guard, buffer: Mapping) -> None:
+        self.guard = guard
+        buffer.size_bytes = 0  # so that its pool never lends it again
 
 
 class RemoteLease(Lease):
     """A remote holds nothing for anyone. So this claims all the blocks, and cuts the load at the first that is gone."""
 
     def __init__(
-        self, guards: list[Guard], fetchers: Workers, wanted: Wanted, counters: Counters, timeout_s: float
+        self,
+        guards: list[Guard],
+        formats: list[Format],
+        fetchers: Workers,
+        wanted: Wanted,
+        counters: Counters,
+        timeout_s: float,
     ) -> None:
         super().__init__(len(wanted.part.keys))
         self._guards = guards
+        self._formats = formats
         self._fetchers = fetchers
         self._family, self._keys = wanted.part.family, wanted.part.keys
         self._start, self._layers = wanted.start, wanted.layers
         self._counters = counters
         self._timeout_s = timeout_s
+        self._first_lost = self.stop  # no block is asked for from here on
+        self._names: dict[Format, list[str]] = {}
 
     @property
     def fetch(self) -> "RemoteLease":  # type: ignore[override]
         return self
 
     def pieces(self, take_buffer: Callable[[int], Mapping]) -> Generator[Fetched | Reached, None, None]:
-        positions = np.arange(self._start, self.stop)
-        waiting = deque(positions[batch] for batch in batches(self._family, len(positions)))
-        in_flight: deque[Future[tuple[Fetched, _Origins]]] = deque()
+        in_flight: deque[tuple[_Batch, Future[tuple[Fetched, _Origins]]]] = deque()
+
+        def start(batch: _Batch) -> tuple[_Batch, Future[tuple[Fetched, _Origins]]]:
+            buffer = take_buffer(len(batch.positions) * self._buffer_bytes(batch.layers))
+            return batch, self._fetchers.submit(self._get, batch, buffer)
+
+        waiting = self._batches()
         try:
-            while waiting or in_flight:
-                while waiting and len(in_flight) < FETCH_THREADS:
-                    buffer = take_buffer(len(waiting[0]) * value_bytes(self._family))
-                    in_flight.append(self._fetchers.submit(self._get, waiting.popleft(), buffer))
-                fetched, origins = in_flight.popleft().result()
+            while True:
+                while len(in_flight) < BATCHES_IN_FLIGHT and (batch := next(waiting, None)):
+                    in_flight.append(start(batch))
+                if not in_flight:
+                    return
+                batch, future = in_flight.popleft()
+                try:
+                    fetched, origins = future.result()
+                except _Failure as failure:
+                    self._guards = [guard for guard in self._guards if guard is not failure.guard]
+                    in_flight.appendleft(start(batch))
+                    continue
                 yield fetched
-                for at in np.flatnonzero(~fetched.cells.intact).tolist():
-                    waiting.clear()
-                    if at in origins:
-                        self._drop_damaged(origins[at], int(fetched.positions[at]))
+                self._note_losses(fetched, origins)
+                if not in_flight or in_flight[0][0].layers != batch.layers:
+                    yield Reached(batch.layers.stop, self._first_lost)
         finally:
-            wait(in_flight)  # they write into the buffers
+            wait([future for _, future in in_flight])  # they write into the buffers
 
     def end(self, intact: int) -> None:
         self._counters.count_load("remote", self._family, max(0, min(intact, self.stop) - self._start))
 
-    def _get(self, positions: np.ndarray, buffer: Mapping) -> tuple[Fetched, _Origins]:
-        family, keys = self._family, self._keys[positions]
-        names, size = names_of(family, keys), value_bytes(family)
-        numbers = np.arange(self._layers.start, self._layers.stop)
-        addresses = Grid(buffer.address + numbers * cell_bytes(family), np.arange(len(names)) * size)
-        cells = Cells.at(addresses, cell_tags(block_tags(keys, 0), numbers), family)
+    def _batches(self) -> Iterator[_Batch]:
+        for layers in _rounds(self._family, self._layers, self._least_read_bytes()):
+            for cut in batches(self.stop - self._start, self._buffer_bytes(layers)):
+                positions = np.arange(self._start + cut.start, min(self._start + cut.stop, self._first_lost))
+                if len(positions):
+                    yield _Batch(layers, positions)
+
+    def _least_read_bytes(self) -> int:
+        """Of the remote that has the first block."""
+        has_first = functools.partial(stored_in, self._formats, self._family, self._keys[self._start :][:1])
+        for guard in self._guards[:-1]:
+            if guard.attempt(has_first, self._timeout_s):
+                return guard.least_read_bytes
+        return self._guards[-1].least_read_bytes
+
+    def _buffer_bytes(self, layers: range) -> int:
+        """For one block. Encrypted bytes arrive behind the room for all blocks' cells."""
+        span = self._formats[0].span_of(self._family, layers)
+        return len(span.layers) * cell_bytes(self._family) + (span.size_bytes if self._formats[0].cipher else 0)
+
+    def _get(self, batch: _Batch, buffer: Mapping) -> tuple[Fetched, _Origins]:
+        family, (layers, positions) = self._family, batch
+        arriving = self._formats[0].span_of(family, layers).layers
+        numbers, cell = np.arange(layers.start, layers.stop), cell_bytes(family)
+        by_block = np.arange(len(positions)) * (len(arriving) * cell)
+        addresses = Grid(buffer.address + (numbers - arriving.start) * cell, by_block)
+        cells = Cells.at(addresses, cell_tags(block_tags(self._keys[positions], 0), numbers), family)
         cells.intact[:] = False
-        places = buffer.array[: len(names) * size].reshape(-1, size)
         origins: _Origins = {}
         for guard in self._guards:
-            for at, value in self._ask(guard, names, [at for at in range(len(names)) if at not in origins]):
-                origins[at] = guard
-                if len(value) == size:
-                    places[at], cells.intact[at] = np.frombuffer(value, np.uint8), True
-        return Fetched(self._layers, positions, cells, buffer), origins
+            for each in self._formats:
+                if len(origins) < len(positions) and not guard.why_down:
+                    self._read(guard, each, Fetched(layers, positions, cells, buffer), origins)
+        return Fetched(layers, positions, cells, buffer), origins
 
-    def _ask(self, guard: Guard, names: list[str], wanted: list[int]) -> list[tuple[int, bytes]]:
-        asked = [names[at] for at in wanted]
-        values = guard.attempt(lambda remote: remote.get(asked), self._timeout_s) if asked else None
-        return [(at, value) for at, value in zip(wanted, values or [], strict=False) if isinstance(value, bytes)]
+    def _read(self, guard: Guard, form: Format, fetched: Fetched, origins: _Origins) -> None:
+        """Asks for the blocks that have no origin yet, and marks those that came whole as intact."""
+        family, buffer, positions = self._family, fetched.buffer, fetched.positions.tolist()
+        asked = [at for at, position in enumerate(positions) if position not in origins]
+        if form not in self._names:
+            self._names[form] = form.names_of(family, self._keys)
+        names = [self._names[form][positions[at]] for at in asked]
+        span = form.span_of(family, fetched.layers)
+        plain_bytes = len(span.layers) * cell_bytes(family)
+        first_offset = len(positions) * plain_bytes if form.cipher else 0
+        places = Places(buffer, [first_offset + at * span.size_bytes for at in asked], span.size_bytes)
+        sizes = guard.attempt(lambda remote: remote.read(names, span.start, places), self._timeout_s)
+        if sizes is None:
+            raise _Failure(guard, buffer)
+        sealer = form.cipher and Sealer(form.cipher, family, span.layers)
+        for at, name, offset, size_bytes in zip(asked, names, places.offsets, sizes, strict=True):
+            if size_bytes is not None:
+                origins[positions[at]] = guard, name
+                fetched.cells.intact[at] = size_bytes == span.size_bytes and (
+                    not sealer or sealer.open(name, buffer.array[offset:], buffer.array[at * plain_bytes :])
+                )
 
-    def _drop_damaged(self, guard: Guard, position: int) -> None:
-        self._counters.add("damaged_blocks")
-        names = names_of(self._family, self._keys[position : position + 1])
-        guard.attempt(lambda remote: remote.delete(names), self._timeout_s)
+    def _note_losses(self, fetched: Fetched, origins: _Origins) -> None:
+        for position in fetched.positions[~fetched.cells.intact].tolist():
+            self._first_lost = min(self._first_lost, position)
+            if position in origins:
+                guard, name = origins[position]
+                if guard.attempt(functools.partial(_drop, name), self._timeout_s):
+                    self._counters.add("damaged_blocks")
+
+
+def _drop(name: str, remote: Remote) -> bool:
+    """False if a request for other layers found the damage first."""
+    (is_there,) = remote.contains([name])
+    remote.delete([name])
+    return is_there
+
+
+def _rounds(family: Family, layers: range, least_read_bytes: int) -> Iterator[range]:
+    """Joins sections until each is worth a request for every block."""
+    start, least_layers = layers.start, -(-least_read_bytes // cell_bytes(family))
+    for section in sections_of(family):
+        if start + least_layers <= section.stop <= layers.stop - least_layers:
+            yield range(start, section.stop)
+            start = section.stop
+    if start < layers.stop:
+        yield range(start, layers.stop)

@@ -4,18 +4,18 @@ import contextlib
 
 import numpy as np
 
-from ucm.base.arrays import Grid, Int64s, Keys, Mask, Rows
+from ucm.base.arrays import Int64s, Keys, Mask, Rows
 from ucm.base.family import Family
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.cells import sealed
-from ucm.storage_backends.nvme.format import block_tags, cell_tags
+from ucm.storage_backends.nvme.format import block_tags, cell_bytes, cell_tags
 from ucm.store.books.index import DISK, HOST
 from ucm.store.local.tiers import Tiers
-from ucm.store.remote.values import value_bytes
+from ucm.store.remote.values import HEADER_BYTES, Format, Sealer, header_of
 from ucm.transfer.executors.files import FilesExecutor
 
 
-def pack(tiers: Tiers, files: FilesExecutor, family: Family, keys: Keys) -> tuple[Mask, list[memoryview]]:
+def pack(tiers: Tiers, files: FilesExecutor, form: Format, family: Family, keys: Keys) -> tuple[Mask, list[memoryview]]:
     """Which blocks are still here, and their values. It holds them only while it copies, and counts as no use."""
     index, host = tiers.index, tiers.memory[HOST]
     with tiers.lock:
@@ -23,6 +23,7 @@ def pack(tiers: Tiers, files: FilesExecutor, family: Family, keys: Keys) -> tupl
         is_here = index.is_in(rows, HOST | DISK) & index.are_of(rows, family)
         in_host = np.flatnonzero(is_here & index.is_in(rows, HOST))
         on_disk = np.flatnonzero(is_here & ~index.is_in(rows, HOST))
+        owners = index.owners[rows]
         held = host.hold(family, in_host, rows[in_host])
         index.pin(rows[on_disk])
     try:
@@ -32,7 +33,7 @@ def pack(tiers: Tiers, files: FilesExecutor, family: Family, keys: Keys) -> tupl
             buffer = Mapping(len(on_disk) * family.block_bytes)
             addresses[on_disk] = buffer.address + np.arange(len(on_disk)) * family.block_bytes
             is_here[on_disk] = _read(tiers, files, rows[on_disk], addresses[on_disk])
-        return is_here, _values(family, keys[is_here], addresses[is_here])
+        return is_here, _values(form, family, keys[is_here], addresses[is_here], owners[is_here].tolist())
     finally:
         with tiers.lock:
             host.release(held)
@@ -58,12 +59,16 @@ def _read(tiers: Tiers, files: FilesExecutor, rows: Rows, addresses: Int64s) -> 
     return intact
 
 
-def _values(family: Family, keys: Keys, addresses: Int64s) -> list[memoryview]:
+def _values(form: Format, family: Family, keys: Keys, addresses: Int64s, owners: list[int]) -> list[memoryview]:
     """In memory of their own, since a remote that timed out may go on reading it."""
-    if not len(keys):
-        return []
     pages, tags = family.pages_at(addresses), cell_tags(block_tags(keys, 0), np.arange(family.layers))
-    cells = np.empty(len(keys) * value_bytes(family), np.uint8)
-    # Swapping the grids' parts puts each block's cells together.
-    sealed(cells, Grid(pages.by_block, pages.by_layer), Grid(tags.by_block, tags.by_layer), family)
-    return [value.data for value in cells.reshape(len(keys), -1)]
+    values = np.empty((len(keys), form.value_bytes(family)), np.uint8)
+    sealer = form.cipher and Sealer(form.cipher, family, range(family.layers))
+    plain = np.empty(family.layers * cell_bytes(family) if sealer else 0, np.uint8)
+    for at, (name, value) in enumerate(zip(form.names_of(family, keys), values, strict=True)):
+        value.data[:HEADER_BYTES] = header_of(owners[at])
+        body, block = value[HEADER_BYTES:], slice(at, at + 1)
+        sealed(plain if sealer else body, pages.blocks(block), tags.blocks(block), family)
+        if sealer:
+            sealer.seal(name, plain, body)
+    return [value.data for value in values]

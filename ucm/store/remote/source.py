@@ -7,14 +7,16 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ucm.base.arrays import Bytes, Keys, leading
+from ucm.base.cipher import read_cipher
 from ucm.base.errors import DiskError
 from ucm.base.family import Family
 from ucm.base.metrics import Stats
+from ucm.base.owners import UNKNOWN_OWNER
 from ucm.base.settings import Settings
 from ucm.base.workers import Workers
 from ucm.storage_backends.remote import Remote, open_remote, without_secrets
@@ -22,9 +24,10 @@ from ucm.store.books.index import REMOTE
 from ucm.store.local.outbox import HasArrived
 from ucm.store.local.tiers import Tiers
 from ucm.store.remote.guard import Guard
-from ucm.store.remote.lease import FETCH_THREADS, RemoteLease
+from ucm.store.remote.lease import BATCHES_IN_FLIGHT, RemoteLease
+from ucm.store.remote.searches import remove_values, stored_in
 from ucm.store.remote.uploader import State, Uploader
-from ucm.store.remote.values import names_of, prefix_of, stored_in
+from ucm.store.remote.values import Format, formats_of
 from ucm.store.source import Lease, Reservation, Wanted
 from ucm.transfer.executors.files import FilesExecutor
 from ucm.transfer.gate import Gate
@@ -34,16 +37,26 @@ from ucm.transfer.plan import Part
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 
-_CLEAR_TIMEOUT_S = 3600
+_FETCH_THREADS = 4 * BATCHES_IN_FLIGHT
+_CLEAR_TIMEOUT_S = 24 * 3600
 _FLUSH_TIMEOUTS_PER_SAVE_TIMEOUT = 12
 
 
-def open_remotes(settings: Settings) -> dict[str, Remote]:
+class Remotes(NamedTuple):
+    by_url: dict[str, Remote]
+    formats: list[Format]
+
+
+def open_remotes(settings: Settings) -> Remotes | None:
+    """It checks the URLs and the key, before any tier is opened."""
+    if not settings.remote:
+        return None
+    remotes = Remotes({}, formats_of(read_cipher(settings.encryption_key_file)))
     with contextlib.ExitStack() as undo:
-        remotes = {}
         for url in dict.fromkeys(settings.remote):
-            remotes[url] = open_remote(url, settings.load_timeout_s, settings.remote_ttl_s)
-            undo.callback(remotes[url].close)
+            remote = open_remote(url, settings.load_timeout_s, settings.remote_ttl_s, settings.network_timeout_s)
+            remotes.by_url[url] = remote
+            undo.callback(remote.close)
         undo.pop_all()
     return remotes
 
@@ -51,30 +64,33 @@ def open_remotes(settings: Settings) -> dict[str, Remote]:
 class RemoteSource:
     learns_from_lookups = False
 
-    def __init__(self, remotes: dict[str, Remote], tiers: Tiers, files: FilesExecutor, settings: Settings) -> None:
+    def __init__(self, remotes: Remotes, tiers: Tiers, files: FilesExecutor, settings: Settings) -> None:
         self._guards = [
             Guard(without_secrets(url), remote, tiers.counters, settings.network_timeout_s)
-            for url, remote in remotes.items()
+            for url, remote in remotes.by_url.items()
         ]
+        self._formats = remotes.formats
         self._tiers = tiers
         self._settings = settings
-        self._fetchers = Workers("fetch", FETCH_THREADS, on_demand=True)
+        self._fetchers = Workers("fetch", _FETCH_THREADS, on_demand=True)
         self._patience_s = _FLUSH_TIMEOUTS_PER_SAVE_TIMEOUT * settings.save_timeout_s
-        self._uploaders = [Uploader(guard, tiers, files, self._patience_s) for guard in self._guards]
+        self._uploaders = [Uploader(guard, self._formats[0], tiers, files, self._patience_s) for guard in self._guards]
         tiers.outbox = self
 
     def locate(self, family: Family, keys: Keys, reachable: int, is_lookup: bool) -> Bytes:
-        stored, names = np.zeros(len(keys), np.bool_), names_of(family, keys)
+        stored = np.zeros(len(keys), np.bool_)
         for guard in self._guards:
             if (start := leading(stored)) < len(keys):
-                ask = functools.partial(stored_in, names[start:], family.is_chained)
-                stored[start:] |= guard.attempt(ask, self._settings.network_timeout_s) or False
+                ask = functools.partial(stored_in, self._formats, family, keys[start:])
+                if (found := guard.attempt(ask, self._settings.network_timeout_s)) is not None:
+                    stored[start:] |= found
         return stored * np.uint8(REMOTE)
 
     def lease(self, wanted: Wanted) -> Lease:
         if all(guard.why_down for guard in self._guards):
             return Lease(wanted.start)
-        return RemoteLease(self._guards, self._fetchers, wanted, self._tiers.counters, self._settings.load_timeout_s)
+        counters, timeout_s = self._tiers.counters, self._settings.load_timeout_s
+        return RemoteLease(self._guards, self._formats, self._fetchers, wanted, counters, timeout_s)
 
     def reserve(self, parts: list[Part], reachable: int, gate: Gate, executor: Executor) -> list[Reservation]:
         return []
@@ -91,15 +107,20 @@ class RemoteSource:
     def delete(self, family: Family, keys: Keys) -> int:
         for uploader in self._uploaders:
             uploader.forget(lambda each: each.namespace == family.namespace, keys)
-        names = names_of(family, keys)
+        formats = self._formats + (formats_of(None) if self._formats[0].cipher else [])  # also from before the key
+        names = [name for each in formats for name in each.names_of(family, keys)]
         self._on_each("delete from", lambda remote: remote.delete(names))
         return 0  # remotes do not say
 
-    def clear(self, model: str | None, tenant: str | None) -> int:
+    def clear(self, model: str | None, tenant: str | None, owner: int | None = None) -> int:
+        """With an owner, only its blocks and those that may be. It needs no key, and takes what any key sealed."""
+
+        def is_wanted(family: Family) -> bool:
+            return family.belongs_to(model, tenant)
+
         for uploader in self._uploaders:
-            uploader.forget(lambda family: family.belongs_to(model, tenant))
-        prefix = prefix_of(tenant, model)
-        return max(self._on_each("clear", lambda remote: remote.clear(prefix)))
+            uploader.forget(is_wanted, None if owner is None else self._owned_by(owner, uploader.backlog(is_wanted)))
+        return max(self._on_each("clear", functools.partial(remove_values, tenant, model, owner)))
 
     def flush(self, closing: bool, tenant: str | None = None, since: float | None = None) -> None:
         """Of one tenant's saves, or all. A loss is reported once, or else to each caller who has saved `since`."""
@@ -145,9 +166,7 @@ class RemoteSource:
         """None of a remote's settings can change."""
 
     def stats(self, earlier: Stats) -> Stats:
-        paths = {
-            guard.name: f"skipped, because {guard.why_down}" if guard.why_down else "in use" for guard in self._guards
-        }
+        paths = {guard.name: guard.state for guard in self._guards}
         uploads = sum(uploader.waiting_batches for uploader in self._uploaders)
         return replace(earlier, io_paths=earlier.io_paths | paths, queued=earlier.queued | {"uploads": uploads})
 
@@ -157,6 +176,12 @@ class RemoteSource:
         for guard in self._guards:
             guard.close()
         return all(stopped)
+
+    def _owned_by(self, owner: int, keys: Keys) -> Keys:
+        with self._tiers.lock:
+            owners = self._tiers.index.owners[self._tiers.index.find(keys)]
+        owned: Keys = keys[(owners == np.uint64(owner)) | (owners == UNKNOWN_OWNER)]
+        return owned
 
     def _on_each(self, doing: str, call: Callable[[Remote], _Result]) -> list[_Result]:
         """A remote that fails does not spare the others."""

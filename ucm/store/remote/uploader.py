@@ -10,14 +10,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ucm.base.arrays import Keys
+from ucm.base.arrays import Keys, Mask
 from ucm.base.family import Family
 from ucm.base.workers import Workers
-from ucm.storage_backends.remote import Remote
+from ucm.storage_backends.remote import PartlyStoredError, Remote
 from ucm.store.local.tiers import Tiers
 from ucm.store.remote.guard import Guard
 from ucm.store.remote.packing import pack
-from ucm.store.remote.values import batches, names_of, stored_in
+from ucm.store.remote.searches import stored_in
+from ucm.store.remote.values import Format, batches
 from ucm.transfer.executors.files import FilesExecutor
 
 _log = logging.getLogger(__name__)
@@ -59,9 +60,10 @@ class Uploader:
     """The backlog is only keys. Bytes come from the host tier or the disk when it is their turn, so a slow remote
     takes no room from saves. A block that has left both by then is lost to it, and a flush says so."""
 
-    def __init__(self, guard: Guard, tiers: Tiers, files: FilesExecutor, patience_s: float) -> None:
+    def __init__(self, guard: Guard, form: Format, tiers: Tiers, files: FilesExecutor, patience_s: float) -> None:
         self.progress_at = 0.0
         self._guard = guard
+        self._form = form
         self._tiers = tiers
         self._files = files
         self._patience_s = patience_s  # with no progress at all
@@ -91,6 +93,11 @@ class Uploader:
     def add_if_lacking(self, family: Family, keys: Keys) -> None:
         with self._lock:
             self._admit(Batch(family, keys, time.monotonic(), may_be_there=True))
+
+    def backlog(self, is_wanted: Callable[[Family], bool]) -> Keys:
+        with self._lock:
+            keys = [batch.keys for batch in (*self._waiting, *self._failed) if is_wanted(batch.family)]
+        return np.concatenate([np.zeros((0, 4), np.uint64), *keys])
 
     def forget(self, is_wanted: Callable[[Family], bool], keys: Keys | None = None) -> None:
         """Of some families, these keys or all. When it returns, none of them is on its way."""
@@ -140,7 +147,7 @@ class Uploader:
         return self._workers.stop(self._timeout_s)
 
     def _add_in_batches(self, family: Family, keys: Keys, saved_at: float) -> list[Batch]:
-        added = [Batch(family, keys[part], saved_at) for part in batches(family, len(keys))]
+        added = [Batch(family, keys[part], saved_at) for part in batches(len(keys), family.block_bytes)]
         with self._lock:
             for batch in added:
                 self._admit(batch)
@@ -166,14 +173,10 @@ class Uploader:
             self._queue(batch)
 
     def _strike_out(self, is_wanted: Callable[[Family], bool], keys: Keys | None) -> None:
-        struck = set() if keys is None else {key.tobytes() for key in keys}
+        struck = None if keys is None else _as_set(keys)
         for batch in (*self._waiting, *self._failed):
             if is_wanted(batch.family):
-                if keys is None:
-                    self._keep_only(batch, batch.keys[:0])
-                else:
-                    is_kept = np.array([key.tobytes() not in struck for key in batch.keys], np.bool_)
-                    self._keep_only(batch, batch.keys[is_kept])
+                self._keep_only(batch, batch.keys[:0] if struck is None else _without(batch.keys, struck))
                 if not len(batch.keys) and batch not in self._sending:
                     self._end(batch, State.SENT)
 
@@ -195,7 +198,7 @@ class Uploader:
             self._sending.remove(batch)
             self.progress_at = time.monotonic()
             self._end(batch, state if len(batch.keys) else State.SENT)
-            if self._guard.why_down:
+            if not self._guard.is_whole:
                 self._was_down = True
             elif self._was_down:
                 self._was_down = False
@@ -204,12 +207,12 @@ class Uploader:
 
     def _ask(self, batch: Batch) -> State:
         keys = batch.keys
-        ask = functools.partial(stored_in, names_of(batch.family, keys), batch.family.is_chained)
+        ask = functools.partial(stored_in, [self._form], batch.family, keys)
         if (is_stored := self._guard.attempt(ask, self._timeout_s)) is None:
             return State.FAILED
         with self._lock:
             # If some were struck out meanwhile, the answer is not about the batch's keys any more.
-            lacking = keys[~np.array(is_stored, np.bool_)] if batch.keys is keys else batch.keys
+            lacking = keys[~is_stored] if batch.keys is keys else batch.keys
             batch.parts = self._add_in_batches(batch.family, lacking, batch.saved_at)
         return State.SENT
 
@@ -217,16 +220,21 @@ class Uploader:
         if self._guard.why_down:
             return State.FAILED
         keys = batch.keys
-        is_here, values = pack(self._tiers, self._files, batch.family, keys)
+        is_here, values = pack(self._tiers, self._files, self._form, batch.family, keys)
         with self._lock:
             if not is_here.all() and batch.keys is keys:
                 self._note_loss(batch, int(np.count_nonzero(~is_here)))
                 self._keep_only(batch, keys[is_here])
-        put = functools.partial(_put, names_of(batch.family, keys[is_here]), values)
-        if values and not self._guard.attempt(put, self._timeout_s):
+        if not values:
+            return State.SENT
+        keys = keys[is_here]
+        put = functools.partial(_put, self._form.names_of(batch.family, keys), values)
+        if (is_stored := self._guard.attempt(put, self._timeout_s, is_write=True)) is None:
             return State.FAILED
-        self._tiers.counters.add("remote_bytes_written", sum(map(len, values)))
-        return State.SENT
+        self._tiers.counters.add("remote_bytes_written", int(is_stored.sum()) * len(values[0]))
+        with self._lock:
+            self._keep_only(batch, _without(batch.keys, _as_set(keys[is_stored])))
+        return State.FAILED if len(batch.keys) else State.SENT
 
     def _end(self, batch: Batch, state: State) -> None:
         self._waiting.pop(batch, None)
@@ -262,6 +270,19 @@ class Uploader:
         return has_lost
 
 
-def _put(names: list[str], values: list[memoryview], remote: Remote) -> bool:
-    remote.put(names, values)
-    return True
+def _put(names: list[str], values: list[memoryview], remote: Remote) -> Mask:
+    try:
+        remote.put(names, values)
+    except PartlyStoredError as error:
+        return np.array(error.are_stored, np.bool_)
+    return np.ones(len(names), np.bool_)
+
+
+def _as_set(keys: Keys) -> set[bytes]:
+    return {key.tobytes() for key in keys}
+
+
+def _without(keys: Keys, struck: set[bytes]) -> Keys:
+    """The same array, if it has none of them."""
+    is_kept = np.array([key.tobytes() not in struck for key in keys], np.bool_)
+    return keys if is_kept.all() else keys[is_kept]

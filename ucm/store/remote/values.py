@@ -1,50 +1,132 @@
-"""A block as a remote holds it. docs/disk-format.md describes the names and the bytes."""
+"""A block as a remote holds it. docs/cluster.md describes the names and the bytes."""
 
-from hashlib import sha256
+import struct
+from collections.abc import Iterator
+from hashlib import blake2b, sha256
+from typing import NamedTuple
 
 import numpy as np
 
-from ucm.base.arrays import Keys, leading
+from ucm import _native
+from ucm.base.arrays import Bytes, Keys
+from ucm.base.cipher import OVERHEAD_BYTES, Cipher
 from ucm.base.family import Family
 from ucm.base.keys import label_bytes
+from ucm.base.owners import UNKNOWN_OWNER
+from ucm.base.sizes import KIB, MIB
 from ucm.storage_backends.nvme.format import cell_bytes
-from ucm.storage_backends.remote import ANY_FOLDER, Remote
+from ucm.storage_backends.remote import ANY_FOLDER, FIRST_ROOT, ROOT
 
-_BATCH_BYTES = 2 << 20
+HEADER_BYTES = 16
+
+_HEADER = struct.Struct("<4sQ")  # and a CRC
+_LEAST_SECTION_BYTES = 16 * KIB
+_LONG_SECTION_LAYERS = 8
+_BATCH_BYTES = 2 * MIB
 
 
-def prefix_of(tenant: str | None, model: str | None) -> str:
+class Span(NamedTuple):
+    """Layers that lie side by side in a value."""
+
+    layers: range
+    start: int
+    size_bytes: int
+
+
+class Format:
+    """How blocks are named and laid out. Each key has a format of its own, whose names no other has."""
+
+    def __init__(self, root: str, cipher: Cipher | None = None) -> None:
+        self.root = root
+        self.cipher = cipher
+        self._header_bytes = 0 if root == FIRST_ROOT else HEADER_BYTES
+        self._naming_key = cipher.derive(b"ucm remote names") if cipher else None
+
+    def names_of(self, family: Family, keys: Keys) -> list[str]:
+        prefix, data = prefix_of(self.root, family.tenant, family.model), np.ascontiguousarray(keys).tobytes()
+        ends = [data[at : at + 32] for at in range(0, len(data), 32)]
+        if self._naming_key:
+            ends = [blake2b(end, digest_size=32, key=self._naming_key).digest() for end in ends]
+        return [f"{prefix}{digits[:2]}/{digits}" for digits in map(bytes.hex, ends)]
+
+    def value_bytes(self, family: Family) -> int:
+        return self._header_bytes + self.span_of(family, range(family.layers)).size_bytes
+
+    def span_of(self, family: Family, layers: range) -> Span:
+        """The fewest bytes that give these layers. With a key, those are whole sections."""
+        cell = cell_bytes(family)
+        if not self.cipher:
+            return Span(layers, self._header_bytes + layers.start * cell, len(layers) * cell)
+        sections = list(sections_of(family))
+        numbers = [at for at, each in enumerate(sections) if each.start < layers.stop and layers.start < each.stop]
+        layers = range(sections[numbers[0]].start, sections[numbers[-1]].stop)
+        start = self._header_bytes + layers.start * cell + numbers[0] * OVERHEAD_BYTES
+        return Span(layers, start, len(layers) * cell + len(numbers) * OVERHEAD_BYTES)
+
+
+def formats_of(cipher: Cipher | None) -> list[Format]:
+    """Those that a host loads, with the one that it writes first. With a key, it trusts nothing plain."""
+    if cipher:
+        return [Format(ROOT, each) for each in (cipher, *cipher.former)]
+    return [Format(ROOT), Format(FIRST_ROOT)]
+
+
+def prefix_of(root: str, tenant: str | None, model: str | None) -> str:
     """None stands for any."""
-    folders = [_folder_of(tenant), _folder_of(model)]
-    while folders and folders[-1] == ANY_FOLDER:
+    folders = [root, _folder_of(tenant), _folder_of(model)]
+    while folders[-1] == ANY_FOLDER:
         folders.pop()
-    return "ucm1/" + "".join(f"{folder}/" for folder in folders)
+    return "".join(f"{folder}/" for folder in folders)
 
 
-def names_of(family: Family, keys: Keys) -> list[str]:
-    prefix, digits = prefix_of(family.tenant, family.model), np.ascontiguousarray(keys).tobytes().hex()
-    return [f"{prefix}{digits[at : at + 2]}/{digits[at : at + 64]}" for at in range(0, len(digits), 64)]
+def header_of(owner: int) -> bytes:
+    fields = _HEADER.pack(b"UCMV", owner)
+    return fields + _native.crc32c(fields).to_bytes(4, "little")
 
 
-def value_bytes(family: Family) -> int:
-    return family.layers * cell_bytes(family)
+def owner_in(header: bytes) -> int:
+    _, owner = _HEADER.unpack_from(header)
+    return int(owner) if header == header_of(owner) else UNKNOWN_OWNER
 
 
-def batches(family: Family, count: int) -> list[slice]:
-    step = max(1, _BATCH_BYTES // value_bytes(family))
+def sections_of(family: Family) -> Iterator[range]:
+    """Where a load may cut a value. Short sections let compute start soon, and long ones cost few requests."""
+    start, least_layers = 0, -(-_LEAST_SECTION_BYTES // cell_bytes(family))
+    while start < family.layers:
+        stop = min(family.layers, start + max(least_layers, min(start, _LONG_SECTION_LAYERS)))
+        yield range(start, stop)
+        start = stop
+
+
+class Sealer:
+    """Moves one span of blocks between plain cells and the encrypted sections of their values."""
+
+    def __init__(self, cipher: Cipher, family: Family, layers: range) -> None:
+        self._cipher = cipher
+        self._places: list[tuple[bytes, slice, slice]] = []  # each section's context, plain bytes and sealed bytes
+        plain = sealed = slice(0)
+        for section in sections_of(family):
+            if section.start in layers:
+                size_bytes = len(section) * cell_bytes(family)
+                plain = slice(plain.stop, plain.stop + size_bytes)
+                sealed = slice(sealed.stop, sealed.stop + size_bytes + OVERHEAD_BYTES)
+                self._places.append((b"/%d" % section.start, plain, sealed))
+
+    def seal(self, name: str, cells: Bytes, sections: Bytes) -> None:
+        for context, plain, sealed in self._places:
+            self._cipher.seal_into(cells[plain], name.encode() + context, sections[sealed])
+
+    def open(self, name: str, sections: Bytes, cells: Bytes) -> bool:
+        return all(
+            self._cipher.open_into(sections[sealed], name.encode() + context, cells[plain])
+            for context, plain, sealed in self._places
+        )
+
+
+def batches(count: int, size_bytes: int) -> list[slice]:
+    """Of so many blocks, where each takes `size_bytes`."""
+    step = max(1, round(_BATCH_BYTES / size_bytes))
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
-
-
-def stored_in(names: list[str], is_chained: bool, remote: Remote) -> list[bool]:
-    """Where each name costs a request, a chain is searched for its end. A hole then shows only in the load."""
-    if not is_chained:
-        return remote.contains(names)
-    known, limit = 0, len(names)  # those before `known` are stored, and the one at `limit` is not
-    while known < limit:
-        probes = np.unique(np.linspace(known, limit - 1, min(remote.names_per_lookup, limit - known)).astype(int))
-        found = leading(np.array(remote.contains([names[at] for at in probes]), np.bool_))
-        known, limit = probes[found - 1] + 1 if found else known, probes[found] if found < len(probes) else limit
-    return [at < known for at in range(len(names))]
 
 
 def _folder_of(label: str | None) -> str:
