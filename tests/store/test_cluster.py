@@ -1,5 +1,6 @@
 """Tiers that hosts share, on real servers. Two stores stand for two hosts."""
 
+import contextlib
 import os
 import threading
 import time
@@ -7,14 +8,19 @@ import time
 import pytest
 
 import ucm
-from tests.support import servers
+from tests.support import own_network, servers
 from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import eventually
+from tests.support.owners import erase_from_remotes, save_for
+from ucm.base.cipher import read_cipher
 from ucm.storage_backends.remote import ROOT, open_remote
-from ucm.store.remote.values import Format, prefix_of
+from ucm.store.remote.values import Format, formats_of, prefix_of
+
+KINDS = ["mooncake"] if own_network.is_inside() else ["shared_folder", "valkey_single", "valkey_cluster", "seaweed"]
+LARGE = spec_with(layers=16, kv_heads=8, head_dim=128)  # 1 MiB a block
 
 
-@pytest.fixture(scope="module", params=["shared_folder", "valkey_single", "valkey_cluster", "seaweed"])
+@pytest.fixture(scope="module", params=KINDS)
 def running(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in servers.S3_ENVIRONMENT.items():
@@ -30,6 +36,15 @@ def url(running):
     with ucm.open(remote=running[0]) as store:
         store.clear()
     return running[0]
+
+
+def test_all_of_this_holds_in_a_network_of_its_own():
+    """For Mooncake."""
+    if not own_network.is_possible():
+        pytest.skip("unshare cannot make a network namespace here")
+    files = __file__, os.path.join(os.path.dirname(__file__), "../storage_backends/test_mooncake.py")
+    done = own_network.run("-m", "pytest", "-q", "-k", "mooncake", *files, capture_output=True, text=True)
+    assert done.returncode == 0 and "skipped" not in done.stdout.splitlines()[-1], done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("tiers", [{}, {"host_size": "256KiB"}, {"disk_size": "16MiB"}], ids=str)
@@ -77,6 +92,40 @@ def test_a_bad_value_is_a_miss_that_a_save_repairs(open_store, url, harm):
     assert engine.load(keys) == engine.kv.lookup(keys) == 5
     engine.save(keys), store.flush()
     assert Engine(open_store(remote=url)).load(keys) == 8
+
+
+@pytest.mark.parametrize("is_encrypted", [False, True])
+def test_large_blocks_load_in_parts_and_one_that_is_cut_is_dropped(open_store, url, tmp_path, is_encrypted):
+    (key_file := tmp_path / "key").write_text("ab" * 32)
+    settings = {"remote": url, "encryption_key_file": str(key_file) * is_encrypted}
+    engine = Engine(store := open_store(**settings), LARGE, pages=3)
+    engine.save(keys := engine.keys(3)), store.flush()
+    assert engine.load(keys) == 3
+    engine.scramble()
+    assert engine.kv.load_layer(11, keys, range(3)).wait() == 3 and engine.holds(keys, range(3), [11])
+    family, form = engine.kv.families[0], formats_of(read_cipher(settings["encryption_key_file"]))[0]
+    names = form.names_of(family, family.stored_keys(ucm.base.keys.key_array(keys[2:])))
+    with contextlib.closing(open_remote(url, 5, 60)) as remote:
+        head = servers.value_of(remote, names[0], form.span_of(family, range(8, 16)).start)
+        remote.delete(names), remote.put(names, [memoryview(head)])
+    assert engine.kv.load_layer(15, keys, range(3)).wait() == engine.kv.lookup(keys) == engine.load(keys) == 2
+    assert store.stats().counters["damaged_blocks"] == 1
+
+
+def test_an_erasure_takes_one_owners_values_whoever_wrote_them_with_whatever_key(open_store, url, tmp_path):
+    (key_file := tmp_path / "key").write_text("ab" * 32)
+    stores = open_store(remote=url), open_store(remote=url, encryption_key_file=str(key_file))
+    saved = []
+    for store in stores:
+        engine = Engine(store)
+        saved += [(engine, save_for(engine, store, salt), salt) for salt in ("alice", "bob", None)]
+        store.flush()
+    engine, keys, _ = saved[0]
+    engine.kv.delete(keys[:1])  # as if the remote had evicted it
+    assert erase_from_remotes(open_store(remote=url), "alice", "another model") == 0
+    assert erase_from_remotes(open_store(remote=url), "alice") == 5
+    assert [engine.lost(keys) for engine, keys, _ in saved] == [[0, 1, 2], [], []] * 2
+    assert stores[0].clear() == 12
 
 
 def test_clear_and_delete_reach_the_remote(open_store, url):

@@ -7,6 +7,8 @@ import pytest
 import ucm
 from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import eventually
+from tests.support.owners import erase_from_remotes, save_for
+from ucm.base.owners import owner_of
 from ucm.storage_backends.remote.shared_folder import SharedFolder
 
 PATIENT = {"save_timeout_s": 3600}
@@ -58,19 +60,32 @@ def test_a_flush_names_only_the_remote_that_fell_behind_the_host_tier(open_store
     store.flush()
 
 
-@pytest.mark.parametrize("erase", ["delete", "clear"])
+@pytest.mark.parametrize("erase", ["delete", "clear", "owner"])
 def test_what_is_deleted_on_its_way_never_arrives(open_store, url, link, erase):
     engine = Engine(store := open_store(remote=url, host_size="4MiB", **PATIENT))
-    chains = [engine.keys(2, salt) for salt in range(8)]
-    for keys in chains:
-        engine.save(keys)
+    chains = [save_for(engine, store, str(salt), 2, owner_of("alice")) for salt in range(8)]
+    others = save_for(engine, store, "bob")
     threading.Timer(0.1, link.set).start()
     if erase == "clear":
         store.clear()
+    elif erase == "owner":
+        erase_from_remotes(store, "alice")
     else:
         engine.kv.delete([key for keys in chains for key in keys])
     store.flush()
-    assert not any(engine.kv.lookup(keys) for keys in chains)
+    elsewhere = Engine(open_store(remote=url))
+    assert not any(elsewhere.kv.lookup([key]) for keys in chains for key in keys)
+    assert elsewhere.load(others) == (0 if erase == "clear" else 3)
+
+
+def test_an_erasure_waits_for_an_upload_that_was_given_up(open_store, url, link):
+    engine = Engine(store := open_store(remote=url, host_size="4MiB", save_timeout_s=0.3))
+    keys = save_for(engine, store, "alice")
+    eventually(lambda: store.stats().counters["remote_blocks_dropped"] == 3)
+    (opening := threading.Timer(0.2, link.set)).start()
+    assert erase_from_remotes(store, "alice") == 3
+    opening.join(), store.flush()
+    assert Engine(open_store(remote=url)).lost(keys) == [0, 1, 2]
 
 
 def test_a_save_of_blocks_that_are_only_on_disk_uploads_them(open_store, url):

@@ -1,14 +1,19 @@
-"""Real Valkey and SeaweedFS servers on loopback. `.ci/run` installs them, and makes a missing one an error."""
+"""Real Valkey, Mooncake and SeaweedFS servers on loopback. `.ci/run` installs them, and makes a missing one an error."""
 
+import contextlib
+import importlib.util
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from tests.support import own_network
 from tests.support.faults import eventually
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.remote import Places
@@ -60,6 +65,14 @@ class Server:
             self.kill()
             raise
 
+    @contextlib.contextmanager
+    def frozen(self):
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
     def kill(self):
         self._process.kill()
         self._process.wait()
@@ -95,6 +108,21 @@ def valkey_cluster(home):
     subprocess.run([*create, "--cluster-yes"], check=True, capture_output=True, timeout=60)
     eventually(lambda: all(node.client.execute_command("CLUSTER INFO")["cluster_state"] == "ok" for node in nodes))
     return f"valkey+cluster://127.0.0.1:{nodes[0].port}", nodes
+
+
+def mooncake(home, lent_mib=256):
+    """A master, and a node that lends it memory. Only for a process that `own_network.run` has started."""
+    assert own_network.is_inside()
+    programs = Path(importlib.util.find_spec("mooncake").origin).parent
+    port, metrics_port, node_port = free_ports(3)
+    command = [programs / "mooncake_master", "--rpc_address=127.0.0.1", f"--rpc_port={port}"]
+    command += ["--metrics_host=127.0.0.1", f"--metrics_port={metrics_port}"]
+    master = Server(home / "master", command, lambda: socket.create_connection(("127.0.0.1", port)).close())
+    command = [programs / "mooncake_client", "--host=127.0.0.1", f"--port={node_port}", "--protocol=tcp"]
+    command += [f"--master_server_address=127.0.0.1:{port}", "--metadata_server=P2PHANDSHAKE"]
+    command += [f"--global_segment_size={lent_mib} MB"]
+    node = Server(home / "node", command, lambda: socket.create_connection(("127.0.0.1", node_port)).close())
+    return f"mooncake://127.0.0.1:{port}?metrics_port={metrics_port}", [node, master]
 
 
 def seaweed(home):
