@@ -98,10 +98,10 @@ def test_a_bad_value_is_a_miss_that_a_save_repairs(open_store, url, harm):
 def test_large_blocks_load_in_parts_and_one_that_is_cut_is_dropped(open_store, url, tmp_path, is_encrypted):
     (key_file := tmp_path / "key").write_text("ab" * 32)
     settings = {"remote": url, "encryption_key_file": str(key_file) * is_encrypted}
+    with open_store(**settings) as store:
+        (engine := Engine(store, LARGE, pages=3)).save(keys := engine.keys(3))
+    assert Engine(open_store(**settings), LARGE, pages=3).load(keys) == 3
     engine = Engine(store := open_store(**settings), LARGE, pages=3)
-    engine.save(keys := engine.keys(3)), store.flush()
-    assert engine.load(keys) == 3
-    engine.scramble()
     assert engine.kv.load_layer(11, keys, range(3)).wait() == 3 and engine.holds(keys, range(3), [11])
     family, form = engine.kv.families[0], formats_of(read_cipher(settings["encryption_key_file"]))[0]
     names = form.names_of(family, family.stored_keys(ucm.base.keys.key_array(keys[2:])))
@@ -114,18 +114,17 @@ def test_large_blocks_load_in_parts_and_one_that_is_cut_is_dropped(open_store, u
 
 def test_an_erasure_takes_one_owners_values_whoever_wrote_them_with_whatever_key(open_store, url, tmp_path):
     (key_file := tmp_path / "key").write_text("ab" * 32)
-    stores = open_store(remote=url), open_store(remote=url, encryption_key_file=str(key_file))
     saved = []
-    for store in stores:
-        engine = Engine(store)
-        saved += [(engine, save_for(engine, store, salt), salt) for salt in ("alice", "bob", None)]
-        store.flush()
-    engine, keys, _ = saved[0]
+    for key in ("", str(key_file)):
+        loader = Engine(open_store(remote=url, encryption_key_file=key))
+        with open_store(remote=url, encryption_key_file=key) as store:
+            saved += [(loader, save_for(Engine(store), store, salt)) for salt in ("alice", "bob", None)]
+    engine, keys = saved[0]
     engine.kv.delete(keys[:1])  # as if the remote had evicted it
     assert erase_from_remotes(open_store(remote=url), "alice", "another model") == 0
     assert erase_from_remotes(open_store(remote=url), "alice") == 5
-    assert [engine.lost(keys) for engine, keys, _ in saved] == [[0, 1, 2], [], []] * 2
-    assert stores[0].clear() == 12
+    assert [engine.lost(keys) for engine, keys in saved] == [[0, 1, 2], [], []] * 2
+    assert open_store(remote=url).clear() == 12
 
 
 def test_clear_and_delete_reach_the_remote(open_store, url):

@@ -1,4 +1,4 @@
-"""Real Valkey, Mooncake and SeaweedFS servers on loopback. `.ci/run` installs them, and makes a missing one an error."""
+"""Real Valkey, Mooncake and SeaweedFS servers. `.ci/run` installs them, and makes a missing one an error."""
 
 import contextlib
 import importlib.util

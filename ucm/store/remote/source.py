@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from ucm.store.remote.guard import Guard
 from ucm.store.remote.lease import BATCHES_IN_FLIGHT, RemoteLease
 from ucm.store.remote.searches import remove_values, stored_in
 from ucm.store.remote.uploader import State, Uploader
-from ucm.store.remote.values import Format, formats_of
+from ucm.store.remote.values import formats_of
 from ucm.store.source import Lease, Reservation, Wanted
 from ucm.transfer.executors.files import FilesExecutor
 from ucm.transfer.gate import Gate
@@ -42,21 +42,15 @@ _CLEAR_TIMEOUT_S = 24 * 3600
 _FLUSH_TIMEOUTS_PER_SAVE_TIMEOUT = 12
 
 
-class Remotes(NamedTuple):
-    by_url: dict[str, Remote]
-    formats: list[Format]
-
-
-def open_remotes(settings: Settings) -> Remotes | None:
+def open_remotes(settings: Settings) -> dict[str, Remote]:
     """It checks the URLs and the key, before any tier is opened."""
-    if not settings.remote:
-        return None
-    remotes = Remotes({}, formats_of(read_cipher(settings.encryption_key_file)))
+    if settings.remote:
+        read_cipher(settings.encryption_key_file)
     with contextlib.ExitStack() as undo:
+        remotes = {}
         for url in dict.fromkeys(settings.remote):
-            remote = open_remote(url, settings.load_timeout_s, settings.remote_ttl_s, settings.network_timeout_s)
-            remotes.by_url[url] = remote
-            undo.callback(remote.close)
+            remotes[url] = open_remote(url, settings.load_timeout_s, settings.remote_ttl_s, settings.network_timeout_s)
+            undo.callback(remotes[url].close)
         undo.pop_all()
     return remotes
 
@@ -64,12 +58,12 @@ def open_remotes(settings: Settings) -> Remotes | None:
 class RemoteSource:
     learns_from_lookups = False
 
-    def __init__(self, remotes: Remotes, tiers: Tiers, files: FilesExecutor, settings: Settings) -> None:
+    def __init__(self, remotes: dict[str, Remote], tiers: Tiers, files: FilesExecutor, settings: Settings) -> None:
         self._guards = [
             Guard(without_secrets(url), remote, tiers.counters, settings.network_timeout_s)
-            for url, remote in remotes.by_url.items()
+            for url, remote in remotes.items()
         ]
-        self._formats = remotes.formats
+        self._formats = formats_of(read_cipher(settings.encryption_key_file))
         self._tiers = tiers
         self._settings = settings
         self._fetchers = Workers("fetch", _FETCH_THREADS, on_demand=True)
