@@ -43,10 +43,10 @@ def test_no_executor_breaks_a_promise(seed, gpu, through_daemon):
     assert counts["loaded blocks"] > 50 and counts[faults[-1]]
 
 
-@pytest.mark.parametrize("seed", [4, 19])
-def test_encryption_breaks_no_promise(seed):
+@pytest.mark.parametrize(("seed", "more_faults"), [(4, []), (19, []), (9, ["expired lease"])])
+def test_encryption_breaks_no_promise(seed, more_faults):
     """These seeds have a key, and 19 has pages that are read in place."""
-    counts = simulate(seed, 500, [*CRASHES, "torn write", "lost write", "misplaced write", "flipped bit"])
+    counts = simulate(seed, 500, [*CRASHES, "torn write", "lost write", "misplaced write", "flipped bit", *more_faults])
     assert counts["loaded blocks"] > 50 and counts["flipped bit"]
 
 

@@ -14,8 +14,9 @@ import ucm
 from tests.storage_backends.test_erasure import ODD, SECTORS, in_files
 from tests.store.test_notes import annotate, notes
 from tests.support.engine import SPEC, Engine, spec_with
-from tests.support.faults import failing_with, flip_bit, regions, snapshot
+from tests.support.faults import eventually, failing_with, flip_bit, regions, snapshot
 from ucm.base.settings import read_settings
+from ucm.daemon.client.connect import join_or_start
 from ucm.storage_backends.nvme.drive import Drive
 from ucm.storage_backends.nvme.folder import IDENTITY_NAME, identify
 from ucm.storage_backends.nvme.format import block_tags, cell_tags
@@ -28,6 +29,8 @@ KEY, NEW_KEY = "1f" * 32, "e0" * 32
 SIZE = "64MiB"
 TOKENS = b"the tokens of a prompt"
 ONE_LAYER = spec_with(model="one layer", layers=1, kv_heads=32, head_dim=128)  # 20 blocks are three writes' worth
+DEEP = spec_with(model="deep", layers=12, kv_heads=4, head_dim=128)  # a daemon tells of its layers in several frames
+DEEP_KEYS = DEEP.keys(range(40 * 16))
 each_layout = pytest.mark.parametrize("spec", [SPEC, ODD, SECTORS, ONE_LAYER], ids=lambda spec: spec.model)
 
 
@@ -157,6 +160,45 @@ def test_a_daemons_clients_need_no_key(start_daemon, connect, key_file, host_siz
     counters = store.stats().counters
     assert counters["damaged_blocks"] == counters["failed_loads"] == 0
     assert counters["promoted_blocks"] == (16 if host_size else 0)
+
+
+@pytest.fixture
+def client_of_encrypted(open_encrypted, folder, key_file, start_daemon, connect):
+    """Of a daemon that finds 40 blocks on its disk, with a damaged one at position 30."""
+    with open_encrypted(disk_size="512MiB") as store:
+        Engine(store, DEEP).save(DEEP_KEYS)
+    region, header = first_header(folder)
+    pages, _ = header.segment.offsets_of(np.arange(40))
+    flip_bit(region.path, int(pages.by_layer[5] + pages.by_block[30]))
+    settings = {"disk_path": folder, "disk_size": "512MiB", "encryption_key_file": key_file}
+    return lambda host_size, **own: connect(start_daemon(host_size=host_size, **settings), **own)
+
+
+@pytest.mark.parametrize("host_size", ["64MiB", "4MiB"], ids=["through its arena", "too large for its arena"])
+def test_a_daemon_gives_the_blocks_before_a_damaged_one_also_after_a_cancel(client_of_encrypted, host_size):
+    engine = Engine(store := client_of_encrypted(host_size), DEEP)
+    engine.kv.load(DEEP_KEYS[:20], range(20)).cancel()
+    assert engine.load(DEEP_KEYS[:3]) == 3
+    engine.scramble()
+    load = engine.kv.load(DEEP_KEYS, range(40))
+    assert load.wait_layer(0) >= 30 and engine.holds(DEEP_KEYS[:30], range(30), [0])
+    assert load.wait() == 30 and engine.holds(DEEP_KEYS[:30], range(30)) and (engine.pages[5][30] == 1).all()
+    eventually(lambda: store.stats().counters["damaged_blocks"] == 1 and not store.stats().pinned_blocks)
+    assert engine.kv.lookup(DEEP_KEYS) == engine.load(DEEP_KEYS) == 30
+
+
+@pytest.mark.parametrize("gpu", [0, "portable"], indirect=True)
+def test_a_gpu_and_its_pool_get_a_daemons_blocks(gpu, client_of_encrypted):
+    engine = Engine(store := client_of_encrypted("64MiB", gpu_size="2MiB"), DEEP, device=gpu.tensor_device)
+    assert engine.load(DEEP_KEYS[:6]) == engine.load(DEEP_KEYS[:6]) == 6
+    assert store.stats().tiers["gpu"].blocks > 0 and "GPUDirect" not in str(store.stats().io_paths)
+
+
+def test_an_engine_with_a_key_does_not_join_a_daemon_with_none(start_daemon, key_file):
+    daemon = start_daemon(disk_size=SIZE)
+    own = {"listen": daemon.address, "disk_path": daemon.folder, "disk_size": SIZE, "encryption_key_file": key_file}
+    with pytest.raises(ucm.DaemonError, match="runs already with no key"):
+        join_or_start(read_settings(own))
 
 
 def test_a_relative_key_file_is_still_found_by_a_daemon_in_another_folder(key_file, monkeypatch):

@@ -63,6 +63,13 @@ class Fetched(NamedTuple):
     buffer: Mapping
 
 
+class Filled(NamedTuple):
+    """Layers of blocks that a daemon has checked, and keeps in its arena until their lease ends."""
+
+    layers: range
+    blocks: Packed
+
+
 class Reached(NamedTuple):
     """All layers before `layer` have come, for at most `intact` leading blocks."""
 
@@ -73,7 +80,7 @@ class Reached(NamedTuple):
 class Fetch(Protocol):
     """Blocks behind a socket."""
 
-    def pieces(self, take_buffer: Callable[[int], Mapping]) -> Generator[Fetched | Reached, None, None]: ...
+    def pieces(self, take_buffer: Callable[[int], Mapping]) -> Generator[Fetched | Filled | Reached, None, None]: ...
 
 
 class Read(NamedTuple):

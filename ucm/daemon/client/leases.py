@@ -13,9 +13,9 @@ from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.format import Segment, cell_bytes
 from ucm.storage_backends.nvme.read import Run
 from ucm.store.source import Lease, Wanted
-from ucm.transfer.plan import Fetched, Reached
+from ucm.transfer.plan import Fetched, Filled, Reached
 
-Pieces = Generator[Fetched | Reached, None, None]
+Pieces = Generator[Fetched | Filled | Reached, None, None]
 
 
 class SharedLease(Lease):
@@ -48,6 +48,38 @@ class SharedLease(Lease):
         segment = Segment(family, run.cells_offset - header_bytes, run.segment_blocks, run.format_version)
         tags = int64s(run.tags).view(np.uint64)
         return Run.of(region, segment, int64s(run.slots), tags, int64s(run.positions) + wanted.start)
+
+
+class DecryptedLease(SharedLease):
+    """The daemon reads its encrypted files into the rooms by itself, and tells of each layer."""
+
+    def __init__(
+        self, connection: Connection, arena: Mapping, wanted: Wanted, lent: fast.Lease, asked_at: float
+    ) -> None:
+        super().__init__(connection, arena, wanted, lent, asked_at)
+        self.rooms, self.fetch = None, self
+        self._filled = Packed(int64s(lent.room_positions) + wanted.start, int64s(lent.room_offsets) + arena.address)
+        self._unready = wanted.layers
+
+    def pieces(self, take_buffer: Callable[[int], Mapping]) -> Pieces:
+        positions, addresses = self._filled
+        try:
+            while layers := self._unready:
+                frame = self._connection.wire.receive(fast.Frame)
+                require(layers.start < frame.ready_layers <= layers.stop, "a frame is out of order")
+                self._unready, intact = range(frame.ready_layers, layers.stop), self._start + frame.intact_blocks
+                if (is_intact := positions < intact).any():
+                    blocks = Packed(positions[is_intact], addresses[is_intact])
+                    yield Filled(range(layers.start, frame.ready_layers), blocks)
+                yield Reached(frame.ready_layers, intact)
+        except FAULTS:
+            yield Reached(self._unready.stop, self._start)
+
+    def end(self, intact: int) -> None:
+        if self._unready:
+            self._connection.close()
+        else:
+            super().end(intact)
 
 
 class StreamedLease(Lease):

@@ -22,7 +22,7 @@ from ucm.daemon.client.catalog import Catalog
 from ucm.daemon.client.contact import FAULTS
 from ucm.daemon.client.erasures import ErasureFollower
 from ucm.daemon.client.holder import DaemonHolder, named
-from ucm.daemon.client.leases import Prefetch, SharedLease, StreamedLease
+from ucm.daemon.client.leases import DecryptedLease, Prefetch, SharedLease, StreamedLease
 from ucm.daemon.client.link import Link
 from ucm.daemon.client.reservation import DaemonReservation, Saves
 from ucm.daemon.protocol.messages import MAX_KEYS, RefusalError, blocks_message, stats_of
@@ -82,7 +82,7 @@ class DaemonSource:
                 undo.callback((connection := contact.take(self._quick_s)).close)
                 asked_at = time.monotonic()
                 lent = connection.ask(load=fast.Load(get=get, shared=bool(arena), fills_rooms=wanted.may_stay)).lease
-                if arena and not lent.streamed and lent.arena.resizes != arena.version[1]:
+                if arena and lent.HasField("arena") and lent.arena.resizes != arena.version[1]:
                     arena = contact.current_arena(arena, lent.arena)
                     self._prepare_executors()
                 undo.pop_all()
@@ -90,6 +90,8 @@ class DaemonSource:
             self._count_fault(error)
             return Lease(wanted.start)
         connection.patience_s = contact.settings.load_timeout_s
+        if arena and lent.streamed and lent.room_positions:
+            return DecryptedLease(connection, arena, wanted, lent, asked_at)
         if lent.streamed or not arena:
             return StreamedLease(connection, wanted, len(keys))
         return SharedLease(connection, arena, wanted, lent, asked_at)

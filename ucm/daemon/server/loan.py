@@ -2,10 +2,12 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 
 import numpy as np
 
 from ucm.base.arrays import Int64s
+from ucm.base.sizes import GIB
 from ucm.daemon.protocol.messages import Batch, int64s
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.server.flows import start_prefetch
@@ -13,8 +15,11 @@ from ucm.daemon.server.rooms import Rooms
 from ucm.store.books.index import DISK, HOST
 from ucm.store.local.lease import Promotion, TierLease
 from ucm.store.runtime import Runtime
+from ucm.transfer.executors.feeds import News, into_the_host_tier
+from ucm.transfer.plan import Part, Read
 
 _LEASE_PER_LOAD_TIMEOUT = 3
+_STEP_BYTES = GIB  # the client cuts its own copies into steps
 
 
 class Loan:
@@ -31,9 +36,6 @@ class Loan:
         self._valid_s = _LEASE_PER_LOAD_TIMEOUT * runtime.settings.load_timeout_s
         self._ends_at = time.monotonic() + self._valid_s
         self._has_expired = False
-        # Only the daemon reaches the remotes, which may have the rest, and only it has the key to encrypted files.
-        may_have_more = self._lease.stop < len(batch.keys) and runtime.has_other_tiers
-        self.needs_the_daemon = may_have_more or any(run.region.sealing for run in self._lease.runs)
 
     @property
     def slots(self) -> int:
@@ -41,23 +43,47 @@ class Loan:
         held = 0 if self._has_expired else sum(len(blocks.positions) for blocks in self._lease.in_memory)
         return held + (self._promotion.blocks if self._promotion else 0)
 
-    def lend(self, arena_address: int, fills_rooms: bool) -> fast.Lease:
+    def lend(self, arena_address: int, fills_rooms: bool) -> fast.Lease | None:
+        """None if the blocks must be streamed. Only the daemon reaches the remotes, and only it has the key."""
         lease = self._lease
+        if lease.stop < len(self._batch.keys) and self._runtime.has_other_tiers:
+            return None
         reply = fast.Lease(blocks=lease.stop, valid_s=self._valid_s)
         for positions, addresses in lease.in_memory:
             reply.positions, reply.offsets = positions.tobytes(), (addresses - arena_address).tobytes()
+        places = self._reserve_rooms() if lease.runs and fills_rooms else None
+        if places is not None:
+            positions = np.flatnonzero(places)
+            reply.room_positions = positions.tobytes()
+            reply.room_offsets = (places[positions] - arena_address).tobytes()
+        if any(run.region.sealing for run in lease.runs):
+            reply.streamed = True
+            all_have_room = places is not None and all(places[run.positions].all() for run in lease.runs)
+            return reply if all_have_room else None
         for run in lease.runs:
             arrays = {"slots": run.slots.tobytes(), "tags": run.tags.tobytes(), "positions": run.positions.tobytes()}
             lent = reply.runs.add(path=str(run.region.path), direct=run.region.direct, **arrays)
             lent.cells_offset, lent.segment_blocks = run.segment.cells_offset, run.segment.count
             lent.format_version = run.segment.version
-        if lease.runs and fills_rooms and (places := self._reserve_rooms()) is not None:
-            positions = np.flatnonzero(places)
-            reply.room_positions, reply.room_offsets = (
-                positions.tobytes(),
-                (places[positions] - arena_address).tobytes(),
-            )
         return reply
+
+    def decrypt_into_rooms(self, tell: Callable[[fast.Frame], None]) -> None:
+        """So no page crosses the socket, which is several times slower than a drive."""
+        assert self._promotion
+        runtime, layers, part = self._runtime, self._layers, Part.of(self._batch.family, self._batch.keys)
+        reads = [Read(part, layers, run, self._promotion.places[HOST]) for run in self._lease.runs]
+        feed = into_the_host_tier(reads, runtime.settings.lookahead_layers, runtime.cpu.files, _STEP_BYTES)
+        ready_layers, intact = layers.start, self._lease.stop
+        with contextlib.closing(feed):
+            while ready_layers < layers.stop:
+                try:
+                    news = next(feed)
+                except OSError:  # a lack of descriptors or memory
+                    news = News(None, layers.stop, intact=0)
+                intact = min(intact, news.intact)
+                if news.next_stage > ready_layers:
+                    ready_layers = min(news.next_stage, layers.stop)
+                    tell(fast.Frame(ready_layers=ready_layers, intact_blocks=intact))
 
     def expire_if_due(self) -> None:
         if not self._has_expired and time.monotonic() > self._ends_at:

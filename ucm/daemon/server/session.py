@@ -154,18 +154,19 @@ class Session:
         """After the offsets are chosen, so that it covers them."""
         arena.size_bytes, arena.resizes = self._arena.version
 
-    def _load(self, request: fast.Load) -> fast.Lease | None:
+    def _load(self, request: fast.Load) -> None:
         batch, layers = self._begin(request.get.blocks, request.shared), layers_of(request.get)
         if request.shared:
             loan = Loan(self._runtime, self._service.rooms, batch, layers)
-            if not loan.needs_the_daemon:
+            if reply := loan.lend(self._arena.address, request.fills_rooms):
                 self._loan = loan
-                reply = loan.lend(self._arena.address, request.fills_rooms)
                 self._describe_arena(reply.arena)
-                return reply
+                self._answer(reply)
+                if reply.streamed:
+                    loan.decrypt_into_rooms(self.wire.send)
+                return
             loan.end(fast.Release(), is_counted=False)
         self._stream(batch, layers)
-        return None
 
     def _hold(self, blocks: pb.Blocks) -> fast.Lease:
         batch = self._begin(blocks, is_shared=True)

@@ -16,7 +16,7 @@ from ucm.transfer.executors.files import QUEUE_DEPTH, FilesExecutor
 from ucm.transfer.executors.native import NativeJob
 from ucm.transfer.executors.staging import Staging
 from ucm.transfer.job import END
-from ucm.transfer.plan import Copy, Fetched, Read, TransferPlan
+from ucm.transfer.plan import Copy, Fetched, Filled, Read, TransferPlan
 
 _LEAST_STEP_BYTES = 8 * MIB  # so that a link takes longer over a step than Python does
 _GOOD_PIECE_BYTES = 64 * KIB
@@ -162,7 +162,7 @@ class HostRead:
         self._give_back()
 
 
-def from_a_socket(read: Read, staging: Staging[Mapping]) -> Feed:
+def from_a_socket(read: Read, staging: Staging[Mapping], step_bytes: int) -> Feed:
     assert not isinstance(read.origin, Run)
     stages, taken = [*read.part.layers[: read.layers.stop], END], list[Mapping]()
     stage = stages[read.layers.start]
@@ -180,6 +180,9 @@ def from_a_socket(read: Read, staging: Staging[Mapping]) -> Feed:
                 yield News(
                     Arrival(read, piece.layers, piece.positions, piece.cells.pages, piece.cells, give_back), stage
                 )
+            elif isinstance(piece, Filled):
+                for news in from_memory(Copy(read.part, piece.layers, piece.blocks, read.pool), step_bytes):
+                    yield News(news.arrival, stage)
             else:
                 stage = stages[piece.layer]
                 yield News(None, stage, read.part.first + piece.intact)

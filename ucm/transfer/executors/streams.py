@@ -164,7 +164,7 @@ class StreamExecutor:
         for read in plan.reads:
             stage = read.part.layers[read.layers.start]
             if not isinstance(read.origin, Run):
-                found.append((stage, feeds.from_a_socket(read, self._staging)))
+                found.append((stage, feeds.from_a_socket(read, self._staging, step_bytes)))
             elif read.host is None:
                 passing.append(read)
             else:
