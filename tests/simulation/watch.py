@@ -49,7 +49,7 @@ def through_a_daemon(socket_path, settings, patch):
 
     def serve():
         with contextlib.suppress(ucm.DiskError):  # of its last flush
-            server.serve(settings, stop, listening.set)
+            server.serve(settings, None, stop, listening.set)
 
     (thread := threading.Thread(target=serve, daemon=True)).start()
     try:
