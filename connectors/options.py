@@ -11,6 +11,7 @@ from ucm.base.codec import FORMATS
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.settings import Settings, read_settings
 from ucm.daemon.client.connect import client_settings, connect_with, join_or_start
+from ucm.daemon.protocol.address import Address, parse_address
 from ucm.store.store import Store
 
 _SHARED_OPTIONS = ("address", "config", "weights", "codec")
@@ -56,6 +57,14 @@ class Options:
         if self.starts_daemon:
             return join_or_start(self.settings)
         return connect_with(client_settings(self._keywords, self._config), self.address, may_be_absent=True)
+
+    def find_daemon(self) -> Address:
+        """Where it is now, or is expected."""
+        if not self.starts_daemon:
+            return parse_address("address", self.settings.listen if self.address is None else self.address)
+        from ucm.daemon.client.launch import address_for
+
+        return address_for(self.settings)
 
 
 def check_version(package: str, supported: tuple[str, ...]) -> str:

@@ -36,6 +36,7 @@ from ucm.connectors.sglang import VERSIONS, layers, layout
 from ucm.connectors.sglang.coded import CodedPool, why_not_encodable
 from ucm.connectors.sglang.engine import Engine
 from ucm.connectors.sglang.identity import digest_of_settings, has_hidden_weights
+from ucm.connectors.sglang.metrics import start_mirror
 from ucm.connectors.sglang.pools import Pool, holds_bytes
 from ucm.connectors.sglang.slices import SlicedPool, Slicing
 from ucm.connectors.sglang.weights import NoWeights, Pause, follow
@@ -79,6 +80,7 @@ class UCMStorage(HiCacheStorage):
         self._label = (options.weights or "").encode()
         self._codec = options.codec
         self._store = _open(options, config, given.get("embedded", False))
+        self._mirror = start_mirror(self._engine, options, self._store)
         self._lock = threading.Lock()
         self._host_pools: dict[str, Any] = {}
         self._pools: dict[str, Pool] = {}  # each for the weights that last used it
@@ -183,6 +185,8 @@ class UCMStorage(HiCacheStorage):
         )
 
     def close(self) -> None:
+        if self._mirror:
+            self._mirror.stop()
         try:
             self._store.close()
         except UCMError as error:

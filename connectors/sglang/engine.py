@@ -38,6 +38,11 @@ class Engine:
         return bool(context.get_parallel().pp_size > 1)
 
     @property
+    def reports_metrics(self) -> bool:
+        """With --enable-metrics, one rank of each group does."""
+        return bool(self._scheduler.metrics_collector_context.current_scheduler_metrics_enabled)
+
+    @property
     def is_asleep(self) -> bool:
         """The memory of the weights is then unmapped."""
         return self.has_started and GPU_MEMORY_TYPE_WEIGHTS in self._scheduler.weight_updater.offload_tags

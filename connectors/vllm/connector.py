@@ -33,7 +33,7 @@ from ucm.connectors.vllm.documents.tapped import TappedModel
 from ucm.connectors.vllm.documents.tasks import Tasks
 from ucm.connectors.vllm.documents.work import Work
 from ucm.connectors.vllm.messages import Description, Plan, Report
-from ucm.connectors.vllm.metrics import Metrics, Stats
+from ucm.connectors.vllm.metrics import Metrics, Stats, prefill_saved_s
 from ucm.connectors.vllm.scheduler import Scheduler
 from ucm.connectors.vllm.shards import Shards
 from ucm.connectors.vllm.weights import Weights
@@ -52,9 +52,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._options = Options.read(
-            self._kv_transfer_config.kv_connector_extra_config, ["load_mode", "draft", "share_tp", *features.OPTIONS]
-        )
+        self._options = _read_options(vllm_config)
         support.check_engine(vllm_config, kv_cache_config)
         self._features = features.Features.read(vllm_config, kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
@@ -65,6 +63,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
             if self._features and is_beside_others:
                 raise features.refusal("another KV connector would take their KV for exact")
             self._traits = support.Traits.of(vllm_config, kv_cache_config, is_beside_others)
+        self._prefill_saved_s = 0.0  # since vLLM last took the figures
         self._drafts: proposer.Drafts | None = None
         draft_options = self._kv_transfer_config.get_from_extra_config("draft", {})
         if not proposer.is_wanted(vllm_config) and draft_options:
@@ -100,8 +99,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return Stats(data or {})
 
     @classmethod
-    def build_prom_metrics(cls, *arguments: Any) -> Metrics:
-        return Metrics(*arguments)
+    def build_prom_metrics(cls, vllm_config: VllmConfig, *arguments: Any) -> Metrics:
+        return Metrics(_read_options(vllm_config), vllm_config, *arguments)
 
     # The scheduler's calls
 
@@ -146,7 +145,12 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.plan(scheduler_output)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        self._scheduler.take_report(connector_output.kv_connector_worker_meta or Report())
+        loads, report = self._scheduler.loads, connector_output.kv_connector_worker_meta or Report()
+        reported = {load.request_id: loads.running[load.request_id] for load in report.loads}
+        self._scheduler.take_report(report)
+        for request_id, hit in reported.items():
+            if request_id not in loads.running:  # all workers have reported
+                self._prefill_saved_s += prefill_saved_s(hit, loads.cost, loads.shards.hit_tokens)
 
     def request_finished_all_groups(self, request: Request, block_ids: Any) -> tuple[bool, None]:
         self._scheduler.finish(request)
@@ -158,6 +162,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         if self.role == KVConnectorRole.WORKER:
             return None
         figures = self._scheduler.take_figures()
+        if self._prefill_saved_s:
+            figures["prefill_saved_seconds"], self._prefill_saved_s = self._prefill_saved_s, 0.0
         return Stats(figures) if figures else None
 
     def take_events(self) -> list[Any]:
@@ -219,6 +225,11 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_worker_meta(self) -> Report | None:
         return self._worker.take_report()
+
+
+def _read_options(config: VllmConfig) -> Options:
+    own_options = ["load_mode", "draft", "share_tp", *features.OPTIONS]
+    return Options.read(config.kv_transfer_config.kv_connector_extra_config, own_options)
 
 
 def _describe_worker(worker: WorkerBase) -> Description:

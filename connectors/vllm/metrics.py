@@ -1,12 +1,20 @@
 """UCM's figures in vLLM's log and on its /metrics page."""
 
+import functools
+import weakref
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
+from ucm.connectors.mirror import Mirror, daemons_figures
+from ucm.connectors.options import Options
+from ucm.connectors.vllm.loads import Hit
 from ucm.store.books.index import DISK, HOST, REMOTE, TIER_NAMES
+from ucm.store.cost import CostModel
 
 _COUNTERS = {
+    "prefill_saved_seconds": "How long computing the loaded tokens would have taken, at this engine's measured speed.",
     "declined_tokens": "Stored tokens that were computed, because that was faster.",
     "failed_loads": "Loads that fell short, and were made up for by computing.",
     "saved_tokens": "Tokens whose save ended whole.",
@@ -49,6 +57,12 @@ _GAUGES = {
 }
 
 
+def prefill_saved_s(hit: Hit, cost: CostModel, block_tokens: int) -> float:
+    """Of a load that has ended. Attention makes later tokens dearer, so they are priced at their middle."""
+    tokens = min(len(hit.tiers) * block_tokens, *(report.intact_tokens for report in hit.reports))
+    return cost.prefill_s(hit.start_token + tokens // 2, tokens)
+
+
 class Stats(KVConnectorStats):
     data: dict[str, float]
 
@@ -68,8 +82,12 @@ class Stats(KVConnectorStats):
 
 
 class Metrics(KVConnectorPromMetrics):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, options: Options, config: VllmConfig, *arguments: Any) -> None:
+        super().__init__(config, *arguments)
+        own_names = [f"ucm_{name}_total" for name in (*_COUNTERS, *_LABELLED_COUNTERS)]
+        read = functools.partial(daemons_figures, options)
+        mirror = Mirror(read, self._gauge_cls, "vllm", config.model_config.served_model_name, left_out=own_names)
+        weakref.finalize(self, mirror.stop)
         self._counters: dict[tuple[int, str], Any] = {}
         for name, meaning in _COUNTERS.items():
             counter = self._counter_cls(name=f"vllm:ucm_{name}", documentation=meaning, labelnames=self._labelnames)

@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,17 +18,20 @@ from ucm import _native
 from ucm.base.errors import UCMError
 from ucm.base.settings import Settings
 from ucm.base.sizes import format_size
+from ucm.base.version import VERSION
 from ucm.base.workers import Workers
-from ucm.cli.options import json_flag, setting_flags, store_folders
+from ucm.cli.options import connect_flag, json_flag, setting_flags, store_folders
+from ucm.daemon.protocol.address import parse_address
+from ucm.daemon.protocol.finding import find_daemon
+from ucm.daemon.protocol.releases import release_of
 from ucm.report.terminal import print_json, print_table
 from ucm.storage_backends.memory import available_bytes
 from ucm.storage_backends.nvme import folder
-from ucm.storage_backends.nvme.survey import region_bytes
 from ucm.storage_backends.remote import open_remote, reason_of, without_secrets
 from ucm.storage_backends.remote.shared_folder import SharedFolder
-from ucm.store.local.budgets import check_budgets
+from ucm.store.local.budgets import check_memory, check_sizes, disk_shortfalls, nearest_existing
 
-_PACKAGES = ("ucm-kv", "torch", "numpy", "lmdb", "transformers", "triton")
+_PACKAGES = ("torch", "numpy", "lmdb", "transformers", "triton")
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
@@ -39,17 +43,19 @@ class Finding(NamedTuple):
 
 @click.command()
 @click.argument("folders", nargs=-1, metavar="[FOLDER]...")
+@connect_flag
 @json_flag
 @setting_flags
-def doctor(settings: Settings, as_json: bool) -> None:
+def doctor(settings: Settings, address: str | None, as_json: bool) -> None:
     """Show which paths are in use here, and why not faster ones. It changes nothing.
 
-    The exit status is 1 if a store with these settings would not open.
+    The exit status is 1 if a store with these settings would not open or fit, or if --connect finds no daemon.
     """
     findings = [*_host(settings), *(_folder(path, settings) for path in store_folders(settings))]
+    findings += _daemon(settings, address)
     findings += [_remote(url, settings) for url in settings.remote]
     findings += _gpu(settings)
-    versions = {"python": platform.python_version()} | dict(_versions())
+    versions = {"python": platform.python_version(), "ucm-kv": VERSION} | dict(_versions())
     if as_json:
         print_json({"versions": versions, "findings": [finding._asdict() for finding in findings]})
     else:
@@ -69,7 +75,9 @@ def _host(settings: Settings) -> Iterator[Finding]:
     yield Finding("host", "ok", f"{cores} cores, {format_size(available_bytes())} of memory available")
     if settings.gpu_size or settings.host_size or settings.disk_size or settings.remote:
         try:
-            check_budgets(settings)
+            check_sizes(settings)
+            if not find_daemon(settings.disk_path):  # that has taken its memory already
+                check_memory(settings)
         except UCMError as error:
             yield Finding("settings", "error", str(error))
     if _HUGE_PAGES.exists() and "[never]" not in _HUGE_PAGES.read_text():
@@ -84,20 +92,43 @@ def _host(settings: Settings) -> Iterator[Finding]:
 
 def _folder(path: Path, settings: Settings) -> Finding:
     subject = f"disk {path}"
-    existing = next(parent for parent in (path, *path.parents) if parent.exists())
     try:
         with folder.explained(path):
+            existing = nearest_existing(path)
             is_store = existing == path and folder.identify(path) is not None
             with tempfile.TemporaryFile(dir=existing) as probe:  # it has no name, so it leaves no trace
                 direct = folder.allows_direct_io(Path(f"/proc/self/fd/{probe.fileno()}"))
+        shortfalls = list(disk_shortfalls(replace(settings, disk_path=store_folders(settings))))
     except UCMError as error:
         return Finding(subject, "error", str(error))
+    for shortfall in shortfalls:
+        if path in shortfall.folders:
+            return Finding(subject, "error", shortfall.reason)
     free_bytes = shutil.disk_usage(existing).free
     detail = f"{folder.describe_io(direct)}; {format_size(free_bytes)} free"
-    room_bytes = free_bytes + (region_bytes(path) if is_store else 0)
-    if settings.disk_size // len(store_folders(settings)) > room_bytes:
-        detail += ", which is less than disk_size needs"
     return Finding(subject, "ok" if direct else "slow", detail + ("" if is_store else "; no store yet"))
+
+
+def _daemon(settings: Settings, given: str | None) -> Iterator[Finding]:
+    """The one that was named, or that holds the folders."""
+    from ucm.daemon.client.channel import Caller, is_refusal
+    from ucm.daemon.client.contact import FAULTS
+
+    if not (address := given or find_daemon(settings.disk_path) or settings.listen):
+        return
+    subject = f"daemon {address}"
+    try:
+        release = release_of(Caller(parse_address("its address", str(address)), settings).hello().version)
+    except UCMError as error:
+        yield Finding(subject, "error", str(error))
+    except FAULTS as error:
+        # The settings may be the daemon's own, which hold no token.
+        yield Finding(subject, "error" if given else "off", f"{'refused' if is_refusal(error) else 'absent'}: {error}")
+    else:
+        if release == VERSION:
+            yield Finding(subject, "ok", f"it answers, and is UCM {release}")
+        else:
+            yield Finding(subject, "slow", f"it is UCM {release}, and this is {VERSION}; upgrade the older one")
 
 
 def _remote(url: str, settings: Settings) -> Finding:

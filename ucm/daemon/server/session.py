@@ -9,7 +9,9 @@ from typing import Any
 
 from grpc import StatusCode
 
+from ucm.base.version import VERSION
 from ucm.daemon.protocol.messages import Batch, RefusalError, frames, layers_of, require
+from ucm.daemon.protocol.releases import release_of
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.daemon.protocol.wire import Wire, is_same_user, wire_tags
@@ -120,14 +122,17 @@ class Session:
     def _greet(self, greeting: fast.Greeting) -> None:
         connected, disk = self.wire.socket, self._runtime.tiers.disk
         require(greeting.instance == self._instance, "this is another daemon", StatusCode.FAILED_PRECONDITION)
+        if (release := release_of(greeting.version)) != VERSION:
+            self._service.metrics.note_mismatch(connected, release)
         self._shares_arena = is_same_user(connected)
         welcome = fast.Welcome(max_block_bytes=self._arena.size_bytes, has_disk=disk is not None)
         welcome.has_remotes = self._runtime.has_other_tiers
         if self._shares_arena and greeting.wants_arena:
             welcome.arena_bytes, welcome.arena_resizes = self._arena.version
-            welcome.folders.update(
-                {str(each.folder.path): each.folder.store_id for each in disk.tier.drives} if disk else {}
-            )
+            # A client streams unless it finds these. 0.1.0 must not, and it shows the name as its reason.
+            ending = "" if greeting.version else f" (the daemon is UCM {VERSION}, and this client is {release})"
+            for drive in disk.tier.drives if disk else []:
+                welcome.folders[f"{drive.folder.path}{ending}"] = drive.folder.store_id
         self._answer(welcome)
         if welcome.arena_bytes:
             socket.send_fds(connected, [b"\0"], [self._arena.descriptor])

@@ -1,0 +1,134 @@
+"""The daemon's metrics and an engine's copy of them, as a real Prometheus gives them to the dashboard and the rules."""
+
+import contextlib
+import functools
+import re
+import resource
+from types import SimpleNamespace
+
+import prometheus_client
+import pytest
+
+import ucm
+from tests.support.daemon import Daemon
+from tests.support.engine import SPEC, Engine
+from tests.support.faults import ROOT, damage_page, eventually
+from tests.support.prometheus import DASHBOARD, RULES, Prometheus
+from tests.support.servers import free_ports
+from ucm.connectors import mirror
+from ucm.connectors.options import Options
+from ucm.daemon.client import contact
+
+
+@contextlib.contextmanager
+def engines_page(**options):
+    registry = prometheus_client.CollectorRegistry()
+    read = functools.partial(mirror.daemons_figures, Options.read(options, []))
+    copier = mirror.Mirror(read, functools.partial(prometheus_client.Gauge, registry=registry), "sglang", "m")
+    server, _ = prometheus_client.start_http_server(0, "127.0.0.1", registry)
+    try:
+        yield SimpleNamespace(port=server.server_port, value=registry.get_sample_value)
+    finally:
+        copier.stop()
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_copies():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mirror, "_EVERY_S", 0.2)
+        yield
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    home, (port,) = tmp_path_factory.mktemp("m"), free_ports(1)
+    settings = {"host_size": 8 * SPEC.block_bytes, "disk_size": "16MiB", "remote": f"file://{home}/mount/shared"}
+    settings |= {"metrics_listen": f"127.0.0.1:{port}", "prefill_tokens_per_s": 64, "save_timeout_s": 0.1}
+    (home / "mount").mkdir()
+    with (
+        Daemon(home / "d", **settings) as daemon,
+        ucm.connect(daemon.address) as store,
+        engines_page(address=daemon.address) as page,
+        Prometheus(home, [port, page.port]) as prometheus,
+    ):
+        yield SimpleNamespace(home=home, daemon=daemon, store=store, prometheus=prometheus, ports={port, page.port}, page=page)
+
+
+def test_the_dashboard_opens_with_the_hit_rate_and_the_time_saved(site):
+    engine, prometheus = Engine(site.store), site.prometheus
+    eventually(lambda: len(prometheus.query('{__name__=~".*ucm_lookup_blocks_total"}')) == 2)
+    assert [panel["title"] for panel in DASHBOARD["panels"][:2]] == ["Hit rate by tier", "Prefill time saved"]
+    for salt, blocks in (("old", 2), ("new", 8)):
+        assert engine.save(engine.keys(blocks, salt)) == blocks
+        site.store.flush()
+    assert engine.kv.lookup(engine.keys(18, "new")) == engine.load(engine.keys(8, "new")) == 8
+    assert engine.load(engine.keys(2, "old")) == 2
+    expected = pytest.approx({"host": 8 / 20, "disk": 2 / 20, "remote": 0}, abs=0.01)
+    eventually(lambda: prometheus.panel("Hit rate by tier") == expected)
+    assert site.page.value("sglang:ucm_hit_ratio", {"model_name": "m", "tier": "host"}) == 8 / 20
+    assert site.daemon.metrics()["ucm_prefill_saved_seconds_total"] == 10 * SPEC.block_tokens / 64
+    assert prometheus.panel("Prefill time saved")["daemons, at prefill_tokens_per_s"] > 0
+    assert prometheus.panel("Tiers in use")["host"] == 1
+    assert prometheus.panel("Tokens hit by tier").keys() == {"gpu", "host", "disk", "remote"}  # the copy does not count
+    empty = [panel["title"] for panel in DASHBOARD["panels"] if not prometheus.panel(panel["title"])]
+    assert empty == ["Prompt tokens from the store"]  # it is made of the engines' own metrics
+    assert prometheus.firing() == {}
+
+
+def test_each_fault_fires_its_alert(site, monkeypatch):
+    engine, daemon, fired, salts = Engine(site.store), site.daemon, {}, iter(range(10**6))
+
+    def expect(alert, while_doing=lambda: None, ports=site.ports):
+        def fires():
+            while_doing()
+            fired[alert] = site.prometheus.firing().get(alert)
+            return fired[alert] == ports
+
+        eventually(fires)
+
+    def save_more():
+        engine.save(engine.keys(8, next(salts)))
+
+    engine.save(keys := engine.keys(8, "kept")), site.store.flush()
+    assert engine.load(keys) == 8
+    expect("UcmHitRateFell", lambda: engine.kv.lookup(engine.keys(8, next(salts))))
+    with engine.kv.pin(keys):
+        damage_page(daemon.folder, engine.right_page(keys[7], layer=2))
+    site.store.check()
+    expect("UcmDamagedBlocks")
+    (site.home / "mount").rename(site.home / "away")
+    expect("UcmRemoteFails", save_more)
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (64 << 10, 64 << 10))
+    expect("UcmDiskWritesFail", save_more)
+    stalled = engine.kv.begin_save(engine.keys(8, "stalled"), range(8))
+    expect("UcmSavesDropped", lambda: engine.save(engine.keys(64, next(salts))))
+    stalled.abort()
+    monkeypatch.setattr(contact, "VERSION", "9.0.0")
+    monkeypatch.setattr(mirror, "VERSION", "9.0.0")
+    with ucm.connect(daemon.address):
+        expect("UcmReleasesDiffer")
+    for _ in range(2):
+        daemon.kill()
+        expect("UcmDaemonAway", ports={site.page.port})
+        expect("UcmDaemonDown", ports=site.ports - {site.page.port})
+        daemon.start()
+        eventually(lambda: len(site.prometheus.query('{__name__=~".*ucm_lookup_blocks_total"} == 0')) == 2)
+        eventually(lambda: engine.kv.lookup(keys) and len(site.prometheus.query('{__name__=~".*ucm_lookup_blocks_total"} > 0')) == 2)
+    expect("UcmDaemonRestarts")
+    assert fired.keys() == set(re.findall(r"alert: (\w+)", RULES.read_text()))
+
+
+def test_the_reference_names_each_of_the_daemons_metrics(site):
+    names = {re.sub(r"_(bucket|count|sum|created)$", "", name.partition("{")[0]) for name in site.daemon.metrics()}
+    listed = set(re.findall(r"`(ucm_\w+)", (ROOT / "docs/metrics.md").read_text()))
+    assert {name for name in names if name.startswith("ucm_")} - listed == set()
+
+
+def test_a_tenants_engine_shows_only_its_quota(start_daemon, tmp_path):
+    (tenants := tmp_path / "tenants.toml").write_text(f"[guest]\ntoken = '{'x' * 16}'\nquota = '1MiB'")
+    with engines_page(address=start_daemon(host_size="8MiB", tenants_file=tenants).address, token="x" * 16) as page:
+        eventually(lambda: page.value("sglang:ucm_daemon_up", {"model_name": "m"}) == 1)
+        assert page.value("sglang:ucm_tier_capacity_bytes", {"model_name": "m", "tier": "quota"}) == 1 << 20
+        assert page.value("sglang:ucm_tier_capacity_bytes", {"model_name": "m", "tier": "host"}) is None
