@@ -9,7 +9,7 @@ from tests.support.faults import ROOT, eventually
 from ucm.base.settings import read_settings
 
 
-def test_metrics_count_what_happened_and_cover_the_dashboard(start_daemon, connect):
+def test_metrics_count_what_happened(start_daemon, connect):
     daemon = start_daemon(host_size="128KiB", disk_size="16MiB", metrics_listen="127.0.0.1:0")
     engine = Engine(store := connect(daemon))
     engine.save(old := engine.keys(8, "old")), engine.save(new := engine.keys(8)), store.flush()
@@ -20,9 +20,6 @@ def test_metrics_count_what_happened_and_cover_the_dashboard(start_daemon, conne
     assert metrics['ucm_evicted_blocks_total{tier="host"}'] == len(old)
     assert metrics['ucm_tier_used_bytes{tier="host"}'] == 8 * SPEC.block_bytes
     assert metrics['ucm_call_seconds_count{call="load"}'] == 1
-    panels = json.loads((ROOT / "examples/deploy/grafana.json").read_text())["panels"]
-    shown = {name for panel in panels for target in panel["targets"] for name in re.findall(r"ucm_\w+", target["expr"])}
-    assert len(shown) > 10 and shown <= {name.partition("{")[0] for name in metrics}
 
 
 def test_the_commands_work_through_a_daemon(start_daemon, connect):

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import socket
+import stat
 import subprocess
+import tempfile
 
 import grpc
 import pytest
@@ -12,10 +14,13 @@ import ucm
 from tests.support.engine import Engine
 from tests.support.rpc import Plain, blocks, content, make_certificate
 from tests.support.servers import program
+from ucm.base.settings import read_settings
+from ucm.connectors.options import Options
 from ucm.daemon.protocol import loopback
 from ucm.daemon.protocol.address import MAX_SOCKET_PATH_BYTES, parse_address, socket_name
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.protocol.wire import Wire
+from ucm.daemon.server.permissions import Permissions
 
 OTHER_USER = 54321
 
@@ -79,6 +84,47 @@ def test_another_user_gets_in_as_a_tenant(start_daemon, tmp_path):
     daemon = start_daemon(listen="127.0.0.1:0", host_size="8MiB", tenants_file=tenants)
     flags = ["-plaintext", "-H", f"authorization: Bearer {'x' * 16}"]
     assert "quota" in grpcurl(daemon, "ucm.v1.Store/Stats", OTHER_USER, flags).stdout
+
+
+@needs_root
+def test_a_sockets_group_lets_its_members_in_and_no_others(start_daemon, monkeypatch):
+    with tempfile.TemporaryDirectory() as home:
+        os.chmod(home, 0o755)
+        daemon = start_daemon(listen=f"unix://{home}/a/b/s", host_size="8MiB", socket_group=OTHER_USER + 1)
+        modes = [os.stat(f"{home}/{name}") for name in ("a", "a/b", "a/b/s", "a/b/s.fast")]
+        assert [(stat.S_IMODE(each.st_mode), each.st_gid) for each in modes] == [
+            (mode, OTHER_USER + 1) for mode in (0o710, 0o710, 0o660, 0o660)
+        ]
+        options, groups = Options.read({"address": daemon.address}, []), os.getgroups()
+        options.connect().close()  # the other user could not import what this needs
+        with as_other_user(), pytest.raises(ucm.DaemonError, match=r"may not open its socket.*socket_group"):
+            options.connect()
+        os.setgroups([OTHER_USER + 1])
+        try:
+            with as_other_user(), options.connect() as store:
+                engine = Engine(store)
+                assert engine.save(keys := engine.keys(4)) == engine.load(keys) == 4
+                assert "another user's" in store.stats().io_paths[daemon.address]
+        finally:
+            os.setgroups(groups)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"socket_group": "no-such-group"}, "no group 'no-such-group'"),
+        ({"socket_group": "99999999999"}, "no group '99999999999'"),
+        ({"socket_group": str(OTHER_USER)}, "not a member of '54321'"),
+        ({"socket_mode": "rw"}, "socket_mode must be octal"),
+        ({"socket_group": str(os.getegid()), "socket_mode": "640"}, "640 keeps socket_group out"),
+        ({"socket_mode": "660", "listen": "127.0.0.1:0"}, "for a Unix socket"),
+        ({"socket_mode": "660", "listen": "/" + "s" * 104}, "may have 102 bytes"),
+    ],
+)
+def test_a_wrong_group_or_mode_is_named(monkeypatch, settings, cause):
+    monkeypatch.setattr(os, "geteuid", lambda: OTHER_USER)
+    with pytest.raises(ucm.InvalidArgumentError, match=cause):
+        Permissions(read_settings(settings), parse_address("listen", settings.get("listen", "/s")))
 
 
 @pytest.mark.parametrize("way", ["port", "abstract socket"])

@@ -19,17 +19,17 @@ def process_behind(address):
 
 
 class Daemon:
-    def __init__(self, home, listen=None, **settings):
+    def __init__(self, home, listen=None, flags=(), **settings):
         home.mkdir(exist_ok=True)
         self.folder, self._log = home / "store", home / "log"
         self.address = listen or f"unix://{home}/ucm.sock"
-        self._settings = dict(settings)
+        self._flags, self._settings = flags, dict(settings)
         if "disk_size" in settings:
             self._settings.setdefault("disk_path", self.folder)
         self.start()
 
     def start(self):
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in self._settings.items()]
+        flags = [*self._flags, *(f"--{name.replace('_', '-')}={value}" for name, value in self._settings.items())]
         command = [sys.executable, "-m", "ucm", "serve", "--listen", self.address, "--log-format", "json", *flags]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, stderr=log)

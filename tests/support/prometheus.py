@@ -1,8 +1,9 @@
-"""A real Prometheus on loopback, with the example's rules. Its clock is quicker: minutes of theirs are seconds."""
+"""A real Prometheus on loopback, with the example's rules. A copy of them fires without waiting."""
 
 import json
 import math
 import re
+import time
 import urllib.parse
 import urllib.request
 
@@ -18,7 +19,9 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Prometheus:
     def __init__(self, home, ports):
         (self._port,) = free_ports(1)
-        quick = re.sub(r"for: \w+", "for: 0s", RULES.read_text()).replace("[15m]", "[3s]").replace("name: ucm", "name: quick")
+        quick = re.sub(r"for: \w+", "for: 0s", RULES.read_text()).replace("name: ucm", "name: quick")
+        quick = quick.replace("alert: ", "alert: Quick")
+        quick = re.sub(r'(blocks_total"}|saves_total"})\[1?5m\]', r"\1[3s]", quick)  # rates of late
         (home / "quick.yaml").write_text(quick)
         config = {
             "global": {"scrape_interval": "250ms", "evaluation_interval": "250ms"},
@@ -47,14 +50,15 @@ class Prometheus:
     def firing(self):
         """The ports that each alert fires for."""
         rules = [rule for group in self._get("rules")["groups"] if group["name"] == "quick" for rule in group["rules"]]
-        assert not [rule for rule in rules if rule["health"] == "err"]
+        assert [rule["lastError"] for rule in rules if rule["health"] == "err"] == []
         return {
-            rule["name"]: {int(alert["labels"]["instance"].rpartition(":")[2]) for alert in rule["alerts"]}
+            rule["name"].removeprefix("Quick"): {int(alert["labels"]["instance"].rpartition(":")[2]) for alert in rule["alerts"]}
             for rule in rules
             if rule["alerts"]
         }
 
     def _get(self, path, **arguments):
+        time.sleep(0.02)  # its callers poll
         url = f"http://127.0.0.1:{self._port}/api/v1/{path}?{urllib.parse.urlencode(arguments)}"
         with _DIRECT.open(url, timeout=60) as reply:
             return json.load(reply)["data"]
