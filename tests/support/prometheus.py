@@ -52,7 +52,9 @@ class Prometheus:
         rules = [rule for group in self._get("rules")["groups"] if group["name"] == "quick" for rule in group["rules"]]
         assert [rule["lastError"] for rule in rules if rule["health"] == "err"] == []
         return {
-            rule["name"].removeprefix("Quick"): {int(alert["labels"]["instance"].rpartition(":")[2]) for alert in rule["alerts"]}
+            rule["name"].removeprefix("Quick"): {
+                int(alert["labels"]["instance"].rpartition(":")[2]) for alert in rule["alerts"]
+            }
             for rule in rules
             if rule["alerts"]
         }
