@@ -61,7 +61,7 @@ def figures_of(stats: Stats) -> Iterator[Figure]:
     yield Figure("ucm_misses_total", "Blocks for the first two causes, else calls.", "cause", misses)
     loaded = _starting_with("loaded_blocks_", counters)
     needed = max(1, sum(loaded.values()) + misses["not_stored"])
-    ratios = {tier: blocks / needed for tier, blocks in loaded.items()}
+    ratios = {tier: blocks / needed for tier, blocks in loaded.items() if tier != "gpu"}  # no daemon has one
     yield Figure("ucm_hit_ratio", "Of all blocks that were loaded or not found, since the start.", "tier", ratios)
     yield Figure("ucm_fragmented_bytes", "Of no use to a block.", "tier", stats.fragmented_bytes)
     yield Figure("ucm_queue_depth", "In flight or waiting.", "queue", stats.queued)
