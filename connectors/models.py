@@ -1,7 +1,9 @@
 """Loads a model and its tokenizer for a command."""
 
 import contextlib
+import copy
 import itertools
+import json
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 from ucm.base.errors import InvalidArgumentError
 
 _CUT = "\0"
+_CHAT_SWITCHES = ("tools", "documents", "add_generation_prompt", "continue_final_message", "reasoning_effort")
 _PIECE_CHARACTERS = 1 << 15  # a tokenizer takes some 200 bytes of memory for each
 
 
@@ -94,6 +97,30 @@ def prompt_tokens(tokenizer: Any, text: str, as_chat: bool) -> list[int]:
         messages = [{"role": "user", "content": text}]
         return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
     return list(tokenizer.encode(text))
+
+
+def chat_text(tokenizer: Any, request: dict[str, Any]) -> str:
+    """Of an OpenAI-style request, as a server renders it."""
+    switches = {name: request[name] for name in _CHAT_SWITCHES if name in request}
+    try:
+        options = {"add_generation_prompt": True} | switches | request.get("chat_template_kwargs", {})
+        return str(tokenizer.apply_chat_template(list(map(_plain, request["messages"])), tokenize=False, **options))
+    except Exception as error:  # a template may raise anything
+        raise InvalidArgumentError(f"the chat template cannot take this request: {_first_line(error)}") from error
+
+
+def _plain(message: dict[str, Any]) -> dict[str, Any]:
+    """With its text in one piece, and the arguments of its tool calls parsed."""
+    message = copy.deepcopy(message)
+    if isinstance(parts := message.get("content"), list):
+        if any(part.get("type") != "text" for part in parts):
+            raise InvalidArgumentError("it has an image or a sound, whose keys only the engine can make")
+        message["content"] = "\n".join(part["text"] for part in parts)
+    message["content"] = message.get("content") or ""
+    for call in message.get("tool_calls") or []:
+        if isinstance(arguments := call["function"].get("arguments"), str):
+            call["function"]["arguments"] = json.loads(arguments or "{}")
+    return message
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import torch
 import ucm
 from tests.support.daemon import Daemon
 from tests.support.faults import FaultyDrive
+from ucm.speculation import erasure
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -27,6 +28,12 @@ def pytest_runtest_setup(item):
 def no_settings_from_outside(monkeypatch):
     for name in [name for name in os.environ if name.startswith("UCM_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def own_list_of_draft_folders(monkeypatch, tmp_path_factory):
+    """Or each index that a test opens would be listed in the user's cache."""
+    monkeypatch.setattr(erasure, "cache_home", tmp_path_factory.getbasetemp)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import torch
 
 from ucm.base.errors import UCMError
 from ucm.base.keys import digest_of, label_bytes, pack_tokens
+from ucm.base.owners import owned_key, owner_of
 from ucm.connectors.hf.compressor import Compressor
 from ucm.connectors.hf.generation import Prompt
 from ucm.connectors.hf.sequence import Context
@@ -41,7 +42,8 @@ class StoredContexts:
         self._context, self._has_logits = context, has_logits
         self._keys: list[bytes] = []  # for each run of leading parts
         for part in parts:
-            self._keys.append(key := digest_of(key, pack_tokens(part)))
+            key = digest_of(key, pack_tokens(part))
+            self._keys.append(owned_key(key, owner_of(context.salt)))
 
     def is_named(self) -> bool:
         """Whether the keys name what the model computes now."""

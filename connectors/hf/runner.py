@@ -327,6 +327,8 @@ class Runner:
         if guard and compress:
             guard.watch(compress)
         self._guard, self._drafts_trees = guard, False
+        if draft:
+            self._store.runtime.on_erasure(draft.erase_owner)
         with contextlib.suppress(UnsupportedModelError):  # chains need no more than the model's own attention
             if draft:
                 check_plain(self.wrapped, self._read_traits(layout), "a tree of drafts")

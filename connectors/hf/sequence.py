@@ -1,6 +1,7 @@
 """One sequence's dealings with the store. Its buffers are [1, kv_heads, tokens, width], from its first token."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,16 +9,19 @@ import torch
 
 from ucm.attention.plain import LayerTraits
 from ucm.base.errors import StoreClosedError, UCMError
+from ucm.base.misses import Cause, Wording, token_marks, tokens_by_cause
+from ucm.base.owners import owner_of
 from ucm.connectors.hf.buffers import Allocator, BufferCache
 from ucm.connectors.hf.layout import KVLayout
 from ucm.connectors.hf.model import Model
+from ucm.connectors.hf.recipe import recipe_of
 from ucm.connectors.hf.watch import Watch
 from ucm.reuse import ChunkReuse
 from ucm.store.cost import CostModel
 from ucm.store.load import Load
 from ucm.store.save import Save
 from ucm.store.store import Store
-from ucm.store.view import KV
+from ucm.store.view import KV, KVView
 from ucm.transfer.pages import row_pages
 
 # Long enough for a healthy store, so that the next turn hits. After that the save goes on by itself.
@@ -54,10 +58,13 @@ class StoredSequence:
         if not shares_prefix:
             self._watch.give_up("length")
         self._keys = self._spec.keys(prompt, context.salt) if self._watch.holds() else []
-        self._match = context.store.attach(self._spec).match(self._keys)
+        view = context.store.attach(self._spec)
+        self._match = view.match(self._keys)
         self._stored_blocks = self._match.blocks
         self._wanted_blocks = context.cost.blocks_to_load(self._match)
         context.store.runtime.tiers.counters.add("declined_blocks", self._stored_blocks - self._wanted_blocks)
+        if self._watch.holds():
+            self._count_misses(view)
         self._loading: tuple[Load, int, list[torch.Tensor]] | None = None
         self._load: Load | None = None
         self._save: Save | None = None
@@ -148,6 +155,17 @@ class StoredSequence:
                 transfer.cancel()
         self._save = None
 
+    def _count_misses(self, view: KVView) -> None:
+        context, size, hit = self._context, self._spec.block_tokens, self._stored_blocks
+        view.runtime.announce(recipe_of(context.model, view))
+        tokens = Counter[Cause]()
+        if hit < len(self._keys):
+            wording = Wording(token_marks(self.prompt, size, owner_of(context.salt)))
+            tokens = tokens_by_cause(view.why_missed(self._keys, hit, wording), size)
+        tokens[Cause.CHEAPER_TO_COMPUTE] = (hit - self._wanted_blocks) * size
+        tokens[Cause.TOO_SHORT] = len(self.prompt) % size
+        view.runtime.count_misses(tokens)
+
     def _recompute(self, buffers: list[torch.Tensor], tokens: list[int]) -> None:
         """Between steps, the caller may have written to the weights and undone it.
 
@@ -161,6 +179,11 @@ class StoredSequence:
         self._loading = None
         if (seconds := load.speed_sample_s()) is not None:
             self._context.cost.observe_load(self._match.tiers[:blocks], seconds)
+        if (intact := load.wait()) < blocks:
+            view = self._context.store.attach(self._spec)
+            view.runtime.count_misses(
+                tokens_by_cause(view.why_lost(self._keys[:blocks], intact), self._spec.block_tokens)
+            )
 
     def _attach(self, buffers: list[torch.Tensor], states: Sequence[torch.Tensor] = ()) -> KV:
         pages = [row_pages(each[0], self._spec.block_tokens) for each in buffers]

@@ -79,6 +79,8 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         self._store = self._options.connect()
         if role == KVConnectorRole.WORKER:
             self._worker = Worker(vllm_config, kv_cache_config, self._store, self._options.codec)
+        if self._drafts:
+            self._store.runtime.on_erasure(self._drafts.erase_owner)
 
     def shutdown(self) -> None:
         if hasattr(self, "_scheduler") and self._store.runtime.is_usable:

@@ -12,6 +12,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.request import Request
 
 from ucm.base.keys import Media, chain, digest_of, pack_tokens
+from ucm.base.owners import owner_of
 from ucm.base.spec import KVSpec
 from ucm.connectors.vllm.messages import Origin
 
@@ -87,11 +88,12 @@ class Chain:
     ) -> None:
         self.origin = origin
         self.root = spec.root_key(request.cache_salt, origin.digest)
+        self.owner = owner_of(request.cache_salt)  # its keys do not carry that, since they go to the workers
         self._spec = spec
         self._request = request
         self._media = media
         self._lookahead_tokens = lookahead_tokens
-        self._last_link = digest_of(self.root, context_name) if context_name else self.root
+        self._last_link = digest_of(self.root, context_name) if context_name else bytes(self.root)
         self._keys: list[bytes] = []
         self._lock = threading.Lock()  # a lookup's thread makes the prompt's keys
 

@@ -11,11 +11,13 @@ from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.request import Request
 
 from ucm.base.arrays import Bytes
+from ucm.base.misses import Cause, Wording, token_marks
 from ucm.connectors.vllm.documents.contexts import Contexts
 from ucm.connectors.vllm.documents.reuse import Reuse
 from ucm.connectors.vllm.keys import Chain
 from ucm.connectors.vllm.lookups import Lookups
 from ucm.connectors.vllm.messages import LoadJob, LoadReport, Plan, Rebuild
+from ucm.connectors.vllm.misses import missed_tokens
 from ucm.connectors.vllm.overlap import Overlap
 from ucm.connectors.vllm.saves import Saves
 from ucm.connectors.vllm.shards import Found, HeldHit, Shards
@@ -38,6 +40,7 @@ class Hit:
     tiers: Bytes  # of the blocks to load
     stored_tokens: int
     declined_tokens: int
+    found: Found
     held: HeldHit | None = None  # for a layer-wise load
     documents: list[chunks.Found] = field(default_factory=list)  # to rebuild the prompt from, behind those blocks
     reports: list[LoadReport] = field(default_factory=list)
@@ -78,7 +81,7 @@ class Loads:
             self.contexts.restore(tracked)
             return None, False
         sizes = found.match.blocks * size, (rest.blocks - blocks) * size
-        hit = Hit(request.request_id, local_tokens, found.tiers_read(first, first + blocks), *sizes)
+        hit = Hit(request.request_id, local_tokens, found.tiers_read(first, first + blocks), *sizes, found)
         if (documents := self.reuse.chunks_behind(tracked, local_tokens + blocks * size) if self.reuse else []) is None:
             return None, False
         if documents:
@@ -99,6 +102,11 @@ class Loads:
         if self.requests.lookahead_tokens:  # vLLM's own hashes do not say which tokens its draft layers read ahead
             tracked.saved_tokens = max(tracked.saved_tokens, hit.start_token)
         self.counts["declined_tokens"] += hit.declined_tokens
+        if not tracked.was_admitted and tracked.chain and not tracked.stand_in:
+            served_tokens = hit.start_token + tokens
+            sizes = self.shards.hit_tokens, request.num_prompt_tokens, served_tokens, hit.declined_tokens
+            self._count_misses(missed_tokens(hit.found, *sizes))
+        tracked.was_admitted = True
         if tokens and hit.held:
             self.overlap.hand_over(request.request_id)
         self.overlap.drop(request.request_id)
@@ -113,9 +121,8 @@ class Loads:
             rebuild = Rebuild(request.prompt_token_ids, table, hit.start_token, hit.documents, tracked.chain.root)
         groups = tracked.blocks(owned, self.shards.block_tokens, range(hit.start_token, hit.start_token + tokens))
         places = hit.held.places if hit.held else None
-        self._unsent.append(
-            LoadJob(request.request_id, groups, tokens, places, tracked.chain.origin, rebuild, bool(tracked.stand_in))
-        )
+        origin, owner, must_be_whole = tracked.chain.origin, tracked.chain.owner, bool(tracked.stand_in)
+        self._unsent.append(LoadJob(request.request_id, groups, tokens, places, origin, rebuild, must_be_whole, owner))
         self.running[request.request_id] = hit
         self.counts["loads_layerwise" if hit.held else "loads_async"] += 1
 
@@ -161,10 +168,7 @@ class Loads:
         step_tokens = min(tracked.request.num_tokens - end, self.traits.step_tokens)
         if not self.overlap.is_wanted(hit.tiers, end, step_tokens, is_alone=len(self.requests) == 1):
             return True
-        keys = {
-            group: tracked.chain.keys(end, tokens)[hit.start_token // tokens :]
-            for group, tokens in self.shards.block_tokens.items()
-        }
+        keys = self.shards.keys_of(tracked.chain, range(hit.start_token, end))
         if not self.overlap.is_settled(hit.request_id, keys, hit.tiers):
             return False
         hit.held = self.overlap.held(hit.request_id)
@@ -197,11 +201,16 @@ class Loads:
     def _search(self, tracked: Tracked, chain: Chain) -> Callable[[], Found]:
         """For another thread."""
         end = chain.named_tokens // self.shards.hit_tokens * self.shards.hit_tokens
-        is_counted, tracked.was_counted = not tracked.was_counted, True
+        is_counted, tracked.was_counted = tracked.wishes.save and not tracked.was_counted, True
+        size, request = self.shards.hit_tokens, tracked.request
 
         def search() -> Found:
             keys = {group: chain.keys(end, tokens) for group, tokens in self.shards.block_tokens.items()}
-            return self.shards.look_up(keys, is_counted)
+            found = self.shards.look_up(keys, is_counted)
+            if tracked.was_admitted or found.match.blocks * size == end:
+                return found
+            wording = Wording(token_marks(request.all_token_ids[:end], size, chain.owner), tracked.wishes.save)
+            return found._replace(causes=self.shards.why_missed(keys, found, wording))
 
         return search
 
@@ -227,6 +236,17 @@ class Loads:
         if self.reuse and hit.documents:
             self.reuse.end_rebuild(tracked, hit.reports[0].rebuilt)
         if tracked and intact_tokens < len(hit.tiers) * size:
-            self.counts["failed_loads"] += 1
+            self.counts["failed_loads"] += not hit.documents  # a rebuild counts its own
             tracked.failed_loads += 1
             tracked.saved_tokens = hit.start_token + intact_tokens
+            if tracked.chain and tracked.failed_loads == 1:
+                self._count_loss(tracked.chain, range(tracked.saved_tokens, hit.start_token + len(hit.tiers) * size))
+
+    def _count_loss(self, chain: Chain, tokens: range) -> None:
+        keys = self.shards.keys_of(chain, tokens)
+        cause = self.lookups.start(lambda: self.shards.why_lost(keys)).result()
+        self._count_misses(Counter({cause or Cause.STORE_AWAY: len(tokens)}))
+
+    def _count_misses(self, tokens: Counter[Cause]) -> None:
+        self.counts.update({cause.counter: count for cause, count in tokens.items()})
+        self.shards.runtime.count_misses(tokens)

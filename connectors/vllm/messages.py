@@ -7,6 +7,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadat
 from vllm.lora.request import LoRARequest
 
 from ucm.base.keys import digest_of
+from ucm.base.owners import UNKNOWN_OWNER
 from ucm.base.spec import KVSpec
 from ucm.compression import Compress
 from ucm.reuse.chunks import Found
@@ -138,6 +139,7 @@ class LoadJob(NamedTuple):
     origin: Origin | None = None  # what the keys name
     rebuild: Rebuild | None = None
     must_be_whole: bool = False  # vLLM cannot compute what it leaves out
+    owner: int = UNKNOWN_OWNER
 
     @property
     def is_async(self) -> bool:
@@ -149,6 +151,7 @@ class SaveJob(NamedTuple):
     request_id: str
     groups: dict[int, Blocks]
     origin: Origin | None = None
+    owner: int = UNKNOWN_OWNER
 
 
 class Member(NamedTuple):
@@ -157,6 +160,7 @@ class Member(NamedTuple):
     mark: tuple[int, int]  # how many tokens it has before the step, and a hash of the last ones
     prompt_tokens: int
     end_tokens: int  # its length when it has made all that it may
+    may_remember: bool = True
 
 
 class Roster(NamedTuple):

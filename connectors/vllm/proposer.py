@@ -70,15 +70,21 @@ class Drafts:
         self._vocabulary = config.model_config.get_vocab_size()
         self._model_tokens = config.model_config.max_model_len
         self._drafters: dict[str, Drafter] = {}
+        self._private: set[str] = set()  # requests that leave nothing behind
         self._roster = Roster([], [], None)
         self._proposed_at = 0.0
         _running[:] = [weakref.ref(self)]
 
+    def erase_owner(self, owner: int) -> None:
+        self._tree.erase_owner(owner)
+
     def begin_step(self, roster: Roster) -> None:
         self._roster = roster
         for request_id in roster.finished:
-            if drafter := self._drafters.pop(request_id, None):
+            if (drafter := self._drafters.pop(request_id, None)) and request_id not in self._private:
                 drafter.remember()
+            self._private.discard(request_id)
+        self._private.update(member.request_id for member in roster.members if not member.may_remember)
 
     def propose(self, sampled: list[list[int]], lengths: NDArray[Any], tokens: NDArray[Any]) -> list[list[int]]:
         roster, self._roster = self._roster, Roster([], [], None)

@@ -21,10 +21,11 @@ _MARKED_TOKENS = 64
 
 def list_requests(output: SchedulerOutput, requests: Mapping[str, Tracked]) -> Roster:
     members = []
-    for request in (requests[request_id].request for request_id in output.num_scheduled_tokens):
+    for request_id in output.num_scheduled_tokens:
+        request, may_remember = requests[request_id].request, requests[request_id].wishes.save
         mark = _mark(request.num_tokens, request.all_token_ids[-_MARKED_TOKENS:])
         end = request.num_prompt_tokens + request.max_tokens
-        members.append(Member(request.request_id, request.cache_salt, mark, request.num_prompt_tokens, end))
+        members.append(Member(request_id, request.cache_salt, mark, request.num_prompt_tokens, end, may_remember))
     drafted = sum(map(len, output.scheduled_spec_decode_tokens.values()))
     only_decodes = output.total_num_scheduled_tokens == len(members) + drafted
     return Roster(members, list(output.finished_req_ids), drafted if only_decodes else None)
@@ -42,7 +43,7 @@ def match_rows(
         rows[_mark(before, tokens[row, max(0, before - _MARKED_TOKENS) : before])].append(row)
     for mark, twins in rows.items():
         own = members[mark]
-        is_clear = len(own) == len(twins) and len({member.salt for member in own}) == 1
+        is_clear = len(own) == len(twins) and len({(member.salt, member.may_remember) for member in own}) == 1
         if is_clear and sampled[twins[0]] and all(sampled[row] == sampled[twins[0]] for row in twins):
             yield from zip(twins, own, strict=True)
 

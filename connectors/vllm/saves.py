@@ -64,7 +64,7 @@ class Saves:
         events: list[Any],
         expendable: KeysByGroup,
     ) -> None:
-        job = SaveJob(next(self._numbers), request_id, groups, chain.origin)
+        job = SaveJob(next(self._numbers), request_id, groups, chain.origin, chain.owner)
         save = PendingSave(job, tokens, expendable, self._shards.workers, events, self._holds_from_start)
         self._pending[job.number] = save
         self._unsent.append(job)

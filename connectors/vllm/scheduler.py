@@ -26,6 +26,7 @@ from ucm.connectors.vllm.loads import Loads
 from ucm.connectors.vllm.messages import Plan, Report
 from ucm.connectors.vllm.origins import Origins
 from ucm.connectors.vllm.overlap import Overlap
+from ucm.connectors.vllm.recipes import Recipes
 from ucm.connectors.vllm.roster import list_requests
 from ucm.connectors.vllm.saves import PendingSave, Saves
 from ucm.connectors.vllm.shards import Shards
@@ -68,7 +69,8 @@ class Scheduler:
             self.loads.reuse = Reuse(features.reuse, store, shards.documents, shards.hit_tokens, *shared)
         if features and features.compress:
             self.loads.contexts = Contexts(config, features.compress, features.guard, shards, *shared)
-        self._hints = Hints(shards, self.saves, self.loads.lookups.threads, features)
+        self._hints = Hints(shards, self.saves, self.loads.lookups.threads)
+        self._recipes = Recipes(config, chain_spec, shards)
         self.events: Events | None = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
             self.events = Events(caller_of_type(SchedulerInterface), shards, chain_spec)
@@ -83,8 +85,11 @@ class Scheduler:
         self.saves.set_idle(False)
 
     def admit(self, request: Request, owned: KVCacheBlocks, tokens: int) -> None:
-        if self.loads.offered and (chain := self._requests[request.request_id].chain):
-            self._keeping.answers.note_prompt(chain)
+        tracked = self._requests[request.request_id]
+        if self.loads.offered and tracked.chain:
+            self._keeping.answers.note_prompt(tracked.chain)
+            self._recipes.note(tracked)
+            self._hints.begin(tracked)
         self.loads.admit(request, owned, tokens)
 
     def plan(self, output: SchedulerOutput) -> Plan:
@@ -156,7 +161,7 @@ class Scheduler:
         if tracked.has_run and not (tracked.is_in_doubt and request.num_in_flight_tokens):
             computed_tokens = request.num_computed_tokens - request.num_in_flight_tokens
             self._keeping.save_up_to(tracked, computed_tokens, may_wait=False)
-        if tracked.chain and not tracked.stand_in:
+        if tracked.chain and not tracked.stand_in and tracked.wishes.save:
             self._keeping.answers.note_answer(tracked.chain, request.num_prompt_tokens, tracked.saved_tokens)
             if self.events:
                 exact_tokens = tracked.exact_tokens // self._shards.hit_tokens * self._shards.hit_tokens
@@ -165,7 +170,7 @@ class Scheduler:
             self._overlap.roll.end()
         self.saves.set_idle(not self._requests)
         self.saves.outlive(request.request_id)
-        self._hints.add(tracked)
+        self._hints.end(tracked)
 
     def reset(self) -> None:
         """vLLM may now discard its KV memory, as when it sleeps, or take new weights. What is stored stays valid."""
@@ -175,6 +180,7 @@ class Scheduler:
     def close(self) -> None:
         self.loads.lookups.threads.stop(0)
         self._overlap.threads.stop(0)
+        self._hints.prefetches.close()
         if self.events:
             self.events.close()
 

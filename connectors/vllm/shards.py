@@ -7,12 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ucm.base.arrays import Bytes
+from ucm.base.misses import Cause, Wording
+from ucm.base.owners import owned
+from ucm.connectors.vllm.keys import Chain
 from ucm.connectors.vllm.messages import Blocks, Description
 from ucm.store.hold import Hold, Places
 from ucm.store.match import Match
 from ucm.store.store import Store
+from ucm.transfer.plan import Part
 
 KeysByGroup = dict[int, list[bytes]]  # for the same tokens
+
+_NO_CAUSES = np.zeros(0, np.uint8)
 
 
 class _ShardTiers(NamedTuple):
@@ -27,6 +33,7 @@ class Found(NamedTuple):
     match: Match
     shared_blocks: int = 0  # that an earlier prompt had too, whether or not its windows and states are stored
     shards: Sequence[_ShardTiers] = ()
+    causes: Bytes = _NO_CAUSES  # of the blocks behind the hit
 
     def tiers_read(self, start: int, stop: int) -> Bytes:
         """For a load of these blocks. Unlike the match's, they leave out what lies before a window."""
@@ -56,7 +63,13 @@ class Shards:
         self.hit_tokens = math.lcm(*self.block_tokens.values())  # hits and saves are multiples of this
         self.key_tokens = math.gcd(*self.block_tokens.values())
         self.has_windows = any(self.window_blocks.values())
-        self._runtime = store.runtime
+        self.runtime = store.runtime
+
+    def keys_of(self, chain: Chain, tokens: range) -> KeysByGroup:
+        return {
+            group: owned(chain.keys(tokens.stop, size)[tokens.start // size :], chain.owner)
+            for group, size in self.block_tokens.items()
+        }
 
     def look_up(self, keys: KeysByGroup, is_counted: bool) -> Found:
         # Each shard gets all its keys, since the store's policies learn from lookups, and must keep the shards alike.
@@ -69,13 +82,38 @@ class Shards:
                 shared.append(matches[-1].blocks)
         return Found(Match.common(matches), min(shared, default=0), shards)
 
+    def why_missed(self, keys: KeysByGroup, found: Found, wording: Wording) -> Bytes:
+        """For the blocks behind the hit, by the shard at which it ends. The wording has a mark for each block."""
+        hit = found.match.blocks
+        has_next = [bool(each.tiers[(hit + 1) * each.stride - 1]) or bool(each.window_blocks) for each in found.shards]
+        number = has_next.index(False) if False in has_next else len(has_next) - 1
+        (group, view), stride = self.views[number], found.shards[number].stride
+        return view.why_missed(keys[group][stride - 1 :: stride], hit, wording)
+
+    def why_lost(self, keys: KeysByGroup) -> Cause:
+        """Of a load that brought none of these blocks."""
+        return Cause(min(view.why_lost(keys[group], 0)[0] for group, view in self.views))
+
+    def pin_for(self, keys: KeysByGroup, seconds: float) -> bool:
+        """Whether all that is stored of them is pinned."""
+        assert self.runtime.daemon is not None
+        parts = self._stored_parts(keys)
+        counts = [self.runtime.daemon.pin_for(part, seconds) for part in parts]
+        return counts == [len(part.keys) for part in parts]
+
+    def recall(self, keys: KeysByGroup) -> None:
+        """A prefetch that a request has asked for."""
+        assert self.runtime.daemon is not None
+        for part in self._stored_parts(keys):
+            self.runtime.daemon.recall(part)
+
     def prefetch(self, keys: KeysByGroup) -> None:
         for load in [view.prefetch(keys[group]) for group, view in self.views]:
             load.wait()
 
     def hold(self, keys: KeysByGroup) -> HeldHit | None:
         """All of these blocks in host memory, or none."""
-        hold, places = Hold(self._runtime), {}
+        hold, places = Hold(self.runtime), {}
         for group, view in self.views:
             if view.hold(keys[group], within=hold).count < len(keys[group]):
                 hold.release(was_loaded=False)
@@ -90,3 +128,8 @@ class Shards:
     def delete(self, groups: dict[int, Blocks]) -> None:
         for group, view in self.views:
             view.delete(groups[group].keys if group in groups else [])
+
+    def _stored_parts(self, keys: KeysByGroup) -> list[Part]:
+        tokens = self.look_up(keys, is_counted=False).match.blocks * self.hit_tokens
+        stored = {group: own[: tokens // self.block_tokens[group]] for group, own in keys.items()}
+        return [part for group, view in self.views for part in view.needed_parts(stored[group]) if tokens]

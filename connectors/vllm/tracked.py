@@ -17,6 +17,7 @@ from ucm.connectors.vllm.messages import Blocks
 from ucm.connectors.vllm.origins import Inquiry, Origins
 from ucm.connectors.vllm.shards import Found
 from ucm.connectors.vllm.support import may_reuse_prefixes
+from ucm.connectors.vllm.wishes import Wishes
 
 ALL_TOKENS = sys.maxsize
 
@@ -33,6 +34,7 @@ class StandIn(NamedTuple):
 @dataclass
 class Tracked:
     request: Request
+    wishes: Wishes
     inquiry: Inquiry | None = None
     chain: Chain | None = None  # once the workers have named the weights
     media: list[bytes | None] = field(default_factory=list)
@@ -43,6 +45,8 @@ class Tracked:
     is_in_doubt: bool = False  # its last step may have run on another connector's failed load
     failed_loads: int = 0
     was_counted: bool = False
+    was_admitted: bool = False
+    was_prefetched: bool = False
     awaits_save_until: float | None = None
     exact_tokens: int = ALL_TOKENS  # the KV behind these is repaired or compressed, or computed on such KV
     stand_in: StandIn | None = None
@@ -82,7 +86,7 @@ class Requests(dict[str, Tracked]):
         self._counts = counts
 
     def add(self, request: Request) -> None:
-        self[request.request_id] = self.unasked[request.request_id] = tracked = Tracked(request)
+        self[request.request_id] = self.unasked[request.request_id] = tracked = Tracked(request, Wishes.read(request))
         if self._may_reuse:
             self._name_media(tracked)
         else:
@@ -113,6 +117,8 @@ class Requests(dict[str, Tracked]):
         return tracked.chain
 
     def savable_tokens(self, tracked: Tracked, chain: Chain) -> int:
+        if not tracked.wishes.save:
+            return 0
         end = min(chain.named_tokens, tracked.exact_tokens)
         for item in tracked.request.mm_features:
             if not self._media_ids.is_sound(item, chain.origin):

@@ -11,6 +11,7 @@ from vllm.forward_context import ForwardContext
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from ucm.base.owners import owned
 from ucm.connectors.vllm import pages
 from ucm.connectors.vllm.arenas import ArenaKeeper
 from ucm.connectors.vllm.documents.work import Work
@@ -125,7 +126,7 @@ class Worker:
                 continue
             own = [(share.kv, job.groups[share.group]) for share in self._shares if share.group in job.groups]
             self._saving[job.number] = [
-                (kv.save(blocks.keys, blocks.page_ids, parent=blocks.parent), len(blocks.keys))
+                (kv.save(owned(blocks.keys, job.owner), blocks.page_ids, parent=blocks.parent), len(blocks.keys))
                 for kv, blocks in (own if pages.is_writer(self._cache) else [])
             ]
         if plan.hands_off:
@@ -169,7 +170,7 @@ class Worker:
     def _start_load(self, job: LoadJob, share: _Share) -> Load:
         keys, page_ids, _ = job.groups[share.group]
         if job.places is None:
-            return share.kv.load(keys, page_ids)
+            return share.kv.load(owned(keys, job.owner), page_ids)
         load = share.kv.load_held(keys, page_ids, job.places[share.kv.spec.namespace])
         self._waits.add(load, share.layers, len(keys))
         return load

@@ -4,12 +4,16 @@ import threading
 from dataclasses import dataclass, field
 
 from ucm.base.family import Family
+from ucm.base.misses import Cause
+
+MISS_CAUSES = tuple(cause.label for cause in Cause)
 
 COUNTERS = (
     "lookup_blocks",
     "lookup_hit_blocks",
     *(f"loaded_{unit}_{tier}" for unit in ("blocks", "tokens", "bytes") for tier in ("gpu", "host", "disk", "remote")),
     "declined_blocks",
+    *(cause.counter for cause in Cause),
     *(f"bypassed_requests_{why}" for why in ("hook", "patch", "training", "change", "argument", "length")),
     "skipped_blocks_unknown_weights",
     "skipped_blocks_old_kv",
@@ -73,6 +77,16 @@ class PolicyStats:
     ranking: str  # the policy that `auto` follows now; otherwise the same as `policy`
     switches: int
     shadow_hit_ratios: dict[str, float]  # of `auto`, lately: lru, hit-density, and half and twice the size
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one salt has in this host's tiers. Remotes are left out."""
+
+    blocks: int
+    bytes_by_model: dict[str, int]
+    bytes_by_tier: dict[str, int]
+    ownerless_bytes: int  # of blocks that may be any salt's, and go with the next erasure
 
 
 @dataclass(frozen=True)

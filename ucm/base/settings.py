@@ -20,6 +20,8 @@ MAX_TIMEOUT_S = 86_400
 MAX_TTL_S = 10**9
 MAX_POLICY_RULES = 1024
 
+_MOST_SHARE = 0.75  # a disk needs the rest to reclaim its regions
+
 # The settings that are lists, and what separates their items in a variable. None is white space.
 LISTS = {"disk_path": os.pathsep, "remote": None, "tenant_policy": None, "model_policy": None}
 POLICY_SETTINGS = (
@@ -72,6 +74,13 @@ def _rate(name: str, value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise InvalidArgumentError(f"{name} must be a number from 0 up, not {value!r}")
+
+
+def _share(name: str, value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool) and 0 <= float(value) <= _MOST_SHARE:
+            return float(value)
+    raise InvalidArgumentError(f"{name} must be a number from 0 to {_MOST_SHARE}, such as 0.25, not {value!r:.60}")
 
 
 def _policy_or_none(name: str, value: object) -> str:
@@ -140,6 +149,9 @@ class Settings:
     ttft_target_s: float = field(default=0, metadata=_about(parse_delay, "The TTFT that t-lru aims at."))
     prefill_tokens_per_s: float = field(default=0, metadata=_about(_rate, "The engine's speed, for ttft_target_s."))
     disk_write_budget: int = field(default=0, metadata=_about(parse_size, "Bytes a day for all drives together."))
+    hint_share: float = field(
+        default=0.25, metadata=_about(_share, "The part of a tier that requests' pins and prefetches may take.")
+    )
     trace_file: str = field(default="", metadata=_about(_text, "Records lookups here, for `ucm simulate`."))
     lookahead_layers: int = field(
         default=8, metadata=_about(partial(_count, low=0, high=256), "Layers in flight beyond a load's oldest one.")

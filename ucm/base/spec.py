@@ -11,6 +11,7 @@ from ucm.base import checks
 from ucm.base.codec import ENCODABLE_DTYPES, FORMATS, Encoding
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.keys import Media, chain, digest_of, key_array, label_bytes, pack_tokens
+from ucm.base.owners import OwnedKey, owned, owned_key, owner_in, owner_of
 from ucm.base.sizes import MIB, format_size
 
 MAX_LAYERS = 4096
@@ -163,9 +164,8 @@ class KVSpec:
             parent = self.root_key(salt, adapter)
         elif any(labels):
             raise InvalidArgumentError("parent already covers the salt and the adapter; pass it alone")
-        else:
-            parent = key_array([parent], "parent").tobytes()
-        return chain(parent, pack_tokens(token_ids), self.block_tokens, media)
+        first_link = key_array([parent], "parent").tobytes()
+        return owned(chain(first_link, pack_tokens(token_ids), self.block_tokens, media), owner_in([parent]))
 
     def adopt_keys(self, hashes: Iterable[bytes | str], salt: str | bytes | None = None) -> list[bytes]:
         """Keys for an engine's own block hashes, each of which must cover its whole prefix."""
@@ -175,7 +175,9 @@ class KVSpec:
         if not all(labels):
             raise InvalidArgumentError(f"the hash of block {labels.index(b'')} is empty")
         root = digest_of(b"adopted", self.namespace, label_bytes("salt", salt))
-        return [digest_of(root, label) for label in labels]
+        are_own_keys = not salt and labels and isinstance(labels[0], OwnedKey)
+        owner = owner_in(labels) if are_own_keys else owner_of(salt)
+        return owned((digest_of(root, label) for label in labels), owner)
 
     def page_shape(self, layer: int = 0) -> tuple[int, ...]:
         """The shape of `pages[layer]` without axis 0."""
@@ -189,7 +191,8 @@ class KVSpec:
 
     def root_key(self, salt: str | bytes | None, adapter: str | bytes | None = None) -> bytes:
         """The parent of a chain's first key."""
-        return digest_of(b"chain", self.namespace, label_bytes("salt", salt), label_bytes("adapter", adapter))
+        root = digest_of(b"chain", self.namespace, label_bytes("salt", salt), label_bytes("adapter", adapter))
+        return owned_key(root, owner_of(salt))
 
     @cached_property
     def page_groups(self) -> tuple[PageGroup, ...]:

@@ -13,6 +13,7 @@ from ucm.cli.demo import demo
 from ucm.cli.doctor import doctor
 from ucm.cli.draft import draft
 from ucm.cli.evaluate import evaluate
+from ucm.cli.explain import explain
 from ucm.cli.generate import generate
 from ucm.cli.plan import plan
 from ucm.cli.serve import serve
@@ -35,6 +36,7 @@ _EXIT_ERROR = 2  # as for a wrong flag; 1 is a finding, such as damage
         serve,
         configure,
         stat,
+        explain,
         check,
         clear,
         doctor,

@@ -3,14 +3,18 @@
 import sys
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import click
 
+from ucm.base.owners import named_owner
 from ucm.base.settings import Settings
 from ucm.base.sizes import MAX_SIZE_BYTES, MIB, format_size
+from ucm.cli import command_line, salts
 from ucm.cli.live import show_live
 from ucm.cli.options import connect_flag, daemon_of_folders, json_flag, setting_flags, store_folders
 from ucm.daemon.client.connect import connect_with
+from ucm.daemon.protocol.finding import find_daemon
 from ucm.report.terminal import print_json, print_table, progress
 from ucm.storage_backends.nvme.survey import existing_identity, region_bytes, survey
 from ucm.store.store import Store
@@ -22,10 +26,16 @@ _folders_argument = click.argument("folders", nargs=-1, metavar="[FOLDER]...")
 @_folders_argument
 @connect_flag
 @click.option("--watch", is_flag=True, help="Show a daemon's figures anew every second, until Ctrl-C.")
+@click.option("--salt", help="Show only what is stored under this cache_salt.")
 @json_flag
 @setting_flags
-def stat(settings: Settings, address: str | None, watch: bool, as_json: bool) -> None:
+def stat(settings: Settings, address: str | None, watch: bool, salt: str | None, as_json: bool) -> None:
     """Show what a store holds. It may be in use."""
+    if salt is not None:
+        if watch:
+            raise click.UsageError("give --watch or --salt, and not both")
+        _stat_salt(settings, address, salt, as_json)
+        return
     if watch and settings.disk_path and address is None and not settings.listen:
         address = daemon_of_folders(settings)
     if watch or _names_a_daemon(settings, address):
@@ -66,7 +76,7 @@ def check(settings: Settings, address: str | None, as_json: bool) -> None:
 
     The exit status is 0 for a sound store, and 1 if blocks were damaged; the store is then sound again.
     """
-    with _open_as_it_is(settings, address) as store:
+    with open_as_it_is(settings, address) as store:
         disk = None if store.runtime.daemon else store.stats().tiers["disk"]
         with progress("Verifying", disk.used_bytes if disk else None) as advance:
             damaged = store.check(advance)
@@ -87,17 +97,38 @@ def check(settings: Settings, address: str | None, as_json: bool) -> None:
 @connect_flag
 @click.option("--model", help="Delete only this model's blocks, by the name that `ucm stat` shows.")
 @click.option("--tenant", help="Delete only this tenant's blocks. Through a daemon, that needs an administrator.")
+@click.option("--salt", help="Delete only what was stored under this cache_salt, with its drafts.")
+@click.option(
+    "--drafts",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    multiple=True,
+    help="With --salt, a folder of drafts that no engine of this user has used here.",
+)
 @click.option("--yes", "-y", is_flag=True, help="Do not ask. Only a terminal is ever asked.")
 @json_flag
 @setting_flags
 def clear(
-    settings: Settings, address: str | None, model: str | None, tenant: str | None, yes: bool, as_json: bool
+    settings: Settings,
+    address: str | None,
+    model: str | None,
+    tenant: str | None,
+    salt: str | None,
+    drafts: tuple[Path, ...],
+    yes: bool,
+    as_json: bool,
 ) -> None:
     """Delete a store's blocks for good: all tenants' that you may, in its folders and in each remote.
 
-    The exit status is 1 if nothing is stored under the name given to --model or --tenant.
+    The exit status is 1 if nothing is stored under the name given to --model, --tenant or --salt.
     """
-    with _open_as_it_is(settings, address, with_remotes=True) as store:
+    if salt is not None:
+        command_line.hide([salt])
+        named_owner(salt)
+        with open_as_it_is(settings, holder_of(settings, address), with_remotes=True) as store:
+            salts.erase(store, salt, model, tenant, drafts, yes, as_json)
+    if drafts:
+        raise click.UsageError("--drafts needs --salt")
+    with open_as_it_is(settings, address, with_remotes=True) as store:
         before = store.stats().bytes_by_model
         if not yes and sys.stdin.isatty():
             click.confirm("Delete the blocks for good?", abort=True, err=True)
@@ -115,6 +146,23 @@ def clear(
     sys.exit(1 if is_unknown else 0)
 
 
+def holder_of(settings: Settings, address: str | None) -> str | None:
+    """The address that was given, or else that of a daemon which holds the store's folders."""
+    if _names_a_daemon(settings, address) or (settings.remote and not settings.disk_path):
+        return address
+    found = find_daemon(store_folders(settings))
+    return str(found) if found else None
+
+
+def _stat_salt(settings: Settings, address: str | None, salt: str, as_json: bool) -> None:
+    command_line.hide([salt])
+    if not _names_a_daemon(settings, address := holder_of(settings, address)):
+        salts.show_usage(salts.usage_of_folders(store_folders(settings), salt), as_json)
+        return
+    with open_as_it_is(settings, address) as store:
+        salts.show_usage(store.usage(salt), as_json)
+
+
 def _nothing_under(model: str | None, tenant: str | None, stored_models: list[str]) -> str:
     if tenant is None:
         missing = f"No model is called {model!r} here"
@@ -130,7 +178,7 @@ def _names_a_daemon(settings: Settings, address: str | None) -> bool:
     return address is not None or bool(settings.listen and not settings.disk_path)
 
 
-def _open_as_it_is(settings: Settings, address: str | None, with_remotes: bool = False) -> Store:
+def open_as_it_is(settings: Settings, address: str | None, with_remotes: bool = False) -> Store:
     """With no budget, so that looking at a store evicts nothing."""
     if _names_a_daemon(settings, address):
         return connect_with(replace(settings, gpu_size=0, transport="stream"), address)

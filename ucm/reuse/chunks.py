@@ -11,6 +11,7 @@ import torch
 
 from ucm.base.errors import StoreClosedError
 from ucm.base.keys import chain, chain_starts, pack_tokens
+from ucm.base.owners import owned, owner_in
 from ucm.base.spec import KVSpec
 from ucm.store.books.index import DISK
 from ucm.store.load import Load
@@ -67,7 +68,7 @@ class Chunks:
         named: list[list[int]] = []
         for part, origin in zip(parts[:-1], itertools.accumulate(map(len, parts), initial=0), strict=False):
             keys = self.keys(part)
-            blocks = self._view.lookup(keys) if keys else 0
+            blocks = self._view.match(keys).blocks if keys else 0
             inner = list(self.search(part, origin)) if blocks < len(keys) else []
             if len(inner) > (blocks > 0) and 2 * sum(each.stop - each.start for each in inner) > len(part):
                 found += inner  # it is several chunks, or one behind other text
@@ -79,7 +80,7 @@ class Chunks:
         return self._with_sinks(found), named
 
     def keys(self, tokens: Sequence[int]) -> list[bytes]:
-        return chain(self._root, pack_tokens(tokens), self._size, ())
+        return owned(chain(self._root, pack_tokens(tokens), self._size, ()), owner_in([self._root]))
 
     def has(self, tokens: list[int]) -> bool:
         keys = self.keys(tokens)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ucm.base.errors import BlockLostError, DaemonError, InvalidArgumentError, UCMError
+from ucm.base.owners import owned, owner_in
 from ucm.base.sizes import KIB, format_size
 from ucm.base.spec import KVSpec, LayerGroup
 from ucm.sparse.fetch import Arrival, Fetcher
@@ -61,6 +62,7 @@ class Offload:
         self._spec = spec
         self._view = store.attach(spec)
         self._keys = list(prompt_keys)
+        self._owner = owner_in(prompt_keys)
         self._pin = Pin(0, [])
         self.reader = Fetcher(self._view, str(device))
 
@@ -81,7 +83,7 @@ class Offload:
         """Stores the next whole blocks, [kv_heads, tokens, width] for each layer."""
         size = self._spec.block_tokens
         end = self.blocks + rows[0].shape[1] // size
-        self._keys += [secrets.token_bytes(32) for _ in range(len(self._keys), end)]
+        self._keys += owned((secrets.token_bytes(32) for _ in range(len(self._keys), end)), self._owner)
         pages = [row_pages(each, size) for each in rows]
         keys, parent = self._keys[self.blocks : end], self._keys[self.blocks - 1] if self.blocks else None
         kv = self._attach(self._spec, pages)

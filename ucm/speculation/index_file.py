@@ -24,12 +24,19 @@ _LOCK_POLL_S = 0.002
 class IndexFile:
     """Reading and writing need `locked`, and writing needs a `read_news` under the same lock."""
 
-    def __init__(self, folder: Path, identity: bytes) -> None:
+    def __init__(self, folder: Path, identity: bytes, owner: int) -> None:
         self.path = folder / f"{identity.hex()[:32]}.draft"
+        self._owner_mark = self.path.with_suffix(f".{owner:016x}.owner") if owner else None
         self._identity = identity
         self._signature: tuple[int, ...] | None = None
         self._header: Header | None = None
         self.size_bytes = self._passages = 0  # of the whole records that this process knows
+
+    @classmethod
+    def all_of(cls, folder: Path, owner: int) -> list["IndexFile"]:
+        """Only to be deleted, since a name has half of an identity."""
+        marks = folder.glob(f"{'[0-9a-f]' * 32}.{owner:016x}.owner")
+        return [cls(folder, bytes.fromhex(mark.name[:32]), owner) for mark in marks]
 
     @property
     def era(self) -> bytes | None:
@@ -67,6 +74,9 @@ class IndexFile:
             news = []
             self._restart(None)
         self._signature = self._present_signature()
+        if self._header:
+            with contextlib.suppress(OSError):  # a folder that is only read
+                self._mark_owner()
         return news, self._header != known
 
     def append(self, news: list[Record]) -> None:
@@ -86,6 +96,7 @@ class IndexFile:
         era = self._header.era if self._header and not forgets else os.urandom(8)
         header, staged = Header(self._identity, os.urandom(8), era), self.path.with_suffix(".new")
         try:
+            self._mark_owner()
             staged.unlink(missing_ok=True)
             with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.write(header.packed())
@@ -102,6 +113,19 @@ class IndexFile:
         _sync(self.path.parent)
         self._restart(header)
         self._note_written(contents, size_bytes)
+
+    def delete(self) -> bool:
+        """Whether there was a file. Processes that have read it find that out as news."""
+        was_there = self.path.exists()
+        for path in (self.path, self.path.with_suffix(".new"), self._aside, self._owner_mark):
+            if path:
+                path.unlink(missing_ok=True)
+        _sync(self.path.parent)
+        return was_there
+
+    def _mark_owner(self) -> None:
+        if self._owner_mark and not self._owner_mark.exists():
+            self._owner_mark.touch(0o600)
 
     @property
     def _aside(self) -> Path:

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ucm.base.errors import FolderError, InvalidArgumentError
+from ucm.base.owners import owner_in
 from ucm.base.sizes import format_size
+from ucm.speculation import erasure
 from ucm.speculation.index_file import IndexFile
 from ucm.speculation.memory import EMPTY_BYTES
 from ucm.speculation.sources import Source
@@ -64,6 +66,16 @@ class Tenants:
             except OSError as error:
                 raise FolderError(f"cannot use {self._folder} for drafts: {error.strerror}") from error
 
+    def erase(self, owner: int) -> None:
+        """Requests that are running keep what they have, and their answers are not remembered."""
+        with self.lock:
+            self._open = {identity: tenant for identity, tenant in self._open.items() if owner_in([identity]) != owner}
+        try:
+            if self._folder:
+                erasure.erase_owner(self._folder, owner)
+        except FolderError as error:
+            _log.error("%s", error)
+
     def check_room(self, tenant: Tenant, documents: list[Source]) -> None:
         names = {document.name for document in documents}
         kept = [source for source in tenant.memory.sources() if source.name is not None and source.name not in names]
@@ -80,7 +92,9 @@ class Tenants:
 
     def _tenant(self, identity: bytes) -> Tenant:
         if not (tenant := self._open.pop(identity, None)):
-            tenant = Tenant(IndexFile(self._folder, identity) if self._folder else None, self._max_bytes)
+            tenant = Tenant(
+                IndexFile(self._folder, identity, owner_in([identity])) if self._folder else None, self._max_bytes
+            )
         self._open[identity] = tenant
         return tenant
 

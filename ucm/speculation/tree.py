@@ -12,8 +12,9 @@ import numpy as np
 from ucm.base import checks, spelling
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.keys import digest_of, label_bytes, pack_tokens
+from ucm.base.owners import owned_key, owner_of
 from ucm.base.sizes import GIB, MIB, parse_size
-from ucm.speculation import _native, sources
+from ucm.speculation import _native, erasure, sources
 from ucm.speculation.budget import Budget
 from ucm.speculation.drafter import Drafter
 from ucm.speculation.planner import StepPlanner
@@ -61,6 +62,8 @@ class PMRTree:
             raise InvalidArgumentError("path needs a tokenizer, or a name for it: token ids mean nothing without one")
         self._tokenizer = None if tokenizer is None else _fingerprint(tokenizer)
         folder = None if path is None else Path(path).expanduser().absolute()
+        if folder and self._tokenizer:
+            erasure.list_folder(folder, self._tokenizer)
         self._tenants = Tenants(folder, bound_bytes, checks.switch("remember", remember))
         self._embed = embed
         self.weights = Weights()
@@ -114,6 +117,10 @@ class PMRTree:
         with self._tenants.for_command(self._identity(salt)) as tenant:
             tenant.forget(None)
 
+    def erase_owner(self, owner: int) -> None:
+        """For a store's erasure of a salt."""
+        self._tenants.erase(owner)
+
     def new_drafter(self, prompt: list[int], vocabulary: int, salt: Salt, model: str = "") -> Drafter:
         return Drafter(self._tenants, self._identity(salt, model), prompt, vocabulary, self._embed, self.weights)
 
@@ -126,7 +133,7 @@ class PMRTree:
         """With no tokenizer, each model is taken to have its own, and documents to be in the first model's."""
         with self._tenants.lock:
             number = self._models.setdefault(model, len(self._models)) if model else 0
-        return digest_of(b"drafts", self._tokenizer or b"model %d" % number, label_bytes("salt", salt))
+        return owned_key(erasure.identity_of(self._tokenizer or b"model %d" % number, salt), owner_of(salt))
 
 
 def _fingerprint(tokenizer: Any) -> bytes:

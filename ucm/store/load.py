@@ -25,7 +25,7 @@ class Load:
     def __init__(
         self, runtime: Runtime, executor: Executor, reachable: int, parts: list[Part], layers: range, *, promote: bool
     ) -> None:
-        self.family = parts[0].family
+        self.family, self.owner = parts[0].family, parts[0].owner
         self._runtime = runtime
         self._layers = layers
         self._wanted = parts[0].first + len(parts[0].keys)
@@ -143,7 +143,7 @@ class Load:
             into &= ~HOST
         if not into or not leases:
             return {}
-        promotion = Promotion(tiers, part.family, part.keys, leases, into, deletions)
+        promotion = Promotion(tiers, part, leases, into, deletions)
         self._holds.append((promotion, part.first))
         return promotion.places
 

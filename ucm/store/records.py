@@ -8,7 +8,8 @@ import numpy as np
 
 from ucm.base.arrays import Bytes
 from ucm.base.errors import InvalidArgumentError
-from ucm.base.keys import digest_of
+from ucm.base.keys import digest_of, label_bytes
+from ucm.base.owners import owned, owner_in
 from ucm.base.sizes import GIB, KIB, format_size
 from ucm.base.spec import KVSpec, LayerGroup
 from ucm.store.runtime import Runtime
@@ -34,8 +35,9 @@ class Records:
     evicted value can never be mixed with a later one.
     """
 
-    def __init__(self, runtime: Runtime, spec: KVSpec) -> None:
+    def __init__(self, runtime: Runtime, spec: KVSpec, salt: str | bytes | None) -> None:
         self._runtime = runtime
+        self._salt = label_bytes("salt", salt)
         self._manifests = _opaque_spec(spec, _MANIFEST.size)
         self._chunks = _opaque_spec(spec, _CHUNK_BYTES)
 
@@ -48,7 +50,7 @@ class Records:
         if len(data) > MAX_RECORD_BYTES:
             raise InvalidArgumentError(f"a record may hold {format_size(MAX_RECORD_BYTES)} at most")
         name = secrets.token_bytes(24)
-        keys = self._chunk_keys(len(data), name)
+        keys = self._chunk_keys(key, len(data), name)
         padded = np.zeros(len(keys) * _CHUNK_BYTES, np.uint8)
         padded[: len(data)] = data
         manifest = np.frombuffer(bytearray(_MANIFEST.pack(len(data), name)), np.uint8)
@@ -61,7 +63,7 @@ class Records:
             with chunks.pin(keys) as pin:
                 if pin.count < len(keys):
                     return False
-                self._attach(self._manifests, manifest).save(self._manifests.adopt_keys([key]), [0]).wait()
+                self._attach(self._manifests, manifest).save(self._manifest_keys(key), [0]).wait()
                 found = self._find(key)
             if found is None or found.name == name:
                 return found is not None
@@ -87,21 +89,25 @@ class Records:
 
     def _delete(self, key: bytes | str, chunk_keys: list[bytes]) -> None:
         try:
-            KVView(self._runtime, self._manifests).delete(self._manifests.adopt_keys([key]))
+            KVView(self._runtime, self._manifests).delete(self._manifest_keys(key))
         finally:
             if chunk_keys:
                 KVView(self._runtime, self._chunks).delete(chunk_keys)
 
     def _find(self, key: bytes | str) -> _Value | None:
-        manifest, keys = np.empty(_MANIFEST.size, np.uint8), self._manifests.adopt_keys([key])
+        manifest, keys = np.empty(_MANIFEST.size, np.uint8), self._manifest_keys(key)
         kv = self._attach(self._manifests, manifest)
         if not (_is_stored(kv, keys) and kv.load(keys, [0]).wait()):
             return None
         length, name = _MANIFEST.unpack(manifest.data)
-        return _Value(length, name, self._chunk_keys(length, name))
+        return _Value(length, name, self._chunk_keys(key, length, name))
 
-    def _chunk_keys(self, length: int, name: bytes) -> list[bytes]:
-        return [digest_of(name, b"%d" % start) for start in range(0, length, _CHUNK_BYTES)]
+    def _manifest_keys(self, key: bytes | str) -> list[bytes]:
+        return self._manifests.adopt_keys([key], self._salt)
+
+    def _chunk_keys(self, key: bytes | str, length: int, name: bytes) -> list[bytes]:
+        keys = (digest_of(name, b"%d" % start) for start in range(0, length, _CHUNK_BYTES))
+        return owned(keys, owner_in(self._manifest_keys(key)))
 
     def _attach(self, spec: KVSpec, data: Bytes) -> KV:
         import torch

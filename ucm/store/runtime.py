@@ -4,6 +4,8 @@ import contextlib
 import os
 import threading
 import weakref
+from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -11,7 +13,10 @@ import numpy as np
 from ucm.base.arrays import Bytes, Keys, leading
 from ucm.base.errors import StoreClosedError
 from ucm.base.family import Family
-from ucm.base.metrics import Stats
+from ucm.base.metrics import Stats, Usage
+from ucm.base.misses import Cause, Wording
+from ucm.base.owners import UNKNOWN_OWNER
+from ucm.base.recipe import Recipe
 from ucm.base.settings import Settings
 from ucm.base.workers import NICE, Workers
 from ucm.storage_backends.memory import Mapping
@@ -35,6 +40,7 @@ _SAVE_THREADS = 4
 
 class Transfer(Protocol):
     family: Family
+    owner: int
 
     def cancel(self) -> None: ...
 
@@ -56,6 +62,7 @@ class Runtime:
         self._accelerators: dict[str, AcceleratorExecutor] = {}
         self._opening = threading.Lock()
         self._lock = threading.Lock()
+        self._erasers: list[weakref.WeakMethod[Callable[[int], None]]] = []
         self._transfers: set[Transfer] = set()
         self._process_id = os.getpid()
         self._closed = False
@@ -139,6 +146,44 @@ class Runtime:
                 tiers[start:] = np.where(known, known, source.locate(family, keys[start:], reachable, is_lookup))
         return tiers
 
+    def diagnose(self, family: Family, keys: Keys, wording: Wording | None = None) -> Bytes:
+        """For each block, why this host lacks it, or 0."""
+        if self.daemon:
+            return self.daemon.diagnose(family, keys, wording)
+        causes = self.tiers.diagnose(keys, wording)
+        if self._remotes and self._remotes.is_away:  # it may have them
+            causes[causes == Cause.NEVER_SEEN] = Cause.STORE_AWAY
+        return causes
+
+    def count_misses(self, tokens: Counter[Cause]) -> None:
+        if self.daemon:
+            self.daemon.count_misses(tokens)
+            return
+        for cause, count in tokens.items():
+            self.tiers.counters.add(cause.counter, count)
+
+    def announce(self, recipe: Recipe) -> None:
+        if self.daemon:
+            self.daemon.announce(recipe)
+        else:
+            self.tiers.recipes.add(recipe)
+
+    def recipes(self) -> list[Recipe]:
+        return self.daemon.recipes() if self.daemon else self.tiers.recipes.of()
+
+    def usage(self, model: str | None, tenant: str | None, owner: int) -> Usage:
+        if self.daemon:
+            return self.daemon.usage(model, tenant, owner)
+        return self.tiers.usage(lambda family: family.belongs_to(model, tenant), owner)
+
+    def on_erasure(self, method: Callable[[int], None]) -> None:
+        """For what a salt has outside the store. The method hears of each erased owner, while its object lives."""
+        with self._lock:
+            self._erasers = [each for each in self._erasers if each() not in (None, method)]
+            self._erasers.append(weakref.WeakMethod(method))
+        if self.daemon:
+            self.daemon.on_erasure(self._tell_erasers)
+
     def hint(self, family: Family, keys: Keys, ttl_s: float, ended: bool) -> int:
         return max([source.hint(family, keys, ttl_s, ended) for source in self.sources])
 
@@ -150,15 +195,19 @@ class Runtime:
                 turns.callback(lambda source=source: counts.append(source.delete(family, keys)))  # type: ignore[misc]
         return max(counts)
 
-    def clear(self, model: str | None, tenant: str | None) -> int:
-        """None stands for every model, and for every tenant that this process may clear."""
+    def clear(self, model: str | None, tenant: str | None, owner: int | None = None) -> int:
+        """None stands for every model and owner, and for every tenant that this process may clear."""
         for transfer in self.transfers():
-            if transfer.family.belongs_to(model, tenant):
+            if transfer.family.belongs_to(model, tenant) and (
+                owner is None or transfer.owner in (owner, UNKNOWN_OWNER)
+            ):
                 transfer.cancel()
+        if owner is not None and model is None and not self.daemon:  # a daemon tells all its clients, this one too
+            self._tell_erasers(owner)
         counts: list[int] = []
         with contextlib.ExitStack() as turns:  # as for `delete`
             for source in self.sources:
-                turns.callback(lambda source=source: counts.append(source.clear(model, tenant)))  # type: ignore[misc]
+                turns.callback(lambda source=source: counts.append(source.clear(model, tenant, owner)))  # type: ignore[misc]
         return max(counts)
 
     def flush(self, closing: bool, tenant: str | None = None, since: float | None = None) -> None:
@@ -198,6 +247,11 @@ class Runtime:
         stopped.append(self._close_executors(timeout_s))
         if all(stopped):  # a stuck thread may wake up and use the memory, which its task keeps alive
             self.tiers.free_memory()
+
+    def _tell_erasers(self, owner: int) -> None:
+        for reference in self._erasers:
+            if method := reference():
+                method(owner)
 
     def _accelerator(self, name: str) -> "AcceleratorExecutor":
         from ucm.transfer.executors.choice import AcceleratorExecutor  # it imports torch, which a daemon does without

@@ -39,7 +39,7 @@ class Save:
         count_stored: Callable[[], int],
         after: Load | None,
     ) -> None:
-        self.family = parts[0].family
+        self.family, self.owner = parts[0].family, parts[0].owner
         self._runtime = runtime
         self._executor = executor
         self._wanted = parts[0].first + len(parts[0].keys)

@@ -1,12 +1,15 @@
 """Where blocks come from and go to: this process's own tiers, a daemon, or the remotes."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ucm.base.arrays import Bytes, Int64s, Keys, Packed
 from ucm.base.family import Family
-from ucm.base.metrics import Stats
+from ucm.base.metrics import Stats, Usage
+from ucm.base.misses import Cause, Wording
+from ucm.base.recipe import Recipe
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.read import Run
 from ucm.transfer.gate import Gate
@@ -84,7 +87,8 @@ class Source(Protocol):
 
     def delete(self, family: Family, keys: Keys) -> int: ...
 
-    def clear(self, model: str | None, tenant: str | None) -> int: ...
+    def clear(self, model: str | None, tenant: str | None, owner: int | None) -> int:
+        """None stands for any. An owner takes along the blocks whose owner is not known."""
 
     def flush(self, closing: bool) -> None: ...
 
@@ -123,3 +127,21 @@ class Daemon(Source, Protocol):
         """None while it is away, or if it shares no memory with this process. So is the next call's result."""
 
     def start_holding(self) -> Holder | None: ...
+
+    def diagnose(self, family: Family, keys: Keys, wording: Wording | None) -> Bytes: ...
+
+    def count_misses(self, tokens: Counter[Cause]) -> None: ...
+
+    def announce(self, recipe: Recipe) -> None: ...
+
+    def recipes(self) -> list[Recipe]: ...
+
+    def usage(self, model: str | None, tenant: str | None, owner: int) -> Usage: ...
+
+    def on_erasure(self, tell: Callable[[int], None]) -> None:
+        """`tell` hears of each owner that any client erases from now on."""
+
+    def pin_for(self, part: Part, seconds: float) -> int:
+        """Within the setting `hint_share`, as is `recall`. Both return how many leading blocks that allowed."""
+
+    def recall(self, part: Part) -> int: ...

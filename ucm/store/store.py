@@ -7,7 +7,8 @@ from typing import Any, overload
 
 from ucm.base import checks
 from ucm.base.errors import InvalidArgumentError
-from ucm.base.metrics import Stats
+from ucm.base.metrics import Stats, Usage
+from ucm.base.owners import named_owner
 from ucm.base.settings import Settings, parse_changes, read_settings
 from ucm.base.spec import KVSpec
 from ucm.store.local.tiers import Sharing
@@ -33,21 +34,26 @@ class Store:
         self._check(spec)
         return KVView(self.runtime, spec) if pages is None else KV(self.runtime, spec, pages)
 
-    def records(self, spec: KVSpec) -> Records:
+    def records(self, spec: KVSpec, salt: str | bytes | None = None) -> Records:
         self._check(spec)
-        return Records(self.runtime, spec)
+        return Records(self.runtime, spec, salt)
 
     def flush(self) -> None:
         """Returns when all committed saves are on the disk and on each remote, or raises DiskError to say why not."""
         self.runtime.check_usable()
         self.runtime.flush(closing=False)
 
-    def clear(self, model: str | None = None) -> int:
-        """Deletes all blocks, or one model's, for good, and cancels their transfers. Returns how many."""
+    def clear(self, model: str | None = None, *, salt: str | bytes | None = None) -> int:
+        """Deletes all blocks, or one model's or salt's, for good, and cancels their transfers. Returns how many."""
         self.runtime.check_usable()
         if model is not None:
             checks.text("model", model)
-        return self.runtime.clear(model, None)
+        return self.runtime.clear(model, None, None if salt is None else named_owner(salt))
+
+    def usage(self, salt: str | bytes) -> Usage:
+        """What is stored under one salt."""
+        self.runtime.check_usable()
+        return self.runtime.usage(None, None, named_owner(salt))
 
     def check(self, on_progress: Callable[[int], None] | None = None) -> int:
         """Reads everything on disk, and drops and counts the damaged blocks. Progress comes in bytes."""

@@ -12,6 +12,9 @@ from ucm.base.arrays import Bytes, Keys, leading
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.family import Family, family_label
 from ucm.base.keys import digest_of, key_array
+from ucm.base.misses import Cause, Wording, behind_gaps, tokens_by_cause
+from ucm.base.owners import owner_in
+from ucm.base.recipe import Shard
 from ucm.base.settings import MAX_TTL_S, parse_seconds
 from ucm.base.spec import KVSpec
 from ucm.store.books.index import DISK, GPU, HOST
@@ -58,13 +61,16 @@ class KVView:
 
     def lookup(self, keys: Sequence[bytes]) -> int:
         """How many leading blocks are stored. Of a window group, only the window before that point must be."""
-        return self.match(keys).blocks
+        hit = self.match(keys).blocks
+        if hit < len(keys):
+            self.runtime.count_misses(tokens_by_cause(self.why_missed(keys, hit), self.spec.block_tokens))
+        return hit
 
     def prefetch(self, keys: Sequence[bytes]) -> Load:
         """A hint: brings the stored prefix from disk into the host tier, if there is one. Returns at once."""
         array = key_array(keys)
         has_host_tier = self.runtime.has_other_tiers or self.runtime.settings.host_size
-        parts = self._needed_parts(array[: self._count_stored(array) if has_host_tier else 0])
+        parts = self.needed_parts(keys[: self._count_stored(array) if has_host_tier else 0])
         return Load(self.runtime, self.runtime.cpu, HOST | DISK, parts, range(self.spec.layers), promote=True)
 
     def pin(self, keys: Sequence[bytes]) -> Pin:
@@ -72,7 +78,7 @@ class KVView:
         self.runtime.check_usable()
         array = key_array(keys)
         array = array[: self._count_stored(array)]
-        parts = self._needed_parts(array)
+        parts = self.needed_parts(keys[: len(array)])
         releases = [source.pin(part.family, part.keys) for part in parts for source in self.runtime.sources]
         return Pin(self._count_stored(array), releases)  # some may have gone before the pin held
 
@@ -104,6 +110,29 @@ class KVView:
             self.runtime.tiers.counters.add("lookup_hit_blocks", match.blocks)
         return match
 
+    def why_missed(self, keys: Sequence[bytes], hit: int, wording: Wording | None = None) -> Bytes:
+        """A `Cause` for each block behind the hit. The wording is of all the keys."""
+        array, causes = key_array(keys[hit:]), np.zeros(len(keys) - hit, np.uint8)
+        if wording:
+            wording = wording._replace(marks=wording.marks[hit : len(keys)])
+        for family in self.families:
+            own = self.runtime.diagnose(family, family.stored_keys(array), wording)
+            if not family.is_chained:  # most blocks of a window group are never saved
+                own[own == Cause.NEVER_SEEN] = 0
+            causes, wording = np.maximum(causes, own), None
+        return behind_gaps(causes)
+
+    def why_lost(self, keys: Sequence[bytes], intact: int) -> Bytes:
+        """A `Cause` for each block that a load did not bring. If none has left, the store was too slow or far away."""
+        causes = self.why_missed(keys, intact)
+        causes[causes == Cause.NEVER_SEEN] = Cause.STORE_AWAY
+        return causes
+
+    def shards(self) -> list[Shard]:
+        """For a `Recipe`."""
+        pairs = zip(self.families, self.spec.page_groups, strict=True)
+        return [Shard(family, self.spec.block_tokens, group.window_blocks) for family, group in pairs]
+
     def locate(self, keys: Sequence[bytes], is_counted: bool = False) -> Bytes:
         """Each block's tier, or 0 if any group lacks it. For a connector with rules of its own about what a hit is."""
         array, reachable = key_array(keys), self.reachable
@@ -119,8 +148,17 @@ class KVView:
         process's connections, and may be added to."""
         self.runtime.check_usable()
         hold = within or Hold(self.runtime)
-        hold.add(self._needed_parts(key_array(keys)))
+        hold.add(self.needed_parts(keys))
         return hold
+
+    def needed_parts(self, keys: Sequence[bytes]) -> list[Part]:
+        """What a hit of these blocks reads, with no pages."""
+        array, owner, parts = key_array(keys), owner_in(keys), []
+        for family, group in zip(self.families, self.spec.page_groups, strict=True):
+            first = max(0, len(keys) - group.window_blocks) if group.window_blocks else 0
+            stored_keys, no_ids = family.stored_keys(array[first:]), np.zeros(len(keys) - first, np.int64)
+            parts.append(Part(family, group.layers, group.window_blocks, None, first, stored_keys, no_ids, None, owner))
+        return parts
 
     def _count_stored(self, keys: Keys) -> int:
         return self._match(keys, is_lookup=False).blocks
@@ -132,15 +170,6 @@ class KVView:
             tiers = self.runtime.locate(family, family.stored_keys(wanted), self.reachable, is_lookup)
             matches.append(Match.of(tiers, group.window_blocks))
         return Match.common(matches)
-
-    def _needed_parts(self, keys: Keys) -> list[Part]:
-        """What a hit of these blocks reads, with no pages."""
-        parts = []
-        for family, group in zip(self.families, self.spec.page_groups, strict=True):
-            first = max(0, len(keys) - group.window_blocks) if group.window_blocks else 0
-            stored_keys, no_ids = family.stored_keys(keys[first:]), np.zeros(len(keys) - first, np.int64)
-            parts.append(Part(family, group.layers, group.window_blocks, None, first, stored_keys, no_ids))
-        return parts
 
 
 class KV(KVView):
@@ -166,19 +195,19 @@ class KV(KVView):
 
     def load(self, keys: Sequence[bytes], page_ids: Any) -> Load:
         """Starts to copy the blocks into the pages, first layer first. A missing block shortens the count."""
-        parts = [self._stored_window(part) for part in self._parts(key_array(keys), page_ids, distinct=True)]
+        parts = [self._stored_window(part) for part in self._parts(keys, page_ids, distinct=True)]
         return Load(self.runtime, self._executor, self.reachable, parts, range(self.spec.layers), promote=True)
 
     def load_held(self, keys: Sequence[bytes], page_ids: Any, places: Places) -> Load:
         """A load that cannot fall short, of the blocks that some process holds. That must outlast it."""
-        parts = self._parts(key_array(keys), page_ids, distinct=True)
+        parts = self._parts(keys, page_ids, distinct=True)
         return HeldLoad(self.runtime, self._executor, parts, range(self.spec.layers), places)
 
     def load_layer(self, layer: int, keys: Sequence[bytes], page_ids: Any) -> Load:
         """Loads one layer of any blocks, in any order. `page_ids` is one flat list. Nothing is promoted."""
         layer = checks.whole_number("layer", layer, 0, self.spec.layers - 1)
         number = next(n for n, group in enumerate(self.spec.page_groups) if layer in group.layers)
-        part = self._part(number, key_array(keys), page_ids, distinct=True, may_be_short=False)
+        part = self._part(number, key_array(keys), owner_in(keys), page_ids, distinct=True, may_be_short=False)
         return Load(self.runtime, self._executor, self.reachable, [part], range(layer, layer + 1), promote=False)
 
     def save(self, keys: Sequence[bytes], page_ids: Any, *, parent: bytes | None = None) -> Save:
@@ -198,7 +227,7 @@ class KV(KVView):
             raise InvalidArgumentError("a key appears twice in one save, or is its own parent")
         if not isinstance(after, Load | None):
             raise InvalidArgumentError(f"after must be a load, not {type(after).__name__}")
-        parts = self._parts(array, page_ids, distinct=False)
+        parts = self._parts(keys, page_ids, distinct=False)
         if parent_key is not None:
             parts = [part._replace(parent=part.family.stored_keys(parent_key)) for part in parts]
         count_stored = functools.partial(self._count_stored, array)
@@ -217,25 +246,26 @@ class KV(KVView):
         skipped = spare - leading(stored[::-1])
         return part._replace(first=part.first + skipped, keys=part.keys[skipped:], page_ids=part.page_ids[skipped:])
 
-    def _parts(self, keys: Keys, page_ids: Any, distinct: bool) -> list[Part]:
-        groups = len(self.families)
+    def _parts(self, keys: Sequence[bytes], page_ids: Any, distinct: bool) -> list[Part]:
+        array, owner, groups = key_array(keys), owner_in(keys), len(self.families)
         has_lists = (
             self.spec.groups and _is_indexed(page_ids) and _length(page_ids) and _length(page_ids[0]) is not None
         )
         if not has_lists:
-            return [self._part(n, keys, page_ids, distinct, may_be_short=False) for n in range(groups)]
+            return [self._part(n, array, owner, page_ids, distinct, may_be_short=False) for n in range(groups)]
         if len(page_ids) != groups:
             raise InvalidArgumentError(f"page_ids has {len(page_ids)} lists for {groups} layer groups")
-        return [self._part(n, keys, ids, distinct, may_be_short=True) for n, ids in enumerate(page_ids)]
+        return [self._part(n, array, owner, ids, distinct, may_be_short=True) for n, ids in enumerate(page_ids)]
 
-    def _part(self, number: int, keys: Keys, page_ids: Any, distinct: bool, may_be_short: bool) -> Part:
+    def _part(self, number: int, keys: Keys, owner: int, page_ids: Any, distinct: bool, may_be_short: bool) -> Part:
         self.runtime.check_usable()
         family, group, pages = self.families[number], self.spec.page_groups[number], self._pages[number]
         ids = pages.checked_ids(page_ids, distinct)
         first = len(keys) - len(ids)
         if first < 0 or (first and not (may_be_short and group.window_blocks)):
             raise InvalidArgumentError(f"there are {len(keys)} keys but {len(ids)} page ids")
-        return Part(family, group.layers, group.window_blocks, pages, first, family.stored_keys(keys[first:]), ids)
+        stored_keys = family.stored_keys(keys[first:])
+        return Part(family, group.layers, group.window_blocks, pages, first, stored_keys, ids, None, owner)
 
 
 def _length(value: Any) -> int | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ucm.base.arrays import Int64s, Keys, Packed
 from ucm.base.family import Family
-from ucm.base.owners import NO_OWNER
+from ucm.base.owners import UNKNOWN_OWNER
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.cells import Cells
 from ucm.storage_backends.nvme.read import Run
@@ -27,11 +27,16 @@ class Part(NamedTuple):
     keys: Keys
     page_ids: Int64s
     parent: Keys | None = None  # of a save's first block
-    owner: int = NO_OWNER
+    owner: int = UNKNOWN_OWNER
 
     @classmethod
     def of(
-        cls, family: Family, keys: Keys, pages: Pages | None = None, parent: Keys | None = None, owner: int = NO_OWNER
+        cls,
+        family: Family,
+        keys: Keys,
+        pages: Pages | None = None,
+        parent: Keys | None = None,
+        owner: int = UNKNOWN_OWNER,
     ) -> "Part":
         """A family by itself, with each block's position as its page id."""
         return cls(family, tuple(range(family.layers)), 0, pages, 0, keys, np.arange(len(keys)), parent, owner)

@@ -16,16 +16,18 @@ from vllm.config import VllmConfig
 from vllm.v1.request import RequestStatus
 
 from ucm.base.keys import chain, digest_of, pack_tokens
+from ucm.base.owners import owned, owner_in
 from ucm.compression import Compress, Guard
 from ucm.compression.guard import Sample
 from ucm.connectors.vllm.documents import prompts
 from ucm.connectors.vllm.documents.chores import Chores, Pending
-from ucm.connectors.vllm.documents.prompts import END_MARGIN_TOKENS, Wishes
+from ucm.connectors.vllm.documents.prompts import END_MARGIN_TOKENS
 from ucm.connectors.vllm.keys import Chain
 from ucm.connectors.vllm.lookups import Lookup, Lookups
 from ucm.connectors.vllm.messages import CompressContext, Control, ControlResult, Plan
 from ucm.connectors.vllm.shards import Shards
 from ucm.connectors.vllm.tracked import ALL_TOKENS, StandIn, Tracked
+from ucm.connectors.vllm.wishes import Wishes
 
 _log = logging.getLogger(__name__)
 
@@ -117,25 +119,25 @@ class Contexts:
         self._counts.update(compressed_requests=1, evicted_tokens=len(state.task.context) - state.task.kept_tokens)
         is_whole = request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
         is_free = self._control is None or self._control.is_over
-        if self._guard and is_whole and is_free and self._guard.takes_sample():
+        if self._guard and is_whole and is_free and tracked.wishes.save and self._guard.takes_sample():
             self._start_control(tracked, state.task, self._guard)
 
     def _start_search(self, tracked: Tracked, own: Chain) -> "Lookup[list[_Context]] | None":
-        wishes, tokens, settings = Wishes.read(tracked.request), tracked.request.prompt_token_ids, list(self._settings)
+        wishes, tokens, settings = tracked.wishes, tracked.request.prompt_token_ids, list(self._settings)
         if not wishes.reuse or wishes.chunk or settings[0].changes_nothing:
             return None
-        return self._lookups.start(lambda: self._search(tokens, own.root, wishes.compress, settings))
+        return self._lookups.start(lambda: self._search(tokens, own.root, wishes, settings))
 
-    def _search(self, tokens: list[int], root: bytes, wish: bool | int, settings: list[Compress]) -> list[_Context]:
+    def _search(self, tokens: list[int], root: bytes, wishes: Wishes, settings: list[Compress]) -> list[_Context]:
         """On another thread. Unless one is asked for, it is the longest whose first block is stored."""
         links = chain(_FORMAT, pack_tokens(tokens[:-1]), _STEP_TOKENS, ())  # the last token is computed for its logits
-        if wish is True:
+        if (wish := wishes.compress) is True:
             wish = max(prompts.texts_in(tokens, self._special_tokens), key=len).stop - END_MARGIN_TOKENS
         is_due = bool(wish)
         steps = max(0, min(wish // _STEP_TOKENS, len(links)))
         for setting in () if is_due else settings:
             if steps := self._longest_stored(tokens, root, links, setting):
-                is_due = setting is not settings[0]  # it was asked for before a rollback
+                is_due = wishes.save and setting is not settings[0]  # it was asked for before a rollback
                 break
         length, size = steps * _STEP_TOKENS, self._shards.hit_tokens
         kept_tokens = round(length * (1 - settings[0].removed_share) / size) * size
@@ -145,7 +147,7 @@ class Contexts:
             _name(str(settings[0]), links[steps - 1]),
             _placeholders(tokens[:length], kept_tokens, size),
         )
-        keys = chain(digest_of(root, name), pack_tokens(placeholders), size, ())
+        keys = owned(chain(digest_of(root, name), pack_tokens(placeholders), size, ()), owner_in([root]))
         is_stored = self._shards.look_up({0: keys}, is_counted=False).match.blocks == len(keys)
         task = CompressContext(tokens[:length], settings[0], kept_tokens, keys)
         return [_Context(task, StandIn(name, placeholders, tokens, length), is_stored)] if is_stored or is_due else []

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ucm.connectors.vllm.documents import prompts
 from ucm.connectors.vllm.documents.chores import Chores, Pending
-from ucm.connectors.vllm.documents.prompts import END_MARGIN_TOKENS, START_MARGIN_TOKENS, Wishes
+from ucm.connectors.vllm.documents.prompts import END_MARGIN_TOKENS, START_MARGIN_TOKENS
 from ucm.connectors.vllm.keys import Chain
 from ucm.connectors.vllm.lookups import Lookup, Lookups
 from ucm.connectors.vllm.messages import DocumentTraits, Rebuilt, StoreChunks
@@ -32,7 +32,6 @@ class _Search(NamedTuple):
 @dataclass
 class _State:
     chain: Chain  # which the search is for
-    wishes: Wishes
     search: Lookup[_Search] | None = None
     chore: Pending | None = None
     was_seen: bool = False  # by the learner
@@ -70,16 +69,17 @@ class Reuse:
         state = self._states.get(request.request_id)
         if state is None or state.chain is not chain:
             self.forget(request.request_id)
-            state = self._states[request.request_id] = _State(chain, Wishes.read(request))
-            if state.wishes.chunk:
+            state = self._states[request.request_id] = _State(chain)
+            if tracked.wishes.chunk:
                 self._have_stored(tracked, state, self._documents_in(request.prompt_token_ids))
         if state.chore and not state.chore.is_over:
             return None
-        is_exact = state.wishes.chunk or not state.wishes.reuse or self._setting.recomputed_share == 1
+        is_exact = tracked.wishes.chunk or not tracked.wishes.reuse or self._setting.recomputed_share == 1
         if is_exact or state.has_failed or request.num_prompt_tokens - exact_tokens <= _LEAST_CHUNK_TOKENS:
             return []
         if state.search is None:
-            learns = self._setting.learn and not state.was_seen and time.monotonic() > self._paused_until
+            may_learn = self._setting.learn and tracked.wishes.save
+            learns = may_learn and not state.was_seen and time.monotonic() > self._paused_until
             tokens, state.was_seen = request.prompt_token_ids, True
             state.search = self._lookups.start(lambda: self._search(tokens, chain.root, exact_tokens, learns))
         if (search := state.search.result()) is None:

@@ -178,7 +178,9 @@ class Engine:
         counters = {}
         for metric in filter(lambda metric: hasattr(metric, "value"), self.llm.get_metrics()):
             labels = [
-                metric.labels[name] for name in ("tier", "source", "reason", "mode", "kind") if name in metric.labels
+                metric.labels[name]
+                for name in ("tier", "source", "reason", "mode", "kind", "cause")
+                if name in metric.labels
             ]
             counters[" ".join([metric.name.removeprefix("vllm:"), *labels])] = metric.value
         return counters

@@ -12,7 +12,8 @@ import ucm
 from tests.engines.scenarios import Scenarios
 from tests.engines.servers import SMOL, EngineServer, story
 from tests.engines.vllm.engine import BLOCK, MLA, serve_command
-from tests.support.faults import ROOT
+from tests.support.cli import run_ucm, ucm_json
+from tests.support.faults import ROOT, eventually
 from tests.support.models import plain_greedy, tokens
 
 pytestmark = pytest.mark.server
@@ -35,6 +36,23 @@ class TestServer(Scenarios):
         hit = [self.ask(site.first, story("Box", facts=5))[1] for _ in range(2)][-1]
         assert hit == site.first.metric("vllm:ucm_loaded_tokens_total", 'tier="host"') - before == 64
         assert site.first.metric("vllm:prompt_tokens_cached_by_source_total", 'source="host"') >= hit
+
+    def test_a_warmed_chat_is_pinned_explained_hit_and_erased(self, site, tmp_path):
+        text, daemon = story("Elm", facts=5), ["--connect", site.address]
+        (prompts := tmp_path / "prompts.jsonl").write_text(f"{json.dumps(text)}\n{json.dumps('far too long ' * 600)}\n")
+        warm = "warm", prompts, "--server", site.first.url, "--salt", "elm"
+        assert "has no model 'other'" in run_ucm(*warm, "--model", "other", status=2).stderr
+        assert ucm_json(*warm, "--pin-s", 60, status=1)["failed_prompts"] == 1
+        eventually(lambda: site.store.stats().pinned_blocks == site.store.usage("elm").blocks > 0)
+
+        (report,) = ucm_json("explain", text, "--salt", "elm", *daemon)["prompts"]
+        chat = {"messages": [{"role": "user", "content": text}], "max_tokens": 1, "cache_salt": "elm"}
+        usage = json.loads(site.first.post("/v1/chat/completions", **chat))["usage"]
+        assert report["tokens"] == usage["prompt_tokens"]
+        assert report["hit_tokens"] == usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+        assert ucm_json("clear", "--salt", "elm", *daemon)["deleted_blocks"] == report["hit_tokens"] // BLOCK
+        assert site.store.stats().pinned_blocks == 0
 
     def test_preempted_requests_give_the_same_text(self, site):
         prompts = [story(f"Teak{number}", facts=6) for number in range(3)]

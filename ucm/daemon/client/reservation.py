@@ -89,7 +89,7 @@ class DaemonReservation:
         try:
             if not self._connection:
                 self._connection = self._contact.take()
-                request.put.blocks.CopyFrom(blocks_message(family, self._part.keys[:MAX_KEYS]))
+                request.put.blocks.CopyFrom(blocks_message(family, self._part.keys[:MAX_KEYS], self._part.owner))
                 request.put.parent = (
                     b"" if self._part.parent is None else family.stored_keys(self._part.parent).tobytes()
                 )

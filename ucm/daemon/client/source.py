@@ -15,17 +15,21 @@ from grpc import StatusCode
 from ucm.base.arrays import Bytes, Keys
 from ucm.base.errors import DaemonError, DiskError, InvalidArgumentError
 from ucm.base.family import Family
-from ucm.base.metrics import Counters, Stats
+from ucm.base.metrics import Counters, Stats, Usage
+from ucm.base.misses import Cause, Wording
+from ucm.base.recipe import Recipe
 from ucm.base.settings import LISTS, Settings
 from ucm.base.sizes import format_size
 from ucm.daemon.client.catalog import Catalog
-from ucm.daemon.client.contact import FAULTS
+from ucm.daemon.client.contact import FAULTS, Contact
 from ucm.daemon.client.erasures import ErasureFollower
 from ucm.daemon.client.holder import DaemonHolder, named
 from ucm.daemon.client.leases import DecryptedLease, Prefetch, SharedLease, StreamedLease
 from ucm.daemon.client.link import Link
+from ucm.daemon.client.reports import Reports
 from ucm.daemon.client.reservation import DaemonReservation, Saves
 from ucm.daemon.protocol.messages import MAX_KEYS, RefusalError, blocks_message, stats_of
+from ucm.daemon.protocol.releases import is_older
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.store.source import Arena, Holder, Lease, Reservation, Source, Wanted
@@ -38,6 +42,7 @@ _log = logging.getLogger(__name__)
 # The daemon itself may need a whole timeout to give up on a remote tier.
 _LOOKUP_TIMEOUTS = 1.2
 _FLUSH_TRANSIT_S = 0.1  # the daemon counts back from when the call arrives
+_FIRST_WITH_REPORTS = "0.2.0"  # an upgrade has clients talk to older daemons
 # Both sides count these. The daemon sees all clients, but nothing of what happened while it was away.
 _COUNTED_TWICE = ("lookup_blocks", "lookup_hit_blocks", "failed_loads", "load_timeouts", "dropped_saves")
 
@@ -51,11 +56,20 @@ class DaemonSource:
         self._saves = Saves()
         self._counters = Counters()
         self._executors: set[Executor] = set()
+        self._erasures = ErasureFollower()
+        self._reports = Reports()
         link.on_return = self._prepare_executors
+        link.on_beat = self._exchange_news
 
     def follow_erasures(self, pool: Source) -> None:
-        self._link.on_beat = ErasureFollower(pool).catch_up
+        self._erasures.pool = pool
         self._catch_up()
+
+    def on_erasure(self, tell: Callable[[int], None]) -> None:
+        if not self._erasures.on_owner:
+            self._erasures.on_owner = lambda _: None  # what was erased before may have been stored anew since
+            self._catch_up()
+        self._erasures.on_owner = tell
 
     def catalog(self) -> Catalog:
         return Catalog(self._link, self._try)
@@ -66,10 +80,44 @@ class DaemonSource:
             tiers[:MAX_KEYS] = np.frombuffer(answer.lookup.tiers, np.uint8)
         return tiers
 
+    def diagnose(self, family: Family, keys: Keys, wording: Wording | None) -> Bytes:
+        request = fast.Diagnosis(blocks=blocks_message(family, keys[:MAX_KEYS]))
+        if wording:
+            request.marks, request.notes_marks = wording.marks[:MAX_KEYS].tobytes(), wording.is_noted
+        causes, contact = np.full(len(keys), Cause.NEVER_SEEN, np.uint8), self._link.contact
+        if contact and is_older(contact.release, _FIRST_WITH_REPORTS):
+            return causes
+        if not contact or not (answer := self._try(self._quick_s, diagnose=request)):
+            return np.full(len(keys), Cause.STORE_AWAY, np.uint8)
+        causes[:MAX_KEYS] = np.frombuffer(answer.diagnosis.causes, np.uint8)
+        return causes
+
+    def count_misses(self, tokens: Counter[Cause]) -> None:
+        self._reports.add_misses(tokens)
+
+    def announce(self, recipe: Recipe) -> None:
+        self._reports.add_recipe(recipe)
+
+    def recipes(self) -> list[Recipe]:
+        self._catch_up()
+        return [Recipe.from_json(text) for text in self._insist("explain", recipes=pb.Empty()).report.recipes]
+
+    def usage(self, model: str | None, tenant: str | None, owner: int) -> Usage:
+        found = self._insist("count a salt's blocks", usage=pb.Owner(owner=owner, model=model, tenant=tenant)).usage
+        return Usage(found.blocks, dict(found.bytes_by_model), dict(found.bytes_by_tier), found.ownerless_bytes)
+
+    def pin_for(self, part: Part, seconds: float) -> int:
+        request = pb.PinRequest(blocks=blocks_message(part.family, part.keys[:MAX_KEYS], part.owner), ttl_s=seconds)
+        return (self._try(self._quick_s, pin=request) or fast.Answer()).pin.blocks
+
+    def recall(self, part: Part) -> int:
+        blocks = blocks_message(part.family, part.keys[:MAX_KEYS], part.owner)
+        return (self._try(math.inf, recall=blocks) or fast.Answer()).count.blocks
+
     def lease(self, wanted: Wanted) -> Lease:
         part, layers, contact = wanted.part, wanted.layers, self._link.contact
         keys = part.keys[wanted.start : wanted.start + MAX_KEYS]
-        blocks = blocks_message(part.family, keys)
+        blocks = blocks_message(part.family, keys, part.owner)
         if not contact:
             return Lease(wanted.start)
         if not part.pages:
@@ -157,8 +205,11 @@ class DaemonSource:
         self._catch_up()
         return deleted
 
-    def clear(self, model: str | None, tenant: str | None) -> int:
-        answer = self._insist("clear", clear=pb.ClearRequest(model=model, tenant=tenant, every_tenant=True))
+    def clear(self, model: str | None, tenant: str | None, owner: int | None) -> int:
+        if owner is None:
+            answer = self._insist("clear", clear=pb.ClearRequest(model=model, tenant=tenant, every_tenant=True))
+        else:
+            answer = self._insist("erase a salt", erase=pb.Owner(owner=owner, model=model, tenant=tenant))
         self._catch_up()
         return answer.count.blocks
 
@@ -176,11 +227,13 @@ class DaemonSource:
         return self._insist("check", check=pb.Empty()).count.blocks
 
     def stats(self, earlier: Stats) -> Stats:
+        self._catch_up()
         contact, answer = self._link.contact, self._try(math.inf, stats=pb.Empty())
         path = {
             str(self._link.address): contact.describe() if contact and answer else f"skipped: {self._link.why_away}"
         }
         theirs, counters = stats_of(answer.stats) if answer else earlier, Counter(earlier.counters)
+        counters.update(self._reports.unsent_counters())
         counters["daemon_errors"] = self._counters.snapshot()["daemon_errors"]
         for name, value in theirs.counters.items() if answer else []:
             counters[name] = max(counters[name], value) if name in _COUNTED_TWICE else counters[name] + value
@@ -193,14 +246,20 @@ class DaemonSource:
         )
 
     def close(self) -> bool:
+        self._catch_up()
         self._link.close()
         return True
 
+    def _exchange_news(self, contact: Contact) -> None:
+        self._erasures.catch_up(contact)
+        if not is_older(contact.release, _FIRST_WITH_REPORTS):
+            self._reports.send(contact)
+
     def _catch_up(self) -> None:
-        """Now, or the next heartbeat would take what is saved meanwhile out of the pool."""
+        """Now, and not with the next heartbeat, which would take what is saved meanwhile out of the pool."""
         with contextlib.suppress(*FAULTS):
             if contact := self._link.contact:
-                self._link.on_beat(contact)
+                self._exchange_news(contact)
 
     def _flush(self) -> None:
         count, uploads, request = len(self._saves.unflushed), self._saves.take_uploads(), fast.Flush()

@@ -13,10 +13,13 @@ from ucm.base.arrays import Int64s, Keys
 from ucm.base.family import Family, family_label
 from ucm.base.keys import KEY_BYTES, digest_of
 from ucm.base.metrics import PolicyStats, Stats, TierStats
+from ucm.base.owners import UNKNOWN_OWNER
 from ucm.base.sizes import MIB
 from ucm.base.spec import MAX_DIMENSION, MAX_LAYERS, MAX_MODEL_NAME_BYTES, MAX_PAGE_BYTES
 from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.storage_backends.nvme.read import BUFFER_BYTES
+from ucm.transfer.pages import Pages
+from ucm.transfer.plan import Part
 
 MAX_KEYS = 1 << 17
 MAX_MESSAGE_BYTES = 8 * MIB
@@ -39,10 +42,14 @@ class Batch(NamedTuple):
     family: Family
     keys: Keys  # as the index holds them
     sent_keys: Keys
+    owner: int
+
+    def part(self, pages: Pages | None = None, parent: Keys | None = None) -> Part:
+        return Part.of(self.family, self.keys, pages, parent, self.owner)
 
 
-def blocks_message(family: Family, stored_keys: Keys) -> pb.Blocks:
-    return pb.Blocks(family=_family_message(family), keys=family.stored_keys(stored_keys).tobytes())
+def blocks_message(family: Family, stored_keys: Keys, owner: int | None = None) -> pb.Blocks:
+    return pb.Blocks(family=_family_message(family), keys=family.stored_keys(stored_keys).tobytes(), owner=owner)
 
 
 def batch_of(blocks: pb.Blocks, tenant: str) -> Batch:
@@ -50,7 +57,8 @@ def batch_of(blocks: pb.Blocks, tenant: str) -> Batch:
     family = _family(
         given.namespace, given.layers, given.page_bytes, given.model, given.block_tokens, given.unchained, tenant
     )
-    return Batch(family, stored_keys_of(blocks.keys, family), np.frombuffer(blocks.keys, np.uint64).reshape(-1, 4))
+    keys, owner = stored_keys_of(blocks.keys, family), blocks.owner if blocks.HasField("owner") else UNKNOWN_OWNER
+    return Batch(family, keys, np.frombuffer(blocks.keys, np.uint64).reshape(-1, 4), owner)
 
 
 def stored_keys_of(sent: bytes, family: Family) -> Keys:

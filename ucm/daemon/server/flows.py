@@ -27,7 +27,7 @@ MAX_FAMILIES_EVER = 16384
 
 
 def start_prefetch(runtime: Runtime, batch: Batch) -> Load:
-    part = Part.of(batch.family, batch.keys if runtime.settings.host_size else batch.keys[:0])
+    part = batch.part() if runtime.settings.host_size else Part.of(batch.family, batch.keys[:0])
     return Load(runtime, runtime.cpu, HOST | DISK, [part], range(batch.family.layers), promote=True)
 
 
@@ -58,7 +58,7 @@ class Outflow:
         self._send = send
         self._layers = layers
         self._tiles, self._executor = _Tiles(), SteppedExecutor(runtime.cpu.streams)
-        part, is_whole = Part.of(batch.family, batch.keys, self._tiles), len(layers) == batch.family.layers
+        part, is_whole = batch.part(self._tiles), len(layers) == batch.family.layers
         self._load = Load(runtime, self._executor, HOST | DISK, [part], layers, promote=is_whole)
 
     def progress(self) -> Iterator[pb.GetReply]:
@@ -91,12 +91,12 @@ class Inflow:
         require(has_room or batch.family in counts, limits, StatusCode.RESOURCE_EXHAUSTED)
         self.batch = batch
         self.room: Packed | None = None
-        self.family = batch.family
+        self.family, self.owner = batch.family, batch.owner
         self._runtime = runtime
         self._rooms = rooms
         self._gate = Gate()
         require(runtime.admit(self), f"{MAX_TRANSFERS} transfers are in flight", StatusCode.RESOURCE_EXHAUSTED)
-        part = Part.of(batch.family, batch.keys, None, stored_keys_of(parent, batch.family) if parent else None)
+        part = batch.part(parent=stored_keys_of(parent, batch.family) if parent else None)
         self._reservation = TierReservation(runtime.tiers, [part], HOST | DISK, self._gate)
 
     def reserve(self, ahead_blocks: int = 0) -> bool:

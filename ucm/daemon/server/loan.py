@@ -108,12 +108,12 @@ class Loan:
             start_prefetch(runtime, batch._replace(keys=batch.keys[:intact]))  # for those that were lent no room
 
     def _reserve_rooms(self) -> Int64s | None:
-        tiers, (family, keys, _) = self._runtime.tiers, self._batch
+        tiers, family = self._runtime.tiers, self._batch.family
         if tiers.is_staging or len(self._layers) < family.layers:
             return None
         with tiers.lock:
             most_blocks = self._rooms.blocks_for_load(family)
-            self._promotion = Promotion(tiers, family, keys, [self._lease], HOST, self._deletions, most_blocks)
+            self._promotion = Promotion(tiers, self._batch.part(), [self._lease], HOST, self._deletions, most_blocks)
             self._rooms.lend(self, family, self._promotion.blocks)
         return self._promotion.places.get(HOST)
 

@@ -59,7 +59,12 @@ class StoreRpc:
             if name == "put":
                 return self._put(tenant, map(_verified, requests))
             request = _first(requests)
-            return self._hello if name == "hello" else getattr(self._service, name)(tenant, request)
+            if name == "hello":
+                return self._hello
+            reply = getattr(self._service, name)(tenant, request)
+            if name == "lookup":
+                self._service.count_misses(tenant, request, reply.blocks)
+            return reply
 
     def _streaming(self, name: str, kind: Any, raw: Iterator[bytes], context: Any) -> Iterator[Any]:
         with self._serving(name, context) as tenant:

@@ -141,7 +141,7 @@ class Session:
         return pb.Empty()
 
     def _pin(self, request: pb.PinRequest) -> pb.PinReply:
-        return self._service.pin(self._tenant, request, self)
+        return self._service.pin(self._tenant, request, None if request.ttl_s else self)
 
     def _flush(self, request: fast.Flush) -> pb.Empty:
         if request.closing:
@@ -220,7 +220,7 @@ class Session:
     def _publish(self, _: pb.Empty) -> pb.Empty:
         if not self._inflow or not self._inflow.room:
             raise RefusalError(StatusCode.FAILED_PRECONDITION, "no room is reserved")
-        (positions, addresses), (family, _keys, sent_keys) = self._inflow.room, self._inflow.batch
+        (positions, addresses), (family, _keys, sent_keys, _owner) = self._inflow.room, self._inflow.batch
         pieces = [] if self._is_inflow_shared else frames(family.layers, len(positions), cell_bytes(family))
         pages, tags = family.pages_at(addresses), wire_tags(family, sent_keys[positions])
         sound = [

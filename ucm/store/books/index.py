@@ -8,8 +8,10 @@ import numpy as np
 from ucm import _native
 from ucm.base.arrays import NO_ROW, Bytes, Int64s, Keys, Mask, Rows, add_at, grown
 from ucm.base.family import Family
-from ucm.base.owners import NO_OWNER
+from ucm.base.misses import Cause
+from ucm.base.owners import NO_OWNER, UNKNOWN_OWNER
 from ucm.store.books.broken_chains import BrokenChains
+from ucm.store.books.history import History
 
 # The bits of the `tiers` column.
 GPU, HOST, DISK = 1, 2, 4
@@ -41,6 +43,7 @@ class BlockIndex:
         self.on_grow: list[Callable[[int], None]] = []  # tiers keep columns of their own
         self._family_blocks: Int64s = np.zeros(0, np.int64)
         self._family_ids: dict[Family, int] = {}
+        self.history = History()
         self.children = np.zeros(1, np.int32)
         self._free_rows: Rows = np.zeros(1, np.int32)  # a stack
         self._free_count = 0
@@ -99,6 +102,10 @@ class BlockIndex:
         add_at(self.children, parents, 1)
         self._break_cycles(rejoined)
 
+    def own(self, rows: Rows, owner: int) -> None:
+        """For blocks that are about to be stored, and stored ones whose owner was not known."""
+        self.owners[rows[(self.tiers[rows] == 0) | (self.owners[rows] == UNKNOWN_OWNER)]] = owner
+
     def enter(self, rows: Rows, tier: int) -> None:
         self._count(rows[self.tiers[rows] == 0], stored=True)
         self._tell_of_move(rows, tier)
@@ -109,6 +116,7 @@ class BlockIndex:
         self.tiers[rows] &= 0xFF ^ tier
         gone = rows[self.tiers[rows] == 0]
         self._count(gone, stored=False)
+        self.history.note_departure(self.keys[gone], Cause.EVICTED)  # whoever knows better says so afterwards
         parents = self.parents[gone]
         self.parents[gone] = NO_ROW
         add_at(self.children, parents, -1)

@@ -11,6 +11,7 @@ import numpy as np
 from ucm.base.arrays import NO_ROW, Int64s, Keys, Mask, Rows, grown
 from ucm.base.family import Family
 from ucm.base.metrics import Counters
+from ucm.base.misses import Cause
 from ucm.base.sizes import SECTOR_BYTES
 from ucm.storage_backends.nvme.drive import Drive
 from ucm.storage_backends.nvme.format import ENTRY_BYTES, Header, Segment, block_tags, cell_bytes, stored_block_bytes
@@ -167,7 +168,9 @@ class DiskTier:
         same_segment = self._places["sector"][rows] == run.segment.offset // SECTOR_BYTES
         rows = np.unique(rows[self.still_in(rows, run.region) & same_segment])
         self._counters.add("damaged_blocks", len(rows))
+        keys = self._index.keys[rows]
         self.drop(rows)
+        self._index.history.note_departure(keys, Cause.DAMAGED)
 
     def drop(self, rows: Rows) -> None:
         """Removes those of the distinct blocks that are here."""

@@ -11,6 +11,7 @@ from ucm.store.books.index import DISK, HOST
 from ucm.store.books.memory_tier import Slots
 from ucm.store.local.tiers import Tiers
 from ucm.store.source import Lease
+from ucm.transfer.plan import Part
 
 
 class TierLease(Lease):
@@ -81,14 +82,13 @@ class Promotion:
     def __init__(
         self,
         tiers: Tiers,
-        family: Family,
-        keys: Keys,
+        part: Part,
         leases: Sequence[Lease],
         into: int,
         deletions: int,
         most_blocks: int | None = None,
     ) -> None:
-        keys = keys[: leases[-1].stop]
+        family, keys = part.family, part.keys[: leases[-1].stop]
         is_read = np.ones(len(keys), np.bool_)  # only reads fill the host tier's rooms
         for lease in leases:
             for blocks in lease.in_memory:
@@ -96,6 +96,7 @@ class Promotion:
         self._deletions = deletions
         self._tiers = tiers
         self._family = family
+        self._owner = part.owner
         self._reserved: list[Slots] = []
         index = tiers.index
         with tiers.lock:
@@ -130,6 +131,7 @@ class Promotion:
                 intact = 0
             for slots in self._reserved:
                 wanted = (slots.positions < intact) & index.are_of(slots.rows, self._family)
+                index.own(slots.rows[wanted], self._owner)
                 index.describe(slots.rows[wanted], parents[slots.positions[wanted]], self._family)
                 tiers.counters.add("promoted_blocks", len(tiers.publish(slots, wanted)))
             tiers.unpin(self._rows)

@@ -33,6 +33,7 @@ class Placement:
             self._pinned = tiers.index.pin_keys(part.keys if parent is None else np.vstack([parent, part.keys]))
             self._rows: Rows = self._pinned[len(self._pinned) - len(part.keys) :]
             tiers.touch(self._rows)
+            tiers.index.own(self._rows, part.owner)
             if tiers.outbox and (stored := tiers.index.is_in(self._rows, self._stored_in)).any():
                 tiers.outbox.add_if_lacking(part.family, part.keys[stored])
             if tiers.disk:  # the disk may have evicted, or failed to write, blocks that the host still has
@@ -78,6 +79,7 @@ class Placement:
         index, writer = self._tiers.index, self._tiers.disk and self._tiers.disk.writer
         for slots in self.reserved:
             if slots.tier is self.tier:
+                index.own(slots.rows, self.part.owner)
                 index.describe(slots.rows, self._parents[slots.positions], slots.family)
                 # Another save of the same prefix may have been faster.
                 new = self._tiers.publish(

@@ -59,9 +59,9 @@ class LocalSource:
         finally:
             self._tiers.notes.erase(family.namespace)
 
-    def clear(self, model: str | None, tenant: str | None) -> int:
+    def clear(self, model: str | None, tenant: str | None, owner: int | None) -> int:
         try:
-            return self._tiers.delete(lambda family: family.belongs_to(model, tenant))
+            return self._tiers.delete(lambda family: family.belongs_to(model, tenant), owner=owner)
         finally:
             self._tiers.notes.erase(None)
 

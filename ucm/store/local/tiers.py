@@ -13,7 +13,9 @@ import numpy as np
 from ucm.base.arrays import Bytes, Int64s, Keys, Mask, Rows, leading
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.family import Family
-from ucm.base.metrics import Counters, PolicyStats, Stats
+from ucm.base.metrics import Counters, PolicyStats, Stats, Usage
+from ucm.base.misses import Cause, Wording
+from ucm.base.owners import UNKNOWN_OWNER
 from ucm.base.settings import Settings, check_target
 from ucm.base.sizes import format_size
 from ucm.base.workers import Workers
@@ -29,6 +31,7 @@ from ucm.store.disk.disk import Disk
 from ucm.store.local.budgets import needs_staging
 from ucm.store.local.notes import Notes
 from ucm.store.local.outbox import Outbox
+from ucm.store.local.recipes import Recipes
 from ucm.transfer.executors.files import FilesExecutor
 
 if TYPE_CHECKING:
@@ -82,6 +85,7 @@ class Tiers:
         if settings.disk_size:
             self.disk = Disk(settings, self.memory[HOST], self.index, self._expiry, self.lock, self.counters, files)
         self.notes = Notes(self.index, self.lock, self.disk.tier.drives if self.disk else [], arena_bytes)
+        self.recipes = Recipes(self.folders[0] if self.disk else None)
         self._evictors = {bit: tier.evictor for bit, tier in self.memory.items()}
         if self.disk:
             self._evictors[DISK] = self.disk.tier.evictor
@@ -116,6 +120,12 @@ class Tiers:
             rows = self.index.find(keys)
             bits: Bytes = (self.index.tiers[rows] & tiers) * self.index.are_of(rows, family)
         return bits & -bits
+
+    def diagnose(self, keys: Keys, wording: Wording | None) -> Bytes:
+        """For each block, why it is not in these tiers, or 0."""
+        with self.lock:
+            causes: Bytes = self.index.history.causes(keys, wording) * (self.index.tiers[self.index.find(keys)] == 0)
+        return causes
 
     def reserve(self, tier: MemoryTier, family: Family, positions: Int64s, rows: Rows) -> Slots:
         """Needs the lock. Room for as many leading blocks as the tier and the tenant's quota allow."""
@@ -217,7 +227,9 @@ class Tiers:
     def expire(self) -> None:
         """Needs the lock."""
         if self._expiry.is_due and len(rows := self._expiry.take_expired()):
+            keys = self.index.keys[rows]
             self._evict_everywhere(rows, "expired_blocks")
+            self.index.history.note_departure(keys, Cause.EXPIRED)
 
     def set_policies(self, settings: Settings) -> None:
         self.demand.settle()
@@ -231,14 +243,21 @@ class Tiers:
             self.index.unpin(rows)
             self.lock.notify_all()
 
-    def delete(self, is_wanted: Callable[[Family], bool], keys: Keys | None = None) -> int:
-        """Deletes all blocks of some families, or only those with these keys. Returns how many that was."""
+    def delete(self, is_wanted: Callable[[Family], bool], keys: Keys | None = None, owner: int | None = None) -> int:
+        """Deletes all blocks of some families, or only those with these keys, or of this owner. Returns how many."""
         deleted = 0
 
         def drop() -> None:
             nonlocal deleted
             rows = self.index.stored_rows(is_wanted) if keys is None else np.unique(self.index.find(keys))
-            self._drop(rows := rows[self.index.tiers[rows] != 0])
+            rows = rows[self.index.tiers[rows] != 0]
+            if owner is not None:
+                rows = rows[np.isin(self.index.owners[rows], np.array([owner, UNKNOWN_OWNER], np.uint64))]
+            deleted_keys = self.index.keys[rows]
+            self._drop(rows)
+            self.index.history.forget(deleted_keys)
+            if keys is None:
+                self.index.history.forget_sightings()
             self.deletions += 1
             deleted = len(rows)
 
@@ -292,6 +311,20 @@ class Tiers:
         for family, blocks in counts:
             bytes_by_model[family.model] += blocks * family.block_bytes
         return sum(blocks for _, blocks in counts), dict(bytes_by_model)
+
+    def usage(self, is_wanted: Callable[[Family], bool], owner: int) -> Usage:
+        with self.lock:
+            self.expire()
+            index = self.index
+            rows = index.stored_rows(is_wanted)
+            ownerless_bytes = int(index.block_bytes(rows[index.owners[rows] == UNKNOWN_OWNER]).sum())
+            rows = rows[index.owners[rows] == np.uint64(owner)]
+            by_model = Counter[str]()
+            for family, keys in self._by_family(rows):
+                by_model[family.model] += len(keys) * family.block_bytes
+            sizes = index.block_bytes(rows)
+            by_tier = {TIER_NAMES[bit]: int(sizes[index.is_in(rows, bit)].sum()) for bit in self._evictors}
+        return Usage(len(rows), dict(by_model), {name: size for name, size in by_tier.items() if size}, ownerless_bytes)
 
     def close(self) -> bool:
         """False if a thread hangs on a dead drive."""

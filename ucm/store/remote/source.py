@@ -135,6 +135,11 @@ class RemoteSource:
         return max(uploader.progress_at for uploader in self._uploaders)
 
     @property
+    def is_away(self) -> bool:
+        """Some remote, or a node of one."""
+        return not all(guard.is_whole for guard in self._guards)
+
+    @property
     def is_behind(self) -> bool:
         return any(uploader.lag_s > self._settings.network_timeout_s for uploader in self._uploaders)
 

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Call(_message.Message):
-    __slots__ = ("greet", "ping", "load", "release", "reserve", "publish", "erasures", "changes", "annotate", "notes", "hold", "lookup", "prefetch", "pin", "unpin", "delete", "clear", "flush", "check", "stats", "hint", "configure", "contains")
+    __slots__ = ("greet", "ping", "load", "release", "reserve", "publish", "erasures", "changes", "annotate", "notes", "hold", "diagnose", "report", "recipes", "recall", "lookup", "prefetch", "pin", "unpin", "delete", "clear", "flush", "check", "stats", "hint", "configure", "erase", "usage", "contains")
     GREET_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,10 @@ class Call(_message.Message):
     ANNOTATE_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
+    DIAGNOSE_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    RECIPES_FIELD_NUMBER: _ClassVar[int]
+    RECALL_FIELD_NUMBER: _ClassVar[int]
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
     PREFETCH_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +35,8 @@ class Call(_message.Message):
     STATS_FIELD_NUMBER: _ClassVar[int]
     HINT_FIELD_NUMBER: _ClassVar[int]
     CONFIGURE_FIELD_NUMBER: _ClassVar[int]
+    ERASE_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
     CONTAINS_FIELD_NUMBER: _ClassVar[int]
     greet: Greeting
     ping: _store_pb2.Empty
@@ -43,6 +49,10 @@ class Call(_message.Message):
     annotate: Notes
     notes: _store_pb2.Blocks
     hold: _store_pb2.Blocks
+    diagnose: Diagnosis
+    report: Report
+    recipes: _store_pb2.Empty
+    recall: _store_pb2.Blocks
     lookup: _store_pb2.Blocks
     prefetch: _store_pb2.Blocks
     pin: _store_pb2.PinRequest
@@ -54,11 +64,13 @@ class Call(_message.Message):
     stats: _store_pb2.Empty
     hint: _store_pb2.HintRequest
     configure: _store_pb2.ConfigureRequest
+    erase: _store_pb2.Owner
+    usage: _store_pb2.Owner
     contains: _store_pb2.Blocks
-    def __init__(self, greet: _Optional[_Union[Greeting, _Mapping]] = ..., ping: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., publish: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., annotate: _Optional[_Union[Notes, _Mapping]] = ..., notes: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., hold: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., prefetch: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., unpin: _Optional[_Union[_store_pb2.UnpinRequest, _Mapping]] = ..., delete: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., clear: _Optional[_Union[_store_pb2.ClearRequest, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., check: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., hint: _Optional[_Union[_store_pb2.HintRequest, _Mapping]] = ..., configure: _Optional[_Union[_store_pb2.ConfigureRequest, _Mapping]] = ..., contains: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ...) -> None: ...
+    def __init__(self, greet: _Optional[_Union[Greeting, _Mapping]] = ..., ping: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., publish: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., annotate: _Optional[_Union[Notes, _Mapping]] = ..., notes: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., hold: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., diagnose: _Optional[_Union[Diagnosis, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., recipes: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., recall: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., prefetch: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., unpin: _Optional[_Union[_store_pb2.UnpinRequest, _Mapping]] = ..., delete: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., clear: _Optional[_Union[_store_pb2.ClearRequest, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., check: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., hint: _Optional[_Union[_store_pb2.HintRequest, _Mapping]] = ..., configure: _Optional[_Union[_store_pb2.ConfigureRequest, _Mapping]] = ..., erase: _Optional[_Union[_store_pb2.Owner, _Mapping]] = ..., usage: _Optional[_Union[_store_pb2.Owner, _Mapping]] = ..., contains: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("code", "error", "welcome", "lease", "room", "empty", "count", "lookup", "pin", "stats", "erasures", "changes", "notes")
+    __slots__ = ("code", "error", "welcome", "lease", "room", "empty", "count", "lookup", "pin", "stats", "erasures", "changes", "notes", "diagnosis", "report", "usage")
     CODE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +84,9 @@ class Answer(_message.Message):
     ERASURES_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    DIAGNOSIS_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
     code: int
     error: str
     welcome: Welcome
@@ -85,7 +100,10 @@ class Answer(_message.Message):
     erasures: Erasures
     changes: Changes
     notes: Notes
-    def __init__(self, code: _Optional[int] = ..., error: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., empty: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., count: _Optional[_Union[_store_pb2.Count, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.LookupReply, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinReply, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.StatsReply, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ...) -> None: ...
+    diagnosis: Diagnosis
+    report: Report
+    usage: _store_pb2.UsageReply
+    def __init__(self, code: _Optional[int] = ..., error: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., empty: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., count: _Optional[_Union[_store_pb2.Count, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.LookupReply, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinReply, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.StatsReply, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ..., diagnosis: _Optional[_Union[Diagnosis, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., usage: _Optional[_Union[_store_pb2.UsageReply, _Mapping]] = ...) -> None: ...
 
 class Greeting(_message.Message):
     __slots__ = ("token", "instance", "wants_arena", "version")
@@ -131,12 +149,41 @@ class Welcome(_message.Message):
     def __init__(self, arena_bytes: _Optional[int] = ..., folders: _Optional[_Mapping[str, bytes]] = ..., max_block_bytes: _Optional[int] = ..., has_disk: _Optional[bool] = ..., arena_resizes: _Optional[int] = ..., has_remotes: _Optional[bool] = ...) -> None: ...
 
 class Erasure(_message.Message):
-    __slots__ = ("blocks", "model")
+    __slots__ = ("blocks", "model", "owner")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     blocks: _store_pb2.Blocks
     model: str
-    def __init__(self, blocks: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., model: _Optional[str] = ...) -> None: ...
+    owner: int
+    def __init__(self, blocks: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., model: _Optional[str] = ..., owner: _Optional[int] = ...) -> None: ...
+
+class Diagnosis(_message.Message):
+    __slots__ = ("blocks", "marks", "notes_marks", "causes")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    MARKS_FIELD_NUMBER: _ClassVar[int]
+    NOTES_MARKS_FIELD_NUMBER: _ClassVar[int]
+    CAUSES_FIELD_NUMBER: _ClassVar[int]
+    blocks: _store_pb2.Blocks
+    marks: bytes
+    notes_marks: bool
+    causes: bytes
+    def __init__(self, blocks: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., marks: _Optional[bytes] = ..., notes_marks: _Optional[bool] = ..., causes: _Optional[bytes] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("missed_tokens", "recipes")
+    class MissedTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    MISSED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RECIPES_FIELD_NUMBER: _ClassVar[int]
+    missed_tokens: _containers.ScalarMap[int, int]
+    recipes: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, missed_tokens: _Optional[_Mapping[int, int]] = ..., recipes: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Erasures(_message.Message):
     __slots__ = ("seen", "erasures")

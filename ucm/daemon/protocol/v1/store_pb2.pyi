@@ -34,12 +34,14 @@ class Family(_message.Message):
     def __init__(self, namespace: _Optional[bytes] = ..., layers: _Optional[int] = ..., page_bytes: _Optional[int] = ..., model: _Optional[str] = ..., block_tokens: _Optional[int] = ..., unchained: _Optional[bool] = ...) -> None: ...
 
 class Blocks(_message.Message):
-    __slots__ = ("family", "keys")
+    __slots__ = ("family", "keys", "owner")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     family: Family
     keys: bytes
-    def __init__(self, family: _Optional[_Union[Family, _Mapping]] = ..., keys: _Optional[bytes] = ...) -> None: ...
+    owner: int
+    def __init__(self, family: _Optional[_Union[Family, _Mapping]] = ..., keys: _Optional[bytes] = ..., owner: _Optional[int] = ...) -> None: ...
 
 class LookupReply(_message.Message):
     __slots__ = ("blocks", "stored", "tiers")
@@ -145,6 +147,42 @@ class ClearRequest(_message.Message):
     tenant: str
     every_tenant: bool
     def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ..., every_tenant: _Optional[bool] = ...) -> None: ...
+
+class Owner(_message.Message):
+    __slots__ = ("owner", "model", "tenant")
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    owner: int
+    model: str
+    tenant: str
+    def __init__(self, owner: _Optional[int] = ..., model: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class UsageReply(_message.Message):
+    __slots__ = ("blocks", "bytes_by_model", "bytes_by_tier", "ownerless_bytes")
+    class BytesByModelEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class BytesByTierEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_BY_MODEL_FIELD_NUMBER: _ClassVar[int]
+    BYTES_BY_TIER_FIELD_NUMBER: _ClassVar[int]
+    OWNERLESS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    bytes_by_model: _containers.ScalarMap[str, int]
+    bytes_by_tier: _containers.ScalarMap[str, int]
+    ownerless_bytes: int
+    def __init__(self, blocks: _Optional[int] = ..., bytes_by_model: _Optional[_Mapping[str, int]] = ..., bytes_by_tier: _Optional[_Mapping[str, int]] = ..., ownerless_bytes: _Optional[int] = ...) -> None: ...
 
 class StatsReply(_message.Message):
     __slots__ = ("tiers", "blocks", "bytes_by_model", "pinned_blocks", "unreachable_bytes", "index_bytes", "io_paths", "counters", "queued", "fragmented_bytes", "policies")
