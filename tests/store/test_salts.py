@@ -124,7 +124,7 @@ def test_a_tenant_erases_only_its_own_and_a_plain_client_names_owners(start_daem
 
 def test_another_clients_gpu_pool_loses_only_that_salt(start_daemon, connect, gpu):
     daemon = start_daemon(host_size="1MiB")
-    engine = gpu.engine(store := connect(daemon, gpu_size="1MiB"))
+    engine = Engine(store := connect(daemon, gpu_size="1MiB"), device=gpu.tensor_device)
     for salt in (ALICE, BOB):
         engine.save(engine.keys(4, salt))
     connect(daemon).clear(salt=ALICE)
