@@ -42,7 +42,7 @@ class Folder:
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             identity = identify(path) or Identity(FORMAT_VERSION, secrets.token_bytes(16))
-            _check_keys(path, cipher)
+            check_keys(path, cipher)
         except BaseException:
             os.close(self._descriptor)
             raise
@@ -122,6 +122,17 @@ def key_ids_of(path: Path) -> list[str]:
     return sorted(key_id for key_id in named if key_id)
 
 
+def check_keys(path: Path, cipher: Cipher | None) -> None:
+    for key_id in key_ids_of(path):
+        if not cipher:
+            raise FolderError(f"{path} is encrypted, with the key whose id is {key_id}; set encryption_key_file")
+        if key_id not in cipher.by_key_id:
+            raise FolderError(
+                f"{path} is encrypted with another key (id {key_id}) than the one in encryption_key_file "
+                f"(id {cipher.key_id}). To change keys, put the old one on the line below the new one"
+            )
+
+
 def is_encrypted(path: Path) -> bool:
     """For a folder that an open store holds. False if this process may not look."""
     try:
@@ -146,17 +157,6 @@ def allows_direct_io(file: Path) -> bool:
 
 def describe_io(direct: bool) -> str:
     return "direct I/O" if direct else "buffered I/O, because the filesystem refuses direct I/O (O_DIRECT)"
-
-
-def _check_keys(path: Path, cipher: Cipher | None) -> None:
-    for key_id in key_ids_of(path):
-        if not cipher:
-            raise FolderError(f"{path} is encrypted, with the key whose id is {key_id}; set encryption_key_file")
-        if key_id not in cipher.by_key_id:
-            raise FolderError(
-                f"{path} is encrypted with another key (id {key_id}) than the one in encryption_key_file "
-                f"(id {cipher.key_id}). To change keys, put the old one on the line below the new one"
-            )
 
 
 def _read_identity(path: Path) -> Identity | None:

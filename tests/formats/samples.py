@@ -93,7 +93,7 @@ def _write(home):
     answer(tree, [1, 2, 3], RESPONSE, salt="salt")
 
 
-def _anonymous(member):
+def anonymous(member):
     return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
@@ -101,4 +101,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, tarfile.open(sys.argv[1], "x:gz") as archive:
         _write(Path(folder))
         for name in ("store", "drafts"):
-            archive.add(Path(folder, name), name, filter=_anonymous)
+            archive.add(Path(folder, name), name, filter=anonymous)

@@ -3,12 +3,14 @@
 import hashlib
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import ucm
-from tests.formats import large_pages, samples
+from tests.formats import encrypted, large_pages, samples
+from tests.store.test_notes import notes
 from tests.support.drafts import knows
 from ucm.speculation import PMRTree
 
@@ -81,6 +83,36 @@ def test_large_pages_also_beside_new_ones_and_after_an_erasure(sample, tmp_path)
             assert kv.save(new_keys, range(blocks)).wait() == blocks
             kv.delete(large_pages.KEYS[-1:])
             assert store.check() == store.stats().counters["damaged_blocks"] == 0
+
+
+def test_a_key_encrypts_all_of_a_sample(home):
+    (key_file := home / "key").write_text(encrypted.KEY)
+    with ucm.open(disk_path=home / "store", disk_size=samples.DISK_SIZE) as store:
+        blocks = store.stats().blocks
+    with ucm.open(disk_path=home / "store", disk_size=samples.DISK_SIZE, encryption_key_file=key_file) as store:
+        assert_loads(store, samples.SPECS["plain"])
+        assert store.check() == 0 and store.stats().blocks == blocks
+    page = samples.pages_of(samples.SPECS["plain"])[0][0].numpy().tobytes()
+    assert not any(page[:32] in path.read_bytes() for path in (home / "store").iterdir())
+
+
+@pytest.mark.parametrize("sample", sorted(Path(__file__).parent.glob("encrypted-*.gz")), ids=lambda path: path.name)
+def test_encrypted_blocks_and_notes(sample, tmp_path):
+    shutil.unpack_archive(sample, tmp_path)
+    with encrypted.open_in(tmp_path) as store:
+        for spec in encrypted.SPECS:
+            assert_loads(store, spec)
+            assert notes(SimpleNamespace(kv=store.attach(spec))) == [encrypted.NOTE]
+        assert store.check() == store.stats().counters["damaged_blocks"] == 0
+
+
+def test_a_salts_blocks_are_found_by_their_owner_or_as_unknown(release, home):
+    with ucm.open(disk_path=home / "store", disk_size=samples.DISK_SIZE) as store:
+        has_owners = release not in ("v1.tar.gz", "v2.tar.gz")
+        assert bool(store.usage("salt").blocks) == has_owners
+        store.clear(salt="salt")
+        assert [store.attach(spec).lookup(samples.keys_of(spec)) for spec in samples.SPECS.values()] == [0] * 7
+        assert bool(store.stats().blocks) == has_owners
 
 
 def test_a_tenants_blocks(home):

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 import ucm
 from tests.storage_backends.test_erasure import ODD, SECTORS, in_files
 from tests.store.test_notes import annotate, notes
+from tests.support.cli import run_ucm
 from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import eventually, failing_with, flip_bit, regions, snapshot
 from ucm.base.settings import read_settings
@@ -199,6 +200,12 @@ def test_an_engine_with_a_key_does_not_join_a_daemon_with_none(start_daemon, key
     own = {"listen": daemon.address, "disk_path": daemon.folder, "disk_size": SIZE, "encryption_key_file": key_file}
     with pytest.raises(ucm.DaemonError, match="runs already with no key"):
         join_or_start(read_settings(own))
+
+
+def test_a_successor_with_no_key_leaves_the_daemon_running(start_daemon, key_file):
+    daemon = start_daemon(disk_size=SIZE, encryption_key_file=key_file)
+    done = run_ucm("serve", "--replace", "--disk-path", daemon.folder, "--disk-size", SIZE, status=2)
+    assert "set encryption_key_file" in done.stderr and not daemon.logged("draining")
 
 
 def test_a_relative_key_file_is_still_found_by_a_daemon_in_another_folder(key_file, monkeypatch):

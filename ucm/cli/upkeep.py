@@ -61,9 +61,9 @@ def stat(settings: Settings, address: str | None, watch: bool, salt: str | None,
         ["Folder", "Format", "Regions", "On disk"],
         [[path, s.format_version, s.regions, format_size(s.file_bytes)] for path, s in surveys.items()],
     )
-    for path, found in surveys.items():
+    for name, found in surveys.items():
         for key_id in found.key_ids:
-            click.echo(f"{path} is encrypted with the key whose id is {key_id}.")
+            click.echo(f"{name} is encrypted with the key whose id is {key_id}.")
     click.echo()
     rows = [[model, f"{blocks[model]:,}", format_size(sizes[model])] for model in sorted(blocks)]
     print_table(["Model", "Blocks", "KV"], [*rows, ["All", f"{blocks.total():,}", format_size(sizes.total())]])

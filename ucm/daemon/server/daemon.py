@@ -35,6 +35,7 @@ from ucm.daemon.server.service import Service
 from ucm.daemon.server.session import GREETING_TIMEOUT_S, Session
 from ucm.daemon.server.succession import Predecessor, succeeding
 from ucm.store.books.index import HOST
+from ucm.store.disk.disk import check_encryption
 from ucm.store.local.budgets import check_disk_room, check_memory, check_sizes
 from ucm.store.local.tiers import Sharing
 from ucm.store.remote.source import open_remotes
@@ -87,6 +88,8 @@ def _check(settings: Settings) -> None:
     check_sizes(settings)
     check_disk_room(settings)
     check_target(settings)
+    if settings.disk_size:
+        check_encryption(settings)
     for remote in open_remotes(settings).values():
         remote.close()
 

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -206,6 +207,14 @@ class Disk:
             on_progress(size_bytes)
         self.io.update_headers()
         self.io.sync()
+
+
+def check_encryption(settings: Settings) -> None:
+    """Raises what opening would about the key. Another process may still hold the folders."""
+    cipher = _cipher_for(settings)
+    for path in filter(Path.is_dir, settings.disk_path):
+        with folder.explained(path):
+            folder.check_keys(path, cipher)
 
 
 def _cipher_for(settings: Settings) -> Cipher | None:
