@@ -3,7 +3,7 @@ VENV ?= .venv
 PIP = $(VENV)/bin/pip install --quiet --disable-pip-version-check
 PYTEST = OMP_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses=2
 # Those that start many processes, or run whole models.
-SLOW_TESTS = tests/cli tests/connectors tests/fuzz tests/simulation tests/store/test_cluster.py
+SLOW_TESTS = tests/cli tests/connectors tests/fuzz tests/manual tests/packaging tests/simulation tests/store/test_cluster.py
 PROJECT = pyproject.toml setup.py ucm/base/version.py $(wildcard ucm/native/* ucm/speculation/native/*)
 TYPED = build/typed/ucm
 ENGINES = build/engines

@@ -12,7 +12,7 @@ setup(
             depends=sorted(glob(f"{package}/native/*.h")),
             extra_compile_args=["-O3", "-std=c11", "-ffp-contract=fast", "-Wall", "-Wextra", "-fvisibility=hidden"],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
-            libraries=["m"],
+            libraries=["dl", "m", "pthread"],
             py_limited_api=True,
         )
         for package in ("ucm", "ucm/speculation")

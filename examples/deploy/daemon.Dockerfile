@@ -1,6 +1,6 @@
 # The daemon alone. From the project's root:
 #   docker build --file examples/deploy/daemon.Dockerfile --tag ucm .
-ARG BASE=docker.io/library/python:3.13-slim-trixie
+ARG BASE=docker.io/library/python:3.13-slim-bookworm
 
 FROM ${BASE} AS build
 ARG EXTRAS=encryption,s3,valkey
@@ -16,6 +16,10 @@ RUN echo torch >excluded.txt \
     && uv pip install --python /opt/ucm --no-cache --compile-bytecode --excludes excluded.txt ".[${EXTRAS}]"
 
 FROM ${BASE}
+# Mooncake's client links against these, and the extra "mooncake" does not bring them.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ibverbs-providers libcurl4 libnuma1 \
+    && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/ucm /opt/ucm
 # 2000 is also the user "vllm" of vLLM's image. Only engines of the daemon's own user share its memory.
 RUN useradd --uid 2000 --create-home ucm \
