@@ -110,7 +110,7 @@ def valkey_cluster(home):
     return f"valkey+cluster://127.0.0.1:{nodes[0].port}", nodes
 
 
-def mooncake(home, lent_mib=256):
+def mooncake(home, lent_mib=640):
     """A master, and a node that lends it memory. Only for a process that `own_network.run` has started."""
     assert own_network.is_inside()
     programs = Path(importlib.util.find_spec("mooncake").origin).parent
