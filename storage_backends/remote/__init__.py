@@ -57,6 +57,7 @@ class Remote(abc.ABC):
 
     names_per_lookup: int  # how many `contains` answers in about one round trip
     least_read_bytes: int  # of one value. Below it, the request costs too much beside its bytes.
+    reads_in_flight = 8  # for each load. They share its buffers, so fewer reads are larger ones.
 
     @property
     def why_partly_down(self) -> str | None:

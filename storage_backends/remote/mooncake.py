@@ -8,7 +8,7 @@ import socket
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -42,7 +42,8 @@ _REASONS = {_NO_ROOM: "it has no room, or no node lends it memory", _NO_MASTER: 
 
 class MooncakeRemote(Remote):
     names_per_lookup = 4096
-    least_read_bytes = 256 * KIB
+    least_read_bytes = 512 * KIB
+    reads_in_flight = 3  # the client spreads each over its own connections
 
     def __init__(self, url: str, limits: Limits) -> None:
         parts = urlsplit(url)
@@ -60,7 +61,7 @@ class MooncakeRemote(Remote):
         self._timeout_s = limits.timeout_s
         self._lock = threading.Lock()
         self._joined: Any = None
-        self._registered = weakref.WeakKeyDictionary[Mapping, weakref.finalize]()  # type: ignore[type-arg]
+        self._registered = weakref.WeakKeyDictionary[Mapping, Callable[[], object]]()  # each with what undoes that
         self._failed_buffers = deque[Mapping](maxlen=_KEPT_FAILED_BUFFERS)  # a failed transfer may still write
 
     def ping(self) -> None:
@@ -70,40 +71,27 @@ class MooncakeRemote(Remote):
         return [code == 1 for code in _checked(self._client().batch_is_exist(list(names)))]
 
     def read(self, names: Sequence[str], start: int, places: Places) -> list[int | None]:
-        client, sizes = self._client(), dict[str, int]()
         self._register(places.buffer)
-        # A session asks the master once for all names, and not once for each.
-        codes = _checked(client.batch_get_session_start(list(names)), *_ABSENT)
-        offsets = {name: offset for name, offset, code in zip(names, places.offsets, codes, strict=True) if code == 0}
         try:
-            if offsets:
-                addresses = [[places.buffer.address + offset] for offset in offsets.values()]
-                ranges = [[places.size_bytes]] * len(offsets), [[start]] * len(offsets)
-                codes = client.batch_get_into_multi_buffer_ranges(list(offsets), addresses, *ranges)
-                sizes = dict(zip(offsets, codes, strict=True))
-        finally:
-            client.batch_get_session_end(list(offsets))
-        if again := [name for name, code in sizes.items() if code == _BAD_RANGE]:
-            # It also says so where another thread has ended the name's session.
-            ranges = [[[start]] * len(again)], [[[places.size_bytes]] * len(again)]  # type: ignore[list-item]
-            targets = [[[offsets[name]] for name in again]]
-            (codes,) = client.get_into_ranges([places.buffer.address], [again], targets, *ranges)
-            sizes |= {name: 0 if code == _BAD_RANGE else code for name, (code,) in zip(again, codes, strict=True)}
-        try:
-            _checked(list(sizes.values()), *_ABSENT)
+            codes = self._read_in_a_session(names, start, places)
+            for at, code in enumerate(codes):
+                if code == _BAD_RANGE:  # also where another thread has ended the name's session
+                    code = self._read_alone(names[at], start, places._replace(offsets=[places.offsets[at]]))
+                    codes[at] = 0 if code == _BAD_RANGE else code
+            return [code if code >= 0 else None for code in _checked(codes, *_ABSENT)]
         except ConnectionError:
             self._failed_buffers.append(places.buffer)
             raise
-        return [sizes[name] if sizes.get(name, _NOT_FOUND) >= 0 else None for name in names]
 
     def put(self, names: Sequence[str], values: Sequence[memoryview]) -> None:
         client, sizes = self._client(), [len(value) for value in values]
         addresses = [np.frombuffer(value, np.uint8).ctypes.data for value in values]
+        regions = dict(zip(addresses, sizes, strict=True))
         try:
-            _checked([client.register_buffer(*each) for each in zip(addresses, sizes, strict=True)])
+            _checked([client.register_buffer(*region) for region in regions.items()])
             _checked(client.batch_put_from(list(names), addresses, sizes, self._replication))
         finally:
-            for address in addresses:
+            for address in regions:
                 client.unregister_buffer(address)
 
     def delete(self, names: Sequence[str]) -> None:
@@ -133,6 +121,27 @@ class MooncakeRemote(Remote):
             for unregister in list(self._registered.values()):
                 unregister()
             self._joined.close()
+
+    def _read_in_a_session(self, names: Sequence[str], start: int, places: Places) -> list[int]:
+        """That asks the master once for all names, and not once for each."""
+        client = self._client()
+        codes: list[int] = client.batch_get_session_start(list(names))
+        found = [at for at, code in enumerate(codes) if code == 0]
+        if found:
+            keys, addresses = (
+                [names[at] for at in found],
+                [[places.buffer.address + places.offsets[at]] for at in found],
+            )
+            sizes, starts = [[places.size_bytes]] * len(found), [[start]] * len(found)
+            results = client.batch_get_into_multi_buffer_ranges(keys, addresses, sizes, starts)
+            client.batch_get_session_end(keys)
+            for at, code in zip(found, results, strict=True):
+                codes[at] = code
+        return codes
+
+    def _read_alone(self, name: str, start: int, places: Places) -> int:
+        ranges = [[places.offsets]], [[[start]]], [[[places.size_bytes]]]  # by buffer, by name and by range
+        return int(self._client().get_into_ranges([places.buffer.address], [[name]], *ranges)[0][0][0])
 
     def _number(self, name: str, most: int) -> int:
         text = self._options[name]
@@ -165,10 +174,11 @@ class MooncakeRemote(Remote):
 
     def _register(self, buffer: Mapping) -> None:
         """RDMA reaches only registered memory. Buffers are reused, and registering one is slow."""
+        client = self._client()
         with self._lock:
             if buffer not in self._registered:
-                _checked([self._joined.register_buffer(buffer.address, buffer.array.nbytes)])
-                self._registered[buffer] = weakref.finalize(buffer, _unregister, self._joined, buffer.array)
+                _checked([client.register_buffer(buffer.address, buffer.array.nbytes)])
+                self._registered[buffer] = weakref.finalize(buffer, _unregister, client, buffer.array)
 
 
 def _unregister(client: Any, memory: np.ndarray) -> None:

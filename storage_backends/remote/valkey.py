@@ -13,14 +13,14 @@ from ucm.base.errors import InvalidArgumentError
 from ucm.base.sizes import KIB
 from ucm.storage_backends.remote import PAGE_NAMES, Limits, PartlyStoredError, Places, Remote
 from ucm.storage_backends.remote.valkey_cluster import Cluster
-from ucm.storage_backends.remote.valkey_node import Command, Node
+from ucm.storage_backends.remote.valkey_node import Commands, Node
 
 
 class ValkeyRemote(Remote):
     """It sends one command for each name, in one round trip to each node. A multi-key command would need one slot."""
 
     names_per_lookup = 4096
-    least_read_bytes = 16 * KIB
+    least_read_bytes = 32 * KIB
 
     def __init__(self, url: str, limits: Limits) -> None:
         scheme, _, rest = url.partition("://")
@@ -43,26 +43,25 @@ class ValkeyRemote(Remote):
         self._server.probe()
 
     def contains(self, names: Sequence[str]) -> list[bool]:
-        return [bool(found) for found in self._run([Command(("EXISTS", name)) for name in names])]
+        return [bool(found) for found in self._run(Commands("EXISTS", names))]
 
     def read(self, names: Sequence[str], start: int, places: Places) -> list[int | None]:
-        last, views = start + places.size_bytes - 1, places.views()
-        sizes = self._run([Command(("GETRANGE", name, start, last), views[at]) for at, name in enumerate(names)])
+        sizes = self._run(Commands("GETRANGE", names, (start, start + places.size_bytes - 1), places=places.views()))
         # No bytes come from a missing value, nor from one that is cut before `start`.
-        if empty := [at for at, size_bytes in enumerate(sizes) if size_bytes == 0]:
-            commands = [Command((word, names[at])) for at in empty for word in ("EXISTS", "STRLEN")]
-            replies = self._run(commands)
-            for at, exists, length in zip(empty, replies[::2], replies[1::2], strict=True):
-                sizes[at] = 0 if exists and length is not None and length <= start else None
+        empty = [at for at, size_bytes in enumerate(sizes) if size_bytes == 0]
+        for at, exists in zip(empty, self.contains([names[at] for at in empty]), strict=True):
+            length = self._run(Commands("STRLEN", [names[at]]))[0] if exists else None
+            if length is None or length > start:
+                sizes[at] = None
         return sizes
 
     def put(self, names: Sequence[str], values: Sequence[memoryview]) -> None:
-        replies = self._run([Command(("SET", *each, "PX", self._ttl_ms)) for each in zip(names, values, strict=True)])
+        replies = self._run(Commands("SET", names, ("PX", self._ttl_ms), values))
         if None in replies:
             raise PartlyStoredError(self._why_no_reply(), [reply is not None for reply in replies])
 
     def delete(self, names: Sequence[str]) -> None:
-        if None in self._run([Command(("UNLINK", name)) for name in names]):
+        if None in self._run(Commands("UNLINK", names)):
             raise ConnectionError(self._why_no_reply())
 
     def pages_of_names(self, prefix: str) -> Iterator[list[str]]:
@@ -75,9 +74,9 @@ class ValkeyRemote(Remote):
     def close(self) -> None:
         self._server.close()
 
-    def _run(self, commands: list[Command]) -> list[int | None]:
+    def _run(self, commands: Commands) -> list[int | None]:
         numbers = []
-        for reply in self._server.run(commands):
+        for reply in self._server.run(commands) if commands.names else []:
             if isinstance(reply, str):
                 raise ConnectionError(reply)
             numbers.append(reply)

@@ -6,14 +6,14 @@ valkey-py's cluster client fails a whole pipeline for one node, and waits for a 
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import valkey
 from valkey.crc import VALKEY_CLUSTER_HASH_SLOTS, key_slot
 
 from ucm.storage_backends.remote import reason_of
-from ucm.storage_backends.remote.valkey_node import Command, Node, Reply
+from ucm.storage_backends.remote.valkey_node import Commands, Node, Reply
 
 _Address: TypeAlias = tuple[str, int]
 
@@ -29,12 +29,13 @@ class Cluster:
         self._nodes: dict[_Address, Node] = {}  # all that it has heard of, the URL's first
         self._owners: list[_Address | None] = []  # by slot, once a node has told them
         self._faults: dict[_Address, str] = {}  # of the skipped nodes. It is replaced, and never changed.
+        self._has_holes = False
         self._node((options["host"], options.get("port", _DEFAULT_PORT)))
 
     @property
     def why_partly_down(self) -> str | None:
         reasons = [f"the node {host}:{port} is skipped, because {why}" for (host, port), why in self._faults.items()]
-        return "; ".join(reasons) or None
+        return "; ".join(reasons + ["some slots have no node"] * self._has_holes) or None
 
     def ping(self) -> None:
         """One node that answers is enough."""
@@ -52,21 +53,21 @@ class Cluster:
                 node.ping()
                 self._set_fault(address, None)
 
-    def run(self, commands: Sequence[Command]) -> list[Reply | None]:
+    def run(self, commands: Commands) -> list[Reply | None]:
         """None for each command whose node is skipped."""
         if not self._owners:
             self._learn_slots()
         replies = self._run_on_owners(commands)
         for _ in range(_MAX_REDIRECTS):
-            if moved := _refused_with("MOVED ", replies):
+            if moved := _refused_with("MOVED ", replies) + _refused_with("CLUSTERDOWN Hash slot not served", replies):
                 self._learn_slots()
-                for at, reply in zip(moved, self._run_on_owners([commands[at] for at in moved]), strict=True):
+                for at, reply in zip(moved, self._run_on_owners(commands.only(moved)), strict=True):
                     replies[at] = reply
             for at in _refused_with("ASK ", replies):  # its slot is on its way to that node
                 host, _, port = str(replies[at]).split()[2].rpartition(":")
                 replies[at] = None
                 with self._watching((host or self._options["host"], int(port))) as node:
-                    replies[at] = node.run([Command(("ASKING",)), commands[at]])[1]
+                    replies[at] = node.run(commands.only([at]), is_redirected=True)[0]
         if _refused_with("CLUSTERDOWN The cluster is down", replies):
             raise ConnectionError("the cluster is down; with cluster-require-full-coverage no, it outlives a node")
         return replies
@@ -83,16 +84,14 @@ class Cluster:
         for node in self._nodes.copy().values():
             node.close()
 
-    def _run_on_owners(self, commands: Sequence[Command]) -> list[Reply | None]:
+    def _run_on_owners(self, commands: Commands) -> list[Reply | None]:
         shares, owners = defaultdict[_Address | None, list[int]](list), self._owners
-        for at, command in enumerate(commands):
-            shares[owners[key_slot(str(command.words[1]).encode())]].append(at)
-        replies: list[Reply | None] = [None] * len(commands)
-        for at in shares.pop(None, []):
-            replies[at] = "MOVED to a node that is not known"
+        for at, name in enumerate(commands.names):
+            shares[owners[key_slot(name.encode())]].append(at)
+        replies: list[Reply | None] = [None] * len(commands.names)
         exchanges = [
-            self._exchange(address, commands, places, replies)
-            for address, places in shares.items()
+            self._exchange(address, commands, share, replies)
+            for address, share in shares.items()
             if address and address not in self._faults
         ]
         for _ in ("send", "receive"):  # all nodes work at once
@@ -101,11 +100,11 @@ class Cluster:
         return replies
 
     def _exchange(
-        self, address: _Address, commands: Sequence[Command], places: list[int], replies: list[Reply | None]
+        self, address: _Address, commands: Commands, share: list[int], replies: list[Reply | None]
     ) -> Iterator[None]:
-        with self._watching(address) as node, node.sending([commands[at] for at in places]) as arriving:
+        with self._watching(address) as node, node.sending(commands.only(share)) as arriving:
             yield
-            for at, reply in zip(places, arriving, strict=True):
+            for at, reply in zip(share, arriving, strict=True):
                 replies[at] = reply
 
     def _learn_slots(self) -> None:
@@ -123,7 +122,7 @@ class Cluster:
             owners[first : last + 1] = [addresses[0]] * (last + 1 - first)
             for member in addresses:
                 self._node(member)
-        self._owners = owners
+        self._owners, self._has_holes = owners, None in owners
         for unused in self._faults.keys() - self._owning():
             self._set_fault(unused, None)
 

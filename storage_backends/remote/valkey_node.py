@@ -9,15 +9,23 @@ import valkey
 from ucm.base.sizes import KIB
 
 _SEND_BYTES = 256 * KIB  # a socket's timeout covers a whole send, and is meant for silence alone
-_READ_AHEAD_BYTES = 16 * KIB  # what lands here is copied once more
+_READ_AHEAD_BYTES = 128 * KIB  # what lands here is copied once more
 _MAX_LINE_BYTES = 64 * KIB
 
 
-class Command(NamedTuple):
-    """Its second word is a name. Its reply is a number, a status, an error, or bytes that fit `place`."""
+class Commands(NamedTuple):
+    """One for each name: the verb, the name, its value if there are values, and the arguments."""
 
-    words: tuple[str | int | memoryview, ...]
-    place: memoryview | None = None
+    verb: str
+    names: Sequence[str]
+    arguments: tuple[str | int, ...] = ()
+    values: Sequence[memoryview] = ()
+    places: Sequence[memoryview] = ()  # for replies that are bytes
+
+    def only(self, chosen: list[int]) -> "Commands":
+        names = [self.names[at] for at in chosen]
+        values, places = ([column[at] for at in chosen] if column else [] for column in (self.values, self.places))
+        return Commands(self.verb, names, self.arguments, values, places)
 
 
 Reply: TypeAlias = int | str  # a number, how many bytes came, 1 for a status; or an error's text
@@ -44,37 +52,44 @@ class Node:
         self.client.close()
 
     @contextlib.contextmanager
-    def sending(self, commands: Sequence[Command]) -> Iterator[Iterator[Reply]]:
+    def sending(self, commands: Commands, is_redirected: bool = False) -> Iterator[Iterator[Reply]]:
         """Sends all commands, and gives their replies, which must all be taken."""
         connection = self._pool.get_connection("")
         try:
+            if is_redirected:  # it lets the next command reach a slot that is on its way here
+                connection.send_command("ASKING")
+                connection.read_response()
             connection.send_packed_command(_packed(commands))
             # Its own parsers copy each value three times, with the GIL held.
             with connection._sock.makefile("rb", _READ_AHEAD_BYTES) as stream:  # noqa: SLF001
-                yield (_reply(stream, command.place) for command in commands)
+                yield (_reply(stream, place) for place in commands.places or [None] * len(commands.names))
         except BaseException:
             connection.disconnect()
             raise
         finally:
             self._pool.release(connection)
 
-    def run(self, commands: Sequence[Command]) -> list[Reply]:
-        with self.sending(commands) as replies:
+    def run(self, commands: Commands, is_redirected: bool = False) -> list[Reply]:
+        with self.sending(commands, is_redirected) as replies:
             return list(replies)
 
 
-def _packed(commands: Sequence[Command]) -> Iterator[bytes | memoryview]:
-    text = []
-    for words, _ in commands:
-        text.append(f"*{len(words)}\r\n")
-        for word in words:
-            if isinstance(word, memoryview):
-                yield f"{''.join(text)}${len(word)}\r\n".encode()
-                yield from (word[at : at + _SEND_BYTES] for at in range(0, len(word), _SEND_BYTES))
-                text = ["\r\n"]
-            else:
-                text.append(f"${len(str(word))}\r\n{word}\r\n")  # all ASCII
-    yield "".join(text).encode()
+def _packed(commands: Commands) -> Iterator[bytes | memoryview]:
+    start = f"*{2 + bool(commands.values) + len(commands.arguments)}\r\n{_word(commands.verb)}"
+    end = "".join(_word(str(argument)) for argument in commands.arguments)
+    if not commands.values:
+        yield "".join([start + _word(name) + end for name in commands.names]).encode()
+        return
+    earlier_end = ""
+    for name, value in zip(commands.names, commands.values, strict=True):
+        yield f"{earlier_end}{start}{_word(name)}${len(value)}\r\n".encode()
+        yield from (value[at : at + _SEND_BYTES] for at in range(0, len(value), _SEND_BYTES))
+        earlier_end = f"\r\n{end}"
+    yield earlier_end.encode()
+
+
+def _word(ascii_text: str) -> str:
+    return f"${len(ascii_text)}\r\n{ascii_text}\r\n"
 
 
 def _reply(stream: BinaryIO, place: memoryview | None) -> Reply:

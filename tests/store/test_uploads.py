@@ -7,8 +7,6 @@ import pytest
 import ucm
 from tests.support.engine import SPEC, Engine, spec_with
 from tests.support.faults import eventually
-from tests.support.owners import erase_from_remotes, save_for
-from ucm.base.owners import owner_of
 from ucm.storage_backends.remote.shared_folder import SharedFolder
 
 PATIENT = {"save_timeout_s": 3600}
@@ -63,13 +61,14 @@ def test_a_flush_names_only_the_remote_that_fell_behind_the_host_tier(open_store
 @pytest.mark.parametrize("erase", ["delete", "clear", "owner"])
 def test_what_is_deleted_on_its_way_never_arrives(open_store, url, link, erase):
     engine = Engine(store := open_store(remote=url, host_size="4MiB", **PATIENT))
-    chains = [save_for(engine, store, str(salt), 2, owner_of("alice")) for salt in range(8)]
-    others = save_for(engine, store, "bob")
+    chains = [SPEC.keys(range(first, first + 32), "alice") for first in range(8)]
+    for keys in (*chains, others := engine.keys(3, "bob")):
+        engine.save(keys)
     threading.Timer(0.1, link.set).start()
     if erase == "clear":
         store.clear()
     elif erase == "owner":
-        erase_from_remotes(store, "alice")
+        store.clear(salt="alice")
     else:
         engine.kv.delete([key for keys in chains for key in keys])
     store.flush()
@@ -80,10 +79,10 @@ def test_what_is_deleted_on_its_way_never_arrives(open_store, url, link, erase):
 
 def test_an_erasure_waits_for_an_upload_that_was_given_up(open_store, url, link):
     engine = Engine(store := open_store(remote=url, host_size="4MiB", save_timeout_s=0.3))
-    keys = save_for(engine, store, "alice")
+    engine.save(keys := engine.keys(3, "alice"))
     eventually(lambda: store.stats().counters["remote_blocks_dropped"] == 3)
     (opening := threading.Timer(0.2, link.set)).start()
-    assert erase_from_remotes(store, "alice") == 3
+    assert store.clear(salt="alice") == 3
     opening.join(), store.flush()
     assert Engine(open_store(remote=url)).lost(keys) == [0, 1, 2]
 

@@ -93,7 +93,7 @@ def valkey_node(home, clustered=False):
     command += ["--cluster-require-full-coverage", "no"]
     client = valkey.Valkey("127.0.0.1", port)
     node = Server(home, command, client.ping)
-    node.port, node.client = port, client
+    node.port, node.bus_port, node.client = port, bus_port, client
     return node
 
 
@@ -116,7 +116,7 @@ def mooncake(home, lent_mib=640):
     programs = Path(importlib.util.find_spec("mooncake").origin).parent
     port, metrics_port, node_port = free_ports(3)
     command = [programs / "mooncake_master", "--rpc_address=127.0.0.1", f"--rpc_port={port}"]
-    command += ["--metrics_host=127.0.0.1", f"--metrics_port={metrics_port}"]
+    command += ["--metrics_host=127.0.0.1", f"--metrics_port={metrics_port}", "--client_ttl=4"]
     master = Server(home / "master", command, lambda: socket.create_connection(("127.0.0.1", port)).close())
     command = [programs / "mooncake_client", "--host=127.0.0.1", f"--port={node_port}", "--protocol=tcp"]
     command += [f"--master_server_address=127.0.0.1:{port}", "--metadata_server=P2PHANDSHAKE"]

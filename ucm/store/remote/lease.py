@@ -11,6 +11,7 @@ import numpy as np
 from ucm.base.arrays import Grid, Int64s
 from ucm.base.family import Family
 from ucm.base.metrics import Counters
+from ucm.base.sizes import MIB
 from ucm.base.workers import Workers
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.cells import Cells
@@ -22,7 +23,7 @@ from ucm.store.remote.values import Format, Sealer, batches, sections_of
 from ucm.store.source import Lease, Wanted
 from ucm.transfer.plan import Fetched, Reached
 
-BATCHES_IN_FLIGHT = 8  # for each load, and each on a connection of its own
+_BYTES_IN_FLIGHT = 24 * MIB  # for each load
 
 _Origins = dict[int, tuple[Guard, str]]  # by position: the remote that had a block, and its name there
 
@@ -74,10 +75,11 @@ class RemoteLease(Lease):
             buffer = take_buffer(len(batch.positions) * self._buffer_bytes(batch.layers))
             return batch, self._fetchers.submit(self._get, batch, buffer)
 
-        waiting = self._batches()
+        likeliest = self._likeliest_guard()
+        waiting = self._batches(likeliest)
         try:
             while True:
-                while len(in_flight) < BATCHES_IN_FLIGHT and (batch := next(waiting, None)):
+                while len(in_flight) < likeliest.reads_in_flight and (batch := next(waiting, None)):
                     in_flight.append(start(batch))
                 if not in_flight:
                     return
@@ -98,20 +100,21 @@ class RemoteLease(Lease):
     def end(self, intact: int) -> None:
         self._counters.count_load("remote", self._family, max(0, min(intact, self.stop) - self._start))
 
-    def _batches(self) -> Iterator[_Batch]:
-        for layers in _rounds(self._family, self._layers, self._least_read_bytes()):
-            for cut in batches(self.stop - self._start, self._buffer_bytes(layers)):
+    def _batches(self, guard: Guard) -> Iterator[_Batch]:
+        batch_bytes = _BYTES_IN_FLIGHT // guard.reads_in_flight
+        for layers in _rounds(self._family, self._layers, guard.least_read_bytes):
+            for cut in batches(self.stop - self._start, self._buffer_bytes(layers), batch_bytes):
                 positions = np.arange(self._start + cut.start, min(self._start + cut.stop, self._first_lost))
                 if len(positions):
                     yield _Batch(layers, positions)
 
-    def _least_read_bytes(self) -> int:
-        """Of the remote that has the first block."""
+    def _likeliest_guard(self) -> Guard:
+        """The one that has the first block. Requests are cut to suit it."""
         has_first = functools.partial(stored_in, self._formats, self._family, self._keys[self._start :][:1])
         for guard in self._guards[:-1]:
             if guard.attempt(has_first, self._timeout_s):
-                return guard.least_read_bytes
-        return self._guards[-1].least_read_bytes
+                return guard
+        return self._guards[-1]
 
     def _buffer_bytes(self, layers: range) -> int:
         """For one block. Encrypted bytes arrive behind the room for all blocks' cells."""
@@ -147,13 +150,13 @@ class RemoteLease(Lease):
         sizes = guard.attempt(lambda remote: remote.read(names, span.start, places), self._timeout_s)
         if sizes is None:
             raise _Failure(guard, buffer)
-        sealer = form.cipher and Sealer(form.cipher, family, span.layers)
-        for at, name, offset, size_bytes in zip(asked, names, places.offsets, sizes, strict=True):
-            if size_bytes is not None:
-                origins[positions[at]] = guard, name
-                fetched.cells.intact[at] = size_bytes == span.size_bytes and (
-                    not sealer or sealer.open(name, buffer.array[offset:], buffer.array[at * plain_bytes :])
-                )
+        origins |= {positions[asked[n]]: (guard, names[n]) for n, size in enumerate(sizes) if size is not None}
+        are_whole = [size == span.size_bytes for size in sizes]
+        if form.cipher:
+            sealer, memory = Sealer(form.cipher, family, span.layers), buffer.array
+            for n in np.flatnonzero(are_whole).tolist():
+                are_whole[n] = sealer.open(names[n], memory[places.offsets[n] :], memory[asked[n] * plain_bytes :])
+        fetched.cells.intact[asked] = are_whole
 
     def _note_losses(self, fetched: Fetched, origins: _Origins) -> None:
         for position in fetched.positions[~fetched.cells.intact].tolist():

@@ -24,7 +24,7 @@ from ucm.store.books.index import REMOTE
 from ucm.store.local.outbox import HasArrived
 from ucm.store.local.tiers import Tiers
 from ucm.store.remote.guard import Guard
-from ucm.store.remote.lease import BATCHES_IN_FLIGHT, RemoteLease
+from ucm.store.remote.lease import RemoteLease
 from ucm.store.remote.searches import remove_values, stored_in
 from ucm.store.remote.uploader import State, Uploader
 from ucm.store.remote.values import formats_of
@@ -37,7 +37,7 @@ from ucm.transfer.plan import Part
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 
-_FETCH_THREADS = 4 * BATCHES_IN_FLIGHT
+_FETCH_THREADS = 32
 _CLEAR_TIMEOUT_S = 24 * 3600
 _FLUSH_TIMEOUTS_PER_SAVE_TIMEOUT = 12
 

@@ -24,6 +24,7 @@ from ucm.transfer.executors.files import FilesExecutor
 _log = logging.getLogger(__name__)
 
 _THREADS = 4
+_BATCH_BYTES = 2 << 20
 _MAX_BACKLOG_BYTES = 128 << 20  # of this process's memory, for keys that wait or have failed
 _BATCH_OVERHEAD_BYTES = 1024
 
@@ -147,7 +148,7 @@ class Uploader:
         return self._workers.stop(self._timeout_s)
 
     def _add_in_batches(self, family: Family, keys: Keys, saved_at: float) -> list[Batch]:
-        added = [Batch(family, keys[part], saved_at) for part in batches(len(keys), family.block_bytes)]
+        added = [Batch(family, keys[part], saved_at) for part in batches(len(keys), family.block_bytes, _BATCH_BYTES)]
         with self._lock:
             for batch in added:
                 self._admit(batch)

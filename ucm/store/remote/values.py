@@ -13,16 +13,15 @@ from ucm.base.cipher import OVERHEAD_BYTES, Cipher
 from ucm.base.family import Family
 from ucm.base.keys import label_bytes
 from ucm.base.owners import UNKNOWN_OWNER
-from ucm.base.sizes import KIB, MIB
+from ucm.base.sizes import KIB
 from ucm.storage_backends.nvme.format import cell_bytes
 from ucm.storage_backends.remote import ANY_FOLDER, FIRST_ROOT, ROOT
 
 HEADER_BYTES = 16
 
 _HEADER = struct.Struct("<4sQ")  # and a CRC
-_LEAST_SECTION_BYTES = 16 * KIB
+_LEAST_SECTION_BYTES = 32 * KIB
 _LONG_SECTION_LAYERS = 8
-_BATCH_BYTES = 2 * MIB
 
 
 class Span(NamedTuple):
@@ -123,9 +122,9 @@ class Sealer:
         )
 
 
-def batches(count: int, size_bytes: int) -> list[slice]:
+def batches(count: int, size_bytes: int, batch_bytes: int) -> list[slice]:
     """Of so many blocks, where each takes `size_bytes`."""
-    step = max(1, round(_BATCH_BYTES / size_bytes))
+    step = max(1, round(batch_bytes / size_bytes))
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
