@@ -41,10 +41,11 @@ _STEP_TOKENS = 2048  # vLLM's default for a server on a CPU
 _CONTEXT_TOKENS = 2048
 _GPU_SIZE = 8192 * token_bytes(_MODEL)
 _TIERS = {"host_size": "128MiB", "disk_size": "256MiB"}
-_PREFILL_LENGTHS = (1, 128, 512, 1024, 1536)
-_PREFILL_ROUNDS = 5
+_PREFILL_LENGTHS = (1, 128, 512, 1024, 1537)  # sent again, the last has one token to compute
+_PREFILL_ROUNDS = 7
+_PAUSE_S = 0.05  # for a prompt's save to end
 # The mean time between requests, in mean times that a prompt takes with no cache. Below 1, only hits keep the engine up.
-_LOADS = {"light": 1.6, "heavy": 0.65}
+_LOADS = {"light": 1.6, "heavy": 0.95}
 _MOST_HIT_ERROR, _MOST_TIME_ERROR = 0.02, 0.2
 
 
@@ -103,13 +104,25 @@ def ask(port: int, prompt: list[int], answer: list[int]) -> Result:
     return Result(events[0][0], events[-1][0], details.get("cached_tokens", 0))
 
 
-def prefill_times(port: int, rng: random.Random) -> dict[int, float]:
+def measure_prefill(port: int, rng: random.Random) -> tuple[dict[int, float], float]:
+    """The first token of lone prompts by their length, and of the longest when the engine's own cache has it."""
     times: dict[int, list[float]] = {length: [] for length in _PREFILL_LENGTHS}
+    again_s = []
     for _ in range(_PREFILL_ROUNDS):
         for length, samples in times.items():
-            samples.append(ask(port, rng.choices(range(_MODEL["vocab_size"]), k=length), [0]).first_token_s)
-            time.sleep(0.05)
-    return {length: statistics.median(samples) for length, samples in times.items()}
+            prompt = rng.choices(range(_MODEL["vocab_size"]), k=length)
+            samples.append(ask(port, prompt, [0]).first_token_s)
+            time.sleep(_PAUSE_S)
+        again_s.append(ask(port, prompt, [0]).first_token_s)
+        time.sleep(_PAUSE_S)
+    return {length: statistics.median(samples) for length, samples in times.items()}, statistics.median(again_s)
+
+
+def write_speeds(path: Path, times: dict[int, float], again_s: float) -> None:
+    """What a cached prompt takes beyond a bare step goes into reading its KV."""
+    listed = ", ".join(f"{length}={seconds:.4f}" for length, seconds in times.items())
+    bytes_per_s = round(max(times) * token_bytes(_MODEL) / (again_s - times[1]))
+    path.write_text(f'prefill_times = "{listed}"\nmemory_bytes_per_s = {bytes_per_s}\n')
 
 
 def send_on_time(port: int, requests: list[Request], gap_s: float) -> list[Result]:
@@ -146,9 +159,8 @@ def measure(folder: Path, count: int, seed: int, drops_answers: bool) -> None:
             kv_cache_memory_bytes=_GPU_SIZE,
         )
         with EngineServer(folder, command) as server:
-            times = prefill_times(server.port, rng)
-            listed = ", ".join(f"{length}={seconds:.4f}" for length, seconds in times.items())
-            (folder / "prefill.toml").write_text(f'prefill_times = "{listed}"\n')
+            times, again_s = measure_prefill(server.port, rng)
+            write_speeds(folder / "prefill.toml", times, again_s)
             for load, spacing in _LOADS.items():
                 requests = chats(count, rng, drops_answers)
                 cold_s = np.interp([len(each.prompt) for each in requests], list(times), list(times.values()))
@@ -189,7 +201,7 @@ def compare(folder: Path, load: str, drops_answers: bool) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--requests", type=int, default=240, help="at each load")
+    parser.add_argument("--requests", type=int, default=200, help="at each load")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--drop-answers", action="store_true", help="no prompt repeats an answer")
     parser.add_argument("--compare-only", action="store_true", help="use what FOLDER has from an earlier run")

@@ -6,19 +6,24 @@ from typing import Any
 
 import click
 
+from ucm.base.codec import FORMATS
 from ucm.cli.options import Command
 from ucm.cli.trace_flags import TRACE_FLAGS, trace_from, trace_name
-from ucm.planner.deployment import Deployment, assumed_model
+from ucm.planner.deployment import Deployment, Engine, assumed_model
+from ucm.planner.fleet import Fleet
 from ucm.planner.hardware import PRESETS, Hardware, read_hardware
 from ucm.planner.models import read_model
 from ucm.planner.models.shape import KV_DTYPE_BITS, kv_dtype_name
+from ucm.planner.numbers import parse_count
 from ucm.planner.replay import POLICY_NAMES
 from ucm.planner.tables import setup_lines
 from ucm.planner.tier_settings import TierSettings, read_tier_settings
 from ucm.report.table import Table
 from ucm.report.terminal import print_table, printable
 
-_METAVARS = {"bytes_per_s": "RATE", "tokens_per_s": "N", "_s": "SECONDS", "_size": "SIZE", "accelerator": "NAME"}
+_MOST_DRAFT_LAYERS = 64
+_METAVARS = {"bytes_per_s": "RATE", "tokens_per_s": "N", "_s": "SECONDS", "_size": "SIZE", "times": "LIST"}
+_METAVARS |= {"accelerator": "NAME", "routing": "NAME"}
 
 
 def replay_flags(for_plans: bool) -> Callable[[Command], Command]:
@@ -26,6 +31,13 @@ def replay_flags(for_plans: bool) -> Callable[[Command], Command]:
         *TRACE_FLAGS,
         click.option("--model", metavar="CONFIG", required=for_plans, help="A config.json, a folder or a hub name."),
         click.option("--kv-dtype", default="bf16", metavar="DTYPE", help=f"One of {', '.join(KV_DTYPE_BITS)}."),
+        click.option("--codec", type=click.Choice(list(FORMATS), False), help="The connector's lossy codec."),
+        click.option("--draft-layers", default="0", metavar="N", help="Of an EAGLE or MTP head, whose KV is stored too."),
+        click.option(
+            "--answers-return/--no-answers-return",
+            default=None,
+            help="Whether a chat's prompts repeat its answers token for token.  [default: only in a --workload]",
+        ),
         click.option("--policy", metavar="NAME", help=f"One of {', '.join(POLICY_NAMES)}.  [default: auto]"),
         click.option("--gpu-policy", metavar="NAME", help="For the GPU tier." + for_plans * "  [default: lru]"),
         click.option("--host-policy", metavar="NAME", help="For the host tier."),
@@ -61,9 +73,8 @@ class Setup:
     settings: TierSettings
     origins: dict[str, str]  # of the assumptions that are no defaults
 
-    @property
-    def lines(self) -> list[str]:
-        return [printable(line) for line in setup_lines(self.deployment, self.trace_name)]
+    def lines(self, fleet: Fleet) -> list[str]:
+        return [printable(line) for line in setup_lines(self.deployment, self.trace_name, fleet)]
 
     def as_json(self) -> dict[str, object]:
         deployment, trace = self.deployment, self.deployment.trace
@@ -72,7 +83,7 @@ class Setup:
             "trace": {"name": self.trace_name, **{name: getattr(trace, name) for name in facts}},
             "model": {
                 "name": deployment.model.name,
-                "kv_dtype": deployment.kv_dtype,
+                **asdict(deployment.engine),
                 "block_bytes": deployment.block_bytes,
             },
             "assumptions": asdict(deployment.hardware),
@@ -88,9 +99,14 @@ def read_setup(flags: Mapping[str, Any]) -> Setup:
     hardware, origins = read_hardware(
         flags["hardware"], given | {"prefill_tokens_per_s": settings.prefill_tokens_per_s}
     )
-    kv_dtype = kv_dtype_name(flags["kv_dtype"])
+    engine = Engine(
+        kv_dtype_name(flags["kv_dtype"]),
+        flags["codec"],
+        parse_count("--draft-layers", flags["draft_layers"], high=_MOST_DRAFT_LAYERS),
+        bool(flags["workload"]) if flags["answers_return"] is None else flags["answers_return"],
+    )
     model = assumed_model() if flags["model"] is None else read_model(flags["model"])
-    return Setup(trace_name(flags), Deployment(model, kv_dtype, hardware, trace_from(flags)), settings, origins)
+    return Setup(trace_name(flags), Deployment(model, engine, hardware, trace_from(flags)), settings, origins)
 
 
 def show(parts: Iterable[Table | list[str]]) -> None:

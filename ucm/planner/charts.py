@@ -7,14 +7,17 @@ import numpy as np
 from ucm.base.sizes import format_size
 from ucm.planner.amounts import format_amount, format_seconds
 from ucm.planner.deployment import Deployment
-from ucm.planner.search import Found, Split
-from ucm.planner.simulation import longest_hits, reach_blocks
-from ucm.planner.tiers import TIER_TITLES, Replays
+from ucm.planner.plan import Plan
+from ucm.planner.simulation import unlimited_hits
+from ucm.planner.tiers import STORE_TIERS, TIER_TITLES, TierRules
+from ucm.planner.trial import Split, Trials
+from ucm.planner.verdict import counted
 from ucm.report.plot import COLORS, GREY, Axis, Line, line_plot
 
-_TIER_COLORS = {"gpu": COLORS[3], "host": COLORS[0], "disk": COLORS[2]}
+_TIER_COLORS = {"host": COLORS[0], "disk": COLORS[2], "remote": COLORS[3]}
 _PLAN_COLOR = COLORS[1]
 _TIME_SLICES = 24
+_SHARES_OF_ALL_KV = (1 / 256, 1 / 64, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
 _HIT_AXIS = Axis("Blocks hit", lambda share: f"{100 * share:.3g}%")
 
 
@@ -24,13 +27,13 @@ class Chart(NamedTuple):
     svg: str
 
 
-def plan_charts(deployment: Deployment, replays: Replays, found: Found) -> list[Chart]:
+def plan_charts(trials: Trials, plan: Plan, chosen: Split, baseline: Split) -> list[Chart]:
     return [
-        _hits_by_size(replays, found),
-        _frontier(found),
-        _latency(deployment, replays, found.chosen),
-        _hits_by_time(replays, found.chosen),
-        _load_or_compute(deployment),
+        _latency_by_gpus(trials, plan, chosen),
+        _latency(trials, chosen, baseline),
+        _hits_by_size(trials, plan, chosen),
+        _hits_by_time(trials, chosen),
+        _load_or_compute(trials.deployment, plan),
     ]
 
 
@@ -42,72 +45,68 @@ def _level(name: str, height: float | None, across: list[float], color: str = GR
     return Line(name, [(min(across), height), (max(across), height)] if across and height else [], "dashed", color)
 
 
-def _hits_by_size(replays: Replays, found: Found) -> Chart:
-    curves: dict[str, set[tuple[float, float]]] = {name: set() for name in TIER_TITLES}
-    for split in found.tried:
-        if len(split.tiers) == 1:
-            curves[split.tiers[0].name].add((split.tiers[0].size_bytes, split.block_hit_ratio))
-    sizes = [size for curve in curves.values() for size, _ in curve]
-    lines = [Line(TIER_TITLES[name], sorted(curve), "sampled", _TIER_COLORS[name]) for name, curve in curves.items()]
-    lines.append(_level("No limit", int(replays.reusable_blocks.sum()) / len(replays.trace.ids), sizes))
-    chosen = [(tier.size_bytes, found.chosen.block_hit_ratio) for tier in found.chosen.tiers[-1:]]
-    lines.append(Line("This plan", chosen, "marks", _PLAN_COLOR))
-    size_axis = Axis("Size of the tier", lambda size: format_size(round(size)), log_base=2)
-    return _chart("Hit rate by size", "Each tier by itself. Every dot is a replay.", size_axis, _HIT_AXIS, lines)
-
-
-def _frontier(found: Found) -> Chart:
-    by_time = found.target.ttft_p90_s is not None
-
-    def point(split: Split) -> tuple[float, float]:
-        return split.monthly_cost, split.ttft_p90_s if by_time else split.block_hit_ratio
-
-    front: list[tuple[float, float]] = []
-    for cost, figure in sorted(map(point, found.tried)):
-        # A gain of under half a percent would only stretch the axis.
-        if not front or (figure < front[-1][1] * 0.995 if by_time else figure > front[-1][1] * 1.005):
-            front.append((cost, figure))
-    front = sorted({*front, point(found.chosen)})
-    costs = [cost for cost, _ in front if cost > 0]
+def _latency_by_gpus(trials: Trials, plan: Plan, chosen: Split) -> Chart:
+    best_s: dict[bool, dict[float, float]] = {False: {}, True: {}}  # by whether tiers are bought, and by GPUs
+    for split, p90_s in trials.p90s_s.items():
+        curve, gpus = best_s[bool(split.bought)], split.replicas * trials.deployment.tp
+        curve[gpus] = min(p90_s, curve.get(gpus, p90_s))
     lines = [
-        Line("Best for the money", front, "sampled"),
-        _level("Target", found.target.ttft_p90_s if by_time else found.target.block_hit_ratio, costs),
-        Line("This plan", [point(found.chosen)], "marks", _PLAN_COLOR),
+        Line("Nothing bought", sorted(best_s[False].items()), "sampled", GREY),
+        Line("The best tiers tried", sorted(best_s[True].items()), "sampled", COLORS[0]),
+        _level("Target", plan.target.ttft_p90_s, [0, *best_s[False], *best_s[True]], _PLAN_COLOR),
+        Line("This plan", [(plan.simulation.fleet.gpus, trials.p90_s(chosen))], "marks", _PLAN_COLOR),
     ]
-    cost_axis = Axis("Cost a month", lambda cost: f"${format_amount(cost)}", log_base=10)
-    y_axis = Axis("P90 TTFT", format_seconds) if by_time else _HIT_AXIS
-    return _chart("What more money buys", "The splits that no cheaper one matches.", cost_axis, y_axis, lines)
+    axes = Axis("GPUs"), Axis("P90 TTFT", _plain_seconds, log_base=10)
+    return _chart("Latency by GPUs", "Every dot is a replay with queues.", *axes, lines)
 
 
-def _latency(deployment: Deployment, replays: Replays, chosen: Split) -> Chart:
+def _hits_by_size(trials: Trials, plan: Plan, chosen: Split) -> Chart:
+    deployment, points = trials.deployment, []
+    rules, bare = TierRules("host", deployment.block_bytes, "lru"), chosen.without(*STORE_TIERS)
+    for share in _SHARES_OF_ALL_KV:
+        tier = rules.of_blocks(int(share * deployment.traffic.in_store.footprint_blocks))
+        stored_blocks = trials.trial(Split(bare.replicas, (*bare.tiers, tier))).loads.stored_blocks
+        points.append((float(tier.size_bytes), int(stored_blocks.sum()) / len(deployment.trace.ids)))
+    planned = [(tier.size_bytes, plan.simulation.useful_block_hit_ratio) for tier in chosen.bought[-1:]]
+    lines = [
+        Line("One tier under LRU", points, "sampled", COLORS[0]),
+        _level("No limit", plan.simulation.unlimited_block_hit_ratio, [size for size, _ in points]),
+        Line("This plan", planned, "marks", _PLAN_COLOR),
+    ]
+    size_axis = Axis("Size in each host", lambda size: format_size(round(size)), log_base=2)
+    return _chart("Hit rate by size", "Beside the GPUs' own cache. Every dot is a replay.", size_axis, _HIT_AXIS, lines)
+
+
+def _latency(trials: Trials, chosen: Split, baseline: Split) -> Chart:
     shares = np.linspace(0.005, 0.995, 100)
     lines = []
-    for name, tiers, color in (("No cache", (), GREY), ("This plan", chosen.tiers, _PLAN_COLOR)):
-        ttft_s = np.quantile(deployment.first_token_s(reach_blocks(replays, tiers))[0], shares)
-        lines.append(Line(name, list(zip(ttft_s.tolist(), shares.tolist(), strict=True)), color=color))
+    for name, split, color in (("Nothing bought", baseline, GREY), ("This plan", chosen, _PLAN_COLOR)):
+        ttft_s = np.quantile(trials.trial(split).times.first_token_s, shares)
+        label = f"{name}, {counted(split.replicas * trials.deployment.tp, 'GPU')}"
+        lines.append(Line(label, list(zip(ttft_s.tolist(), shares.tolist(), strict=True)), color=color))
     axes = Axis("TTFT", _plain_seconds, log_base=10), Axis("Requests", _HIT_AXIS.label)
     return _chart("Time to the first token", "The share of requests that are answered within a time.", *axes, lines)
 
 
-def _hits_by_time(replays: Replays, chosen: Split) -> Chart:
-    trace = replays.trace
+def _hits_by_time(trials: Trials, chosen: Split) -> Chart:
+    trace = trials.deployment.trace
     slices = np.arange(trace.requests) * _TIME_SLICES // trace.requests
     unit, unit_s = ("Hours", 3600) if trace.duration_s > 3 * 3600 else ("Minutes", 60)
     blocks = np.bincount(slices, np.diff(trace.starts))
     times = np.bincount(slices, trace.arrival_s)[blocks > 0] / np.bincount(slices)[blocks > 0] / unit_s
-    planned = longest_hits(trace, reach_blocks(replays, chosen.tiers))
+    planned = trials.trial(chosen).loads.useful_blocks
     lines = []
-    for name, hits, color in (("No limit", replays.reusable_blocks, GREY), ("This plan", planned, _PLAN_COLOR)):
+    for name, hits, color in (("No limit", unlimited_hits(trials), GREY), ("This plan", planned, _PLAN_COLOR)):
         shares = np.bincount(slices, hits)[blocks > 0] / blocks[blocks > 0]
         lines.append(Line(name, list(zip(times.tolist(), shares.tolist(), strict=True)), color=color))
     caption = "If it still rises at the end, plan with a longer trace."
     return _chart("Hit rate through the trace", caption, Axis(unit), _HIT_AXIS, lines)
 
 
-def _load_or_compute(deployment: Deployment) -> Chart:
+def _load_or_compute(deployment: Deployment, plan: Plan) -> Chart:
     tokens = np.unique(np.geomspace(1, deployment.trace.input_tokens.max(), 60).astype(np.int64))
-    curves = [("Prefill", deployment.prefill_s(tokens), GREY)]
-    curves += [(TIER_TITLES[name], deployment.load_s(name, tokens), _TIER_COLORS[name]) for name in ("host", "disk")]
+    curves = [("Prefill", deployment.speeds.prefill_s(tokens), GREY)]
+    curves += [(TIER_TITLES[name], deployment.load_s(name, tokens), _TIER_COLORS[name]) for name in plan.break_even]
     lines = [Line(name, list(zip(tokens.tolist(), s.tolist(), strict=True)), color=color) for name, s, color in curves]
     axes = Axis("Tokens in the prefix", format_amount, log_base=10), Axis("Time", _plain_seconds, log_base=10)
     return _chart("Load or recompute", "A tier pays where its line is below that of prefill.", *axes, lines)

@@ -1,7 +1,7 @@
-"""A model on a machine: what its KV weighs, and how long it takes to compute or to load."""
+"""A model on a machine, serving a trace: what its KV weighs, and how long it takes to compute or to load."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+import math
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -11,13 +11,27 @@ from ucm.planner.accelerators import find_accelerator
 from ucm.planner.hardware import Hardware
 from ucm.planner.models import ModelShape
 from ucm.planner.models.source import shape_of
+from ucm.planner.models.stored import DEFAULT_BLOCK_TOKENS, stored_for
+from ucm.planner.speeds import Speeds
 from ucm.planner.traces.trace import Counts, Floats, Trace
+from ucm.planner.traffic import Traffic
+
+DAY_S = 86_400
 
 _USABLE_MEMORY = 0.9  # of a GPU, as engines set it by default
 _MOST_FOR_WEIGHTS = 0.75
-_CACHED_SHARE = 0.5  # of the room for KV; running requests take the rest
 _LINK_EFFICIENCY = 0.8
-_TABLE_POINTS = 600  # of prefill time by length; between them, the error is under 0.02%
+_GPUS_PER_HOST = 8
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The engine's and the connector's choices that shape what is stored."""
+
+    kv_dtype: str = "bf16"
+    codec: str | None = None
+    draft_layers: int = 0
+    answers_return: bool = False
 
 
 def assumed_model() -> ModelShape:
@@ -37,41 +51,48 @@ def assumed_model() -> ModelShape:
 
 
 class Deployment:
-    def __init__(self, model: ModelShape, kv_dtype: str, hardware: Hardware, trace: Trace) -> None:
-        self.model, self.kv_dtype, self.trace = model, kv_dtype, trace
+    def __init__(self, model: ModelShape, engine: Engine, hardware: Hardware, trace: Trace) -> None:
+        self.model, self.engine, self.trace = model, engine, trace
+        self.has_pace = trace.duration_s >= 1e-3  # requests that all come at once tell no load
         self.accelerator = find_accelerator(hardware.accelerator)
         self.tp = hardware.tp or self._gpus_for_weights()
-        self.bytes_per_token = model.stored_bytes_per_token(kv_dtype, tp=self.tp)
-        self.block_bytes = self.bytes_per_token * trace.block_tokens
-        if not self.block_bytes:
-            raise InvalidArgumentError(f"{model.name} has no KV that grows with the prompt, so there is none to store")
+        self._weigh_blocks()
+        longest_tokens = int((trace.input_tokens + trace.output_tokens).max())
+        self.speeds = speeds = Speeds(model, self.accelerator, self.tp, hardware, longest_tokens)
+        self.cold_s = speeds.prefill_s(trace.input_tokens)
+        self.prefill_tokens_per_s = float(trace.input_tokens.sum() / self.cold_s.sum())
+        if hardware.prefill_tokens_per_s and not hardware.prefill_times:
+            self.prefill_tokens_per_s = hardware.prefill_tokens_per_s
+        context = trace.input_tokens + trace.output_tokens // 2
+        self.attend_s = self.live_bytes(context) / speeds.memory_bytes_per_s  # to read a request's KV once
+        self.decode_s = self.attend_s + speeds.prefill_s(context + 1) - speeds.prefill_s(context)  # a token, in a batch
 
         self.free_gpu_bytes = int(self.tp * self.accelerator.memory_bytes * _USABLE_MEMORY) - (model.weight_bytes or 0)
-        spare_bytes = max(0, int(self.free_gpu_bytes * _CACHED_SHARE)) // GIB * GIB if model.weight_bytes else 0
+        spare_bytes = max(0, self.free_gpu_bytes) // GIB * GIB if model.weight_bytes else 0
         self.max_gpu_size = spare_bytes if hardware.max_gpu_size is None else hardware.max_gpu_size
+        self.replicas_per_host = hardware.replicas_per_host or (
+            1 if hardware.replicas else max(1, _GPUS_PER_HOST // self.tp)
+        )
         link = self.tp * self.accelerator.link_bytes_per_s
-        host_rate = int(min(link, hardware.host_read_bytes_per_s or link * _LINK_EFFICIENCY))
-        self.read_bytes_per_s = {"host": host_rate, "disk": min(int(link), hardware.disk_read_bytes_per_s)}
-        self._latency_s = {"host": hardware.host_latency_s, "disk": hardware.disk_latency_s}
-
-        longest = int(trace.input_tokens.max())
-        self._lengths = np.unique(np.geomspace(1, longest + 1, _TABLE_POINTS).round().astype(np.int64) - 1)
-        if hardware.prefill_tokens_per_s:
-            self._seconds = self._lengths / hardware.prefill_tokens_per_s
-        elif model.prefill_parameters is None:
-            raise InvalidArgumentError(f"{model.name}'s config does not tell its speed; give --prefill-tokens-per-s")
-        else:
-            flops = model.prefill_flops(0, self._lengths)
-            self._seconds = flops / (self.tp * self.accelerator.flops * hardware.compute_efficiency)
-        self.cold_s = self.prefill_s(trace.input_tokens)
-        self.prefill_tokens_per_s = hardware.prefill_tokens_per_s or float(trace.input_tokens.sum() / self.cold_s.sum())
+        self.read_bytes_per_s = {
+            "host": int(min(link, hardware.host_read_bytes_per_s or link * _LINK_EFFICIENCY)),
+            "disk": hardware.disk_read_bytes_per_s,
+            "remote": hardware.remote_read_bytes_per_s,
+        }
+        self.latency_s = {
+            "host": hardware.host_latency_s,
+            "disk": hardware.disk_latency_s,
+            "remote": hardware.remote_latency_s,
+        }
         self.hardware = replace(
             hardware,
             tp=self.tp,
+            replicas_per_host=self.replicas_per_host,
             max_gpu_size=self.max_gpu_size,
-            host_read_bytes_per_s=host_rate,
-            disk_read_bytes_per_s=self.read_bytes_per_s["disk"],
+            host_read_bytes_per_s=self.read_bytes_per_s["host"],
             prefill_tokens_per_s=self.prefill_tokens_per_s,
+            memory_bytes_per_s=speeds.memory_bytes_per_s,
+            overhead_s=speeds.overhead_s,
         )
         self.derived = {name for name, value in asdict(hardware).items() if value != getattr(self.hardware, name)}
 
@@ -81,36 +102,58 @@ class Deployment:
             gpus *= 2
         return gpus
 
-    def prefill_s(self, tokens: Counts) -> Floats:
-        """To compute this many tokens from a prompt's start. No length may exceed the trace's longest."""
-        return np.interp(tokens, self._lengths, self._seconds)
+    def _weigh_blocks(self) -> None:
+        """A block bears its share of the recurrent states. In the GPUs, every rank has its own copy, with no codec."""
+        engine, block_tokens = self.engine, self.trace.block_tokens
+        self.stored, self._live = (
+            stored_for(
+                self.model,
+                tp=self.tp,
+                kv_dtype=engine.kv_dtype,
+                codec=codec,
+                block_tokens=math.gcd(DEFAULT_BLOCK_TOKENS, block_tokens),
+                draft_layers=engine.draft_layers,
+            )
+            for codec in (engine.codec, None)
+        )
+        if not self.stored.bytes_per_token:
+            raise InvalidArgumentError(f"{self.model.name} has no KV that grows with the prompt, so none is stored")
+        has_states = bool(self.stored.bytes_per_prompt_end)
+        self.traffic = Traffic(self.trace, answers_return=engine.answers_return, has_states=has_states)
+        states = self.traffic.states / max(1, self.traffic.in_store.footprint_blocks) if has_states else 0
+        self.block_bytes, live_block_bytes = (
+            math.ceil(each.bytes_per_token * block_tokens + each.bytes_per_prompt_end * states)
+            for each in (self.stored, self._live)
+        )
+        self.gpu_block_bytes = live_block_bytes * self.tp // self._live.copies
+        lasting = (pages for pages in self._live.pages if not pages.window_blocks)  # a running request keeps them all
+        self.lasting_bytes_per_token = self.tp * sum(pages.block_bytes / pages.block_tokens for pages in lasting)
+        self.bytes_per_token = round(self.block_bytes / block_tokens)
+
+    def per_day(self, amount: float) -> float:
+        return float(amount) * DAY_S / self.trace.duration_s if self.has_pace else 0.0
+
+    def live_bytes(self, tokens: Counts) -> Floats:
+        """Of a running request, in all its replica's GPUs."""
+        rank_bytes: Counts = self._live.link_bytes(tokens + self._live.block_tokens - 1)
+        return rank_bytes * float(self.tp)
+
+    def read_s(self, tier: str, tokens: Counts) -> Floats:
+        """How long a hit keeps a tier busy. Host memory stands for the GPUs' links, which every load crosses."""
+        link_bytes: Counts = self.stored.link_bytes(tokens + self.stored.block_tokens // 2)  # to the nearest block
+        return link_bytes * ((self.tp if tier == "host" else self.stored.copies) / self.read_bytes_per_s[tier])
 
     def load_s(self, tier: str, tokens: Counts) -> Floats:
-        if tier == "gpu":
-            return np.zeros(len(tokens))
-        copying_s = tokens * (self.bytes_per_token / self.read_bytes_per_s[tier])
-        return np.where(tokens > 0, self._latency_s[tier] + copying_s, 0.0)
-
-    def first_token_s(self, reach_blocks: Mapping[str, Counts]) -> tuple[Floats, Floats]:
-        """Each request's TTFT, and the part of it that is prefill, given its longest hit down to each tier.
-
-        As with the setting `load_when = "faster"`, a request leaves out the slow tiers if computing is quicker.
-        """
-        best_s, computing_s = self.cold_s, self.cold_s
-        loaded, loading_s = np.zeros_like(self.trace.input_tokens), np.zeros_like(self.cold_s)
-        for tier, blocks in reach_blocks.items():
-            # The last token is always computed, for its logits.
-            tokens = np.minimum(blocks * self.trace.block_tokens, np.maximum(self.trace.input_tokens - 1, 0))
-            loading_s, loaded = loading_s + self.load_s(tier, tokens - loaded), tokens
-            rest_s = self.cold_s - self.prefill_s(loaded)
-            computing_s = np.where(loading_s + rest_s < best_s, rest_s, computing_s)
-            best_s = np.minimum(best_s, loading_s + rest_s)
-        return best_s + self.hardware.overhead_s, computing_s
+        """With no other load running."""
+        copying_s = np.maximum(self.read_s(tier, tokens), self.read_s("host", tokens))
+        return np.where(tokens > 0, self.latency_s[tier] + copying_s, 0.0)
 
     def break_even_tokens(self, tier: str) -> int | None:
         """The shortest prefix that loads faster than it is computed, if one in this trace does."""
-        wins = self.load_s(tier, self._lengths) < self._seconds
-        return int(self._lengths[wins.argmax()]) if wins.any() else None
+        lengths, step = self.speeds.lengths, self.stored.block_tokens
+        lengths = lengths[lengths <= self.trace.input_tokens.max()] // step * step
+        wins = self.load_s(tier, lengths) < self.speeds.prefill_s(lengths)
+        return int(lengths[wins.argmax()]) if wins.any() else None
 
     @property
     def break_even_bytes_per_s(self) -> float:

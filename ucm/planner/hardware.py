@@ -10,19 +10,43 @@ from typing import Any
 
 from ucm.base import checks
 from ucm.base.errors import InvalidArgumentError
-from ucm.base.settings import parse_delay
+from ucm.base.settings import parse_delay, parse_seconds
 from ucm.base.sizes import GIB, MIB, parse_size
 from ucm.base.text_files import read_text, read_toml
 from ucm.planner.accelerators import find_accelerator
 from ucm.planner.amounts import parse_amount, parse_rate, parse_share
 from ucm.planner.numbers import parse_count
 
+MAX_REPLICAS = 1024
+ROUTINGS = ("prefix-aware", "round-robin")
+
 _Parser = Callable[[str, Any], object]
 _positive = partial(parse_amount, low=1e-3)
+_replicas = partial(parse_count, low=1, high=MAX_REPLICAS)
 
 
 def _accelerator(name: str, value: object) -> str:
     return find_accelerator(checks.text(name, value)).name
+
+
+def _routing(name: str, value: object) -> str:
+    return checks.one_of(name, checks.text(name, value).strip().lower().replace("_", "-"), ROUTINGS)
+
+
+def _prefill_times(name: str, value: object) -> tuple[tuple[int, float], ...]:
+    """From "1=15ms, 512=0.2", or from a TOML table."""
+    if isinstance(value, dict):
+        pairs = list(value.items())
+    else:
+        pairs = [pair.partition("=")[::2] for pair in checks.text(name, value).split(",") if pair.strip()]
+    example = "such as '1=15ms, 512=0.2, 4096=1.9'"
+    if any(seconds == "" for _, seconds in pairs):
+        raise InvalidArgumentError(f"{name} must pair prompts' lengths with their times, {example}, not {value!r:.60}")
+    times = sorted({parse_count(name, tokens, 1): parse_seconds(name, seconds) for tokens, seconds in pairs}.items())
+    longer_s = [seconds for tokens, seconds in times if tokens > 1]
+    if len(longer_s) < 2 or not 0 < longer_s[0] < longer_s[-1]:
+        raise InvalidArgumentError(f"{name} needs two lengths over 1, of which the longer takes longer, {example}")
+    return tuple(times)
 
 
 def _timing(parse: _Parser, meaning: str) -> dict[str, object]:
@@ -41,30 +65,60 @@ class Hardware:
     tp: int | None = field(
         default=None, metadata=_timing(partial(parse_count, low=1, high=1024), "GPUs that share the model.")
     )
+    replicas: int | None = field(default=None, metadata=_timing(_replicas, "Engines that serve the trace."))
+    replicas_per_host: int | None = field(
+        default=None, metadata=_timing(_replicas, "Replicas that share a host's memory and drives.")
+    )
+    routing: str = field(default=ROUTINGS[0], metadata=_timing(_routing, f"{' or '.join(ROUTINGS).capitalize()}."))
+    step_tokens: int = field(
+        default=8192, metadata=_timing(partial(parse_count, low=16, high=1 << 24), "Most tokens in an engine's step.")
+    )
+    max_running_requests: int = field(
+        default=256, metadata=_timing(partial(parse_count, low=1, high=1 << 24), "Most requests in an engine's step.")
+    )
     compute_efficiency: float = field(
         default=0.5, metadata=_timing(partial(parse_share, low=1e-4), "Share of peak FLOP/s that prefill reaches.")
     )
     prefill_tokens_per_s: float | None = field(
         default=None, metadata=_timing(_positive, "Prefill speed; if given, it replaces the count of FLOPs.")
     )
-    overhead_s: float = field(default=0.02, metadata=_timing(parse_delay, "Fixed time of every request."))
+    prefill_times: tuple[tuple[int, float], ...] | None = field(
+        default=None, metadata=_timing(_prefill_times, "Measured first tokens of lone prompts, as '1=15ms, 512=0.2, ...'.")
+    )
+    memory_bytes_per_s: int | None = field(
+        default=None, metadata=_timing(parse_rate, "Reading weights and KV in a replica's GPUs.")
+    )
+    overhead_s: float | None = field(
+        default=None, metadata=_timing(parse_delay, "Fixed time of every request, outside the engine.")
+    )
     host_read_bytes_per_s: int | None = field(
         default=None, metadata=_timing(parse_rate, "Loading from host memory, at most the GPUs' links.")
     )
     host_latency_s: float = field(default=0.0005, metadata=_timing(parse_delay, "Fixed time of a load from host."))
     disk_read_bytes_per_s: int = field(
-        default=12 * 10**9, metadata=_timing(parse_rate, "Loading from all drives together.")
+        default=12 * 10**9, metadata=_timing(parse_rate, "Loading from all of a host's drives.")
     )
     disk_write_bytes_per_s: int = field(
-        default=6 * 10**9, metadata=_timing(parse_rate, "Saving to all drives together.")
+        default=6 * 10**9, metadata=_timing(parse_rate, "Saving to all of a host's drives.")
     )
     disk_latency_s: float = field(default=0.002, metadata=_timing(parse_delay, "Fixed time of a load from disk."))
-    max_gpu_size: int | None = field(default=None, metadata=_buying(parse_size, "Most GPU memory for cached KV."))
-    max_host_size: int = field(default=1024 * GIB, metadata=_buying(parse_size, "Most host memory for cached KV."))
-    max_disk_size: int = field(default=28 * 1024 * GIB, metadata=_buying(parse_size, "Most NVMe space."))
+    remote_read_bytes_per_s: int = field(
+        default=10 * 10**9, metadata=_timing(parse_rate, "Loading from the remote, for all hosts together.")
+    )
+    remote_write_bytes_per_s: int = field(
+        default=10 * 10**9, metadata=_timing(parse_rate, "Saving to the remote, for all hosts together.")
+    )
+    remote_latency_s: float = field(
+        default=0.005, metadata=_timing(parse_delay, "Fixed time of a load from the remote.")
+    )
+    max_gpu_size: int | None = field(default=None, metadata=_buying(parse_size, "A replica's GPU memory for KV."))
+    max_host_size: int = field(default=1024 * GIB, metadata=_buying(parse_size, "Most memory for KV in a host."))
+    max_disk_size: int = field(default=28 * 1024 * GIB, metadata=_buying(parse_size, "Most NVMe space in a host."))
+    max_remote_size: int = field(default=0, metadata=_buying(parse_size, "Most space in a remote that all hosts share."))
     gpu_price_per_hour: float = field(default=2.5, metadata=_buying(parse_amount, "Rent of one GPU."))
     host_price_per_gib: float = field(default=8.0, metadata=_buying(parse_amount, "Purchase price of host memory."))
     disk_price_per_gib: float = field(default=0.2, metadata=_buying(parse_amount, "Purchase price of NVMe."))
+    remote_price_per_gib: float = field(default=8.0, metadata=_buying(parse_amount, "Purchase price of the remote."))
     service_years: float = field(default=5.0, metadata=_buying(_positive, "Purchases are spread over this time."))
     drive_writes_per_day: float = field(
         default=3.0, metadata=_buying(_positive, "The drives' rated endurance (DWPD), over five years.")
@@ -85,6 +139,7 @@ PRESETS: dict[str, dict[str, object]] = {
     "l40s-server": {"accelerator": "l40s", "gpu_price_per_hour": 1.0, "max_host_size": "512GiB", **_GEN4_DRIVES},
     "workstation": {
         "accelerator": "rtx-4090",
+        "replicas_per_host": 1,
         "gpu_price_per_hour": 0.4,
         "max_host_size": "96GiB",
         "max_disk_size": "4TB",

@@ -7,8 +7,8 @@ import tomli_w
 
 from ucm.base.sizes import GIB, MIB
 from ucm.planner.plan import Plan
-from ucm.planner.tables import verdict
 from ucm.planner.tier_settings import TierSettings, round_speed
+from ucm.planner.verdict import verdict
 
 
 def settings_text(plan: Plan, settings: TierSettings, disk_paths: Sequence[str], prefill_tokens_per_s: float) -> str:
@@ -19,7 +19,13 @@ def settings_text(plan: Plan, settings: TierSettings, disk_paths: Sequence[str],
             f"The plan counts on {_size(plan.gpu_size)} of GPU memory. That is the engine's own prefix cache, "
             "so it is not set here: `ucm serve` takes no gpu_size."
         )
-    if not (plan.host_size or plan.disk_size):
+    if plan.simulation.fleet.hosts > 1:
+        comments.append(f"These are the settings of each of {plan.simulation.fleet.hosts} hosts.")
+    if plan.remote_size:
+        comments.append(
+            f"The plan counts on a remote of {_size(plan.remote_size)} that evicts by LRU. Add its URL as `remote`."
+        )
+    if not (plan.host_size or plan.disk_size or plan.remote_size):
         comments.append("The plan needs no host or disk tier, so there is nothing for `ucm serve` to run.")
     values: dict[str, object] = {"policy": settings.policy}
     if plan.host_size:

@@ -7,21 +7,23 @@ from typing import Any
 from ucm.base.sizes import format_size
 from ucm.planner.amounts import format_amount, format_money, format_rate, format_seconds
 from ucm.planner.deployment import Deployment
+from ucm.planner.fleet import Fleet
 from ucm.planner.hardware import Hardware
 from ucm.planner.plan import Plan
-from ucm.planner.search import Target
 from ucm.planner.simulation import Simulation
 from ucm.planner.tiers import TIER_TITLES
+from ucm.planner.verdict import counted, format_months
 from ucm.report.table import Table
 
 _MISS_TITLES = {
     "first_seen": "Missed: never seen before",
     "not_kept": "Missed: evicted, or not admitted",
     "partly_filled": "Missed: partly filled last block",
+    "slower_than_computing": "Missed: stored, but faster to compute",
 }
 
 
-def setup_lines(deployment: Deployment, trace_name: str) -> list[str]:
+def setup_lines(deployment: Deployment, trace_name: str, fleet: Fleet) -> list[str]:
     trace = deployment.trace
     return [
         f"Trace: {trace_name}; {trace.requests:,} requests in {format_seconds(trace.duration_s)}, "
@@ -29,6 +31,8 @@ def setup_lines(deployment: Deployment, trace_name: str) -> list[str]:
         f"Model: {deployment.model.name} on {deployment.tp} x {deployment.accelerator.name}; "
         f"{format_size(deployment.bytes_per_token)} of KV a token, "
         f"prefill at {format_amount(deployment.prefill_tokens_per_s)} tokens/s",
+        f"Fleet: {counted(fleet.replicas, 'replica')} on {counted(fleet.hosts, 'host')}"
+        + f", with {fleet.routing} routing" * (fleet.replicas > 1),
     ]
 
 
@@ -41,18 +45,20 @@ def tier_table(result: Simulation, costs: Mapping[str, float] | None = None) -> 
         "Hit",
         "Written",
         "Written a day",
+        "Busy",
         *(["Cost a month"] if costs else []),
     ]
     rows = [
         [
             TIER_TITLES[name],
-            format_size(tier.size_bytes),
+            f"{tier.copies} x " * (tier.copies > 1) + format_size(tier.size_bytes),
             f"{tier.capacity_blocks:,}",
             tier.policy + (f", ending as {tier.switches[-1][1]}" if tier.switches else ""),
             f"{tier.block_hit_ratio:.1%}",
             format_size(tier.written_bytes)
             + (f" ({format_size(tier.refused_bytes)} refused)" if tier.refused_bytes else ""),
             format_size(tier.written_bytes_per_day),
+            f"{result.busy_shares[name]:.0%}",
             *([format_money(costs[name])] if costs else []),
         ]
         for name, tier in result.tiers.items()
@@ -76,7 +82,9 @@ def spread_table(result: Simulation) -> Table:
 def latency_table(result: Simulation) -> Table:
     rows = [
         ["TTFT with the cache", *map(format_seconds, result.ttft_s.values())],
+        ["TTFT with no queues", *map(format_seconds, result.ttft_without_queues_s.values())],
         ["TTFT with no cache", *map(format_seconds, result.ttft_without_cache_s.values())],
+        ["Between later tokens", *map(format_seconds, result.token_gap_s.values())],
         ["Uncached tokens", *(f"{tokens:,.0f}" for tokens in result.uncached_tokens.values())],
     ]
     return Table("Percentiles", ["Modelled", *map(str.upper, result.ttft_s)], rows)
@@ -101,12 +109,16 @@ def assumption_table(deployment: Deployment, origins: Mapping[str, str]) -> Tabl
         name = assumption.name
         origin = origins.get(name, "derived" if name in deployment.derived else "default")
         if name in deployment.derived and name in origins:
-            origin = "the GPUs' links"
+            origin = "the GPUs' links" if name == "host_read_bytes_per_s" else "prefill_times"
         rows.append([name, _shown(name, getattr(deployment.hardware, name)), origin, assumption.metadata["meaning"]])
     return Table("Assumptions", ["Assumption", "Value", "From", "Meaning"], rows)
 
 
 def _shown(name: str, value: Any) -> str:
+    if value is None:
+        return "not given"
+    if name == "prefill_times":
+        return ", ".join(f"{tokens}={seconds:g}" for tokens, seconds in value)
     if name.endswith("bytes_per_s"):
         return format_rate(value)
     if name.endswith("_size"):
@@ -116,55 +128,36 @@ def _shown(name: str, value: Any) -> str:
     return format_amount(value) if isinstance(value, float) else str(value)
 
 
-def verdict(plan: Plan) -> str:
-    parts = [
-        f"{format_size(tier.size_bytes)} of {_in_a_sentence(name)}" for name, tier in plan.simulation.tiers.items()
-    ]
-    split = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
-    if plan.target_met:
-        advice = f"The cheapest split is {split}." if parts else "No cache is needed."
-        return f"The target is {_described(plan.target, plan.target)}. {advice}"
-    advice = f"The cheapest split that comes close to that is {split}." if parts else "No tier helps."
-    best = _described(plan.best_reachable, plan.target)
-    return (
-        f"The target of {_described(plan.target, plan.target)} is out of reach. The best reachable is {best}. {advice}"
-    )
-
-
-def _in_a_sentence(tier: str) -> str:
-    return TIER_TITLES[tier].replace("Host", "host")
-
-
-def _described(figures: Target, asked: Target) -> str:
-    parts = []
-    if asked.block_hit_ratio is not None:
-        parts.append(f"{figures.block_hit_ratio:.1%} of blocks hit")
-    if asked.ttft_p90_s is not None:
-        parts.append(f"a P90 TTFT of {format_seconds(figures.ttft_p90_s or 0)}")
-    return " and ".join(parts)
-
-
 def headline_table(plan: Plan) -> Table:
-    result, life = plan.simulation, plan.drive_life_years
+    months, life, gpus = plan.payback_months, plan.drive_life_years, plan.simulation.fleet.gpus
+    as_fast = f"{gpus:,} in place of {gpus + plan.gpus_saved:,}, at the same latency"
     rows = [
+        ["GPUs saved", f"{plan.gpus_saved:,}", as_fast if plan.gpus_saved else f"the plan has {gpus:,}"],
         [
-            "Blocks hit",
-            f"{result.block_hit_ratio:.1%}",
-            f"{result.unlimited_block_hit_ratio:.1%} with no limit",
+            "Saved a month",
+            format_money(plan.monthly_net_saving),
+            f"{format_money(plan.monthly_gpu_saving)} in GPUs, less {format_money(plan.monthly_cost)} for the tiers",
         ],
         [
-            "P90 TTFT",
-            format_seconds(result.ttft_s["p90"]),
-            f"{format_seconds(result.ttft_without_cache_s['p90'])} with no cache",
+            "Price of the tiers",
+            format_money(plan.purchase_price),
+            "at the assumed prices" if life is None else f"the drives last {format_amount(life)} years",
         ],
-        ["Cost a month", format_money(plan.monthly_cost), "at the assumed prices"],
         [
-            "GPU hours saved a day",
-            format_amount(result.gpu_hours_saved_per_day),
-            f"worth {format_money(plan.monthly_gpu_saving)} a month",
+            "Payback",
+            format_months(months) if months is not None else "never" if plan.purchase_price else "n/a",
+            "if this load goes on around the clock",
         ],
-        ["Drive life", f"{format_amount(life)} years", "at the trace's rate of writes"]
-        if life is not None
-        else ["Drive life", "n/a", "no writes to NVMe are counted" if plan.disk_size else "the plan has no NVMe"],
     ]
     return Table("Summary", ["Figure", "Value", "Remark"], rows)
+
+
+def comparison_table(plan: Plan) -> Table:
+    sides = plan.simulation, plan.baseline
+    rows = [
+        ["GPUs", *(f"{side.fleet.gpus:,}" for side in sides)],
+        ["Useful hits", f"{plan.simulation.useful_block_hit_ratio:.1%}", f"{plan.baseline.block_hit_ratio:.1%}"],
+        *([f"{rank.upper()} TTFT", *(format_seconds(side.ttft_s[rank]) for side in sides)] for rank in sides[0].ttft_s),
+        ["P90 between later tokens", *(format_seconds(side.token_gap_s["p90"]) for side in sides)],
+    ]
+    return Table("With and without", ["Under load", "This plan", "Nothing bought"], rows)

@@ -21,6 +21,7 @@ class TierSettings:
     gpu_size: int | None = None
     host_size: int | None = None
     disk_size: int | None = None
+    remote_size: int | None = None
     policy: str = "auto"
     gpu_policy: str | None = None
     host_policy: str | None = None
@@ -34,8 +35,8 @@ class TierSettings:
         return {
             name: TierRules(
                 name,
-                deployment.block_bytes,
-                getattr(self, f"{name}_policy") or self.policy,
+                deployment.gpu_block_bytes if name == "gpu" else deployment.block_bytes,
+                "lru" if name == "remote" else getattr(self, f"{name}_policy") or self.policy,
                 target_tokens,
                 self.disk_write_budget if name == "disk" else 0,
             )
@@ -54,7 +55,7 @@ def _policy(name: str, value: object) -> str:
 
 _PARSERS: dict[str, Callable[[str, Any], object]] = {
     **{f"{tier}_size": parse_size for tier in TIERS},
-    **{f"{tier}_policy": _policy for tier in TIERS},
+    **{f"{tier}_policy": _policy for tier in TIERS if tier != "remote"},
     "policy": _policy,
     "disk_write_budget": parse_size,
     "ttft_target_s": parse_seconds,

@@ -1,0 +1,81 @@
+"""How long one replica takes to compute: from the model's arithmetic and bytes, or from measured times."""
+
+import numpy as np
+
+from ucm.base.errors import InvalidArgumentError
+from ucm.planner.accelerators import Accelerator
+from ucm.planner.hardware import Hardware
+from ucm.planner.models import ModelShape
+from ucm.planner.traces.trace import Counts, Floats
+
+_DEFAULT_OVERHEAD_S = 0.02
+_MEMORY_EFFICIENCY = 0.75
+_TABLE_POINTS = 600  # of prefill time by length; between them, the error is under 0.02%
+_TOKENS_THAT_READ_ALL_EXPERTS = 256
+
+# The nominal speed of each accelerator's memory, in TB/s.
+MEMORY_SPEEDS = {
+    **{"t4": 0.32, "v100": 0.9, "a10": 0.6, "a100-40gb": 1.56, "a100": 2.04, "a800": 2.04},
+    **{"l4": 0.3, "l20": 0.86, "l40s": 0.86, "rtx-3090": 0.94, "rtx-4090": 1.01, "rtx-5090": 1.79},
+    **{"h20": 4.0, "h100": 3.35, "h100-pcie": 2.0, "h100-nvl": 3.9, "h800": 3.35, "h200": 4.8, "gh200": 4.0, "b200": 8.0},
+    **{"mi210": 1.6, "mi250x": 3.2, "mi300x": 5.3, "mi325x": 6.0, "mi355x": 8.0},
+    **{"ascend-910": 1.2, "ascend-910b": 1.6, "ascend-910b2": 1.6, "ascend-910b4": 0.8, "ascend-910c": 3.2},
+}
+
+
+class Speeds:
+    """A step takes `step_s`, the longer of reading the weights and its prefill, and a time for each running answer."""
+
+    def __init__(
+        self, model: ModelShape, accelerator: Accelerator, tp: int, hardware: Hardware, longest_tokens: int
+    ) -> None:
+        nominal_bytes_per_s = tp * MEMORY_SPEEDS[accelerator.name] * 1e12
+        self.memory_bytes_per_s = hardware.memory_bytes_per_s or int(nominal_bytes_per_s * _MEMORY_EFFICIENCY)
+        self.lengths = np.unique(np.geomspace(1, longest_tokens + 2, _TABLE_POINTS).round().astype(np.int64) - 1)
+        self.overhead_s = _DEFAULT_OVERHEAD_S if hardware.overhead_s is None else hardware.overhead_s
+        self.step_s = 0.0
+        self.start_s = 0.0  # that a prompt of any length adds to its first step
+        self.weights_s = _weight_bytes_by_tokens(model) / self.memory_bytes_per_s  # the last holds for any more tokens
+        if hardware.prefill_times:
+            self._fit(dict(hardware.prefill_times), hardware.overhead_s)
+        elif hardware.prefill_tokens_per_s:
+            self._seconds = self.lengths / hardware.prefill_tokens_per_s
+        elif model.prefill_parameters is None:
+            raise InvalidArgumentError(f"{model.name}'s config does not tell its speed; give --prefill-tokens-per-s")
+        else:
+            flops = model.prefill_flops(0, self.lengths)
+            self._seconds = flops / (tp * accelerator.flops * hardware.compute_efficiency)
+
+    def prefill_s(self, tokens: Counts) -> Floats:
+        """To compute this many tokens from a prompt's start."""
+        return np.interp(tokens, self.lengths, self._seconds)
+
+    def _fit(self, seconds_by_length: dict[int, float], overhead_s: float | None) -> None:
+        """A prompt of one token takes a bare step. Longer ones take a fixed time, and one by tokens and their square."""
+        bare_s = seconds_by_length.pop(1, None)
+        fixed_s, token_s, square_s = _terms(np.array([*seconds_by_length], float), np.array([*seconds_by_length.values()]))
+        self._seconds = token_s * self.lengths + square_s * self.lengths.astype(float) ** 2
+        if bare_s is None:
+            self.overhead_s = fixed_s if overhead_s is None else min(overhead_s, fixed_s)
+            self.start_s = fixed_s - self.overhead_s
+        else:
+            self.overhead_s = min(overhead_s or 0, bare_s)
+            self.step_s, self.start_s = bare_s - self.overhead_s, max(0, fixed_s - bare_s)
+            self.weights_s = np.zeros(1)
+
+
+def _terms(lengths: Floats, seconds: Floats) -> list[float]:
+    """Of the polynomial with the least relative error, leaving out terms until none is negative."""
+    for powers in ([0, 1, 2], [0, 1], [1, 2], [1]):
+        if len(powers) <= len(lengths):
+            terms = np.polynomial.polynomial.polyfit(lengths, seconds, powers, w=1 / seconds)
+            if terms.min() >= 0 and terms[1] > 0:
+                break
+    return [*terms.tolist(), 0.0][:3]
+
+
+def _weight_bytes_by_tokens(model: ModelShape) -> Floats:
+    """That a step reads. Each token picks its experts at random."""
+    share = model.active_parameters / model.parameters if model.active_parameters and model.parameters else 1.0
+    tokens = np.arange(_TOKENS_THAT_READ_ALL_EXPERTS + 1)
+    return (model.weight_bytes or 0) * (1 - (1 - min(share, 1.0)) ** tokens)
