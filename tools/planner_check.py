@@ -44,7 +44,7 @@ _TIERS = {"host_size": "128MiB", "disk_size": "256MiB"}
 _PREFILL_LENGTHS = (1, 128, 512, 1024, 1537)  # sent again, the last has one token to compute
 _PREFILL_ROUNDS = 7
 _PAUSE_S = 0.05  # for a prompt's save to end
-# The mean time between requests, in mean times that a prompt takes with no cache. Below 1, only hits keep the engine up.
+# The mean time between requests, in mean times that a prompt takes with no cache. Below 1, it takes hits to keep up.
 _LOADS = {"light": 1.6, "heavy": 0.95}
 _MOST_HIT_ERROR, _MOST_TIME_ERROR = 0.02, 0.2
 

@@ -54,17 +54,90 @@ def test_the_size_meets_the_target_and_a_tenth_less_does_not():
         ("disk", ["--drive-writes-per-day", 10_000]),
         ("host", ["--drive-writes-per-day", 0.1]),  # worn drives cost more than memory
         ("host", ["--drive-writes-per-day", 10_000, "--disk-read-bytes-per-s", "1MB/s"]),  # slower than prefill
-        ("gpu", ["--gpu-price-per-hour", 0]),
+        ("host", ["--drive-writes-per-day", 10_000, "--disk-write-bytes-per-s", "1MB/s"]),
+        ("remote", ["--max-remote-size", "1TB", "--remote-price-per-gib", 0]),
     ],
 )
 def test_prices_and_speeds_choose_the_tier(tier, flags):
-    assert list(invoke_json("plan", *CHAT, "--hit-rate-target", 0.6, *flags)["simulation"]["tiers"]) == [tier]
+    assert list(invoke_json("plan", *CHAT, *NO_GPU, "--hit-rate-target", 0.6, *flags)["simulation"]["tiers"]) == [tier]
+
+
+def test_the_plan_leads_with_gpus_and_dollars_saved_at_the_same_latency():
+    flags = "plan", *CHAT, *HOST_ONLY, "--requests-per-s", 30
+    plan = invoke_json(*flags)
+    after, before = plan["simulation"], plan["baseline"]
+    assert plan["advice"] == "buy" and plan["gpus_saved"] == before["fleet"]["gpus"] - after["fleet"]["gpus"] > 0
+    assert after["ttft_s"]["p90"] <= before["ttft_s"]["p90"]
+    assert plan["purchase_price"] == pytest.approx(after["fleet"]["hosts"] * plan["host_size"] / GIB * 8)
+    assert plan["monthly_net_saving"] == pytest.approx(plan["gpus_saved"] * 2.5 * 730 - plan["purchase_price"] / 60)
+    assert plan["payback_months"] == pytest.approx(plan["purchase_price"] / plan["monthly_gpu_saving"])
+    assert invoke(*flags).stdout.startswith(f"Save {plan['gpus_saved']} GPU")
+    assert '"verdict"' in Path("ucm-plan.html").read_text()
+    fewer = invoke_json("simulate", *CHAT, "--capacity-blocks", 0, "--replicas", before["fleet"]["replicas"] - 1)
+    assert fewer["ttft_s"]["p90"] > after["ttft_s"]["p90"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--requests-per-s", 30],  # the GPUs' own cache holds it all
+        [*NO_GPU, "--requests-per-s", 0.05],  # one GPU is idle anyway
+        [*NO_GPU, "--requests-per-s", 30, "--gpu-price-per-hour", 1e-6],
+        [*NO_GPU, "--requests-per-s", 30, "--host-read-bytes-per-s", "1MB/s"],
+    ],
+)
+def test_a_cache_that_does_not_pay_is_not_bought(flags):
+    plan = invoke_json("plan", *CHAT, *flags)
+    assert plan["advice"] == "buy nothing" and plan["target_met"] and plan["payback_months"] is None
+    assert plan["host_size"] == plan["disk_size"] == plan["purchase_price"] == plan["gpus_saved"] == 0
+    assert "Buy nothing" in Path("ucm-plan.toml").read_text()
+
+
+def test_tiers_that_only_meet_a_hit_rate_target_are_priced_but_not_advised():
+    plan = invoke_json("plan", *CHAT, *NO_GPU, "--requests-per-s", 0.05, "--hit-rate-target", 0.6)
+    assert plan["target_met"] and plan["advice"] == "buy nothing" and plan["monthly_net_saving"] < 0
+    assert '"verdict dear">Buy nothing: the cache does not pay' in Path("ucm-plan.html").read_text()
+
+
+@pytest.mark.parametrize(("share", "advice"), [(0.98, "buy nothing"), (0.5, "buy")])
+def test_latency_is_bought_only_where_it_is_clearly_better(share, advice):
+    flags = "plan", *CHAT, *HOST_ONLY, "--requests-per-s", 0.01
+    plan = invoke_json(*flags, "--ttft-target-s", share * invoke_json(*flags)["simulation"]["ttft_s"]["p90"])
+    assert plan["target_met"] and plan["host_size"] and (plan["advice"], plan["gpus_saved"]) == (advice, 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "tier"),
+    [
+        (["--disk-write-bytes-per-s", "1MB/s"], "disk"),
+        (["--disk-read-bytes-per-s", "25MB/s", "--requests-per-s", 30], "disk"),  # faster than one replica's prefill
+        (["--max-disk-size", 0, "--max-remote-size", "1TB", "--remote-write-bytes-per-s", "1MB/s"], "remote"),
+    ],
+)
+def test_a_tier_that_cannot_carry_its_bytes_does_not_meet_a_target(flags, tier):
+    plan = invoke_json("plan", *CHAT, *NO_GPU, "--max-host-size", 0, "--hit-rate-target", 0.6, *flags, status=1)
+    assert not plan["target_met"] and plan["advice"] == "buy nothing" and plan["overloaded"][tier] > 1
+    assert plan["simulation"]["tiers"] == {} and any("is left out" in note for note in plan["notes"])
+
+
+def test_hits_that_are_slower_than_computing_do_not_meet_a_target():
+    slow = "--host-latency-s", 1, "--requests-per-s", 0.1  # only prefixes of over 5,000 tokens gain
+    plan = invoke_json("plan", *CHAT, *HOST_ONLY, *slow, "--hit-rate-target", 0.6, status=1)
+    assert 0 < plan["best_reachable"]["block_hit_ratio"] < 0.6 < plan["simulation"]["unlimited_block_hit_ratio"]
+
+
+def test_a_learned_policy_gets_the_size_that_it_needs():
+    flags = *CHAT, "--policy", "hit-density"
+    plan = invoke_json("plan", *flags, *HOST_ONLY, "--hit-rate-target", "60%")
+    ratios = [invoke_json("simulate", *flags, "--host-size", int(plan["host_size"] * part)) for part in (0.85, 1)]
+    assert ratios[0]["useful_block_hit_ratio"] < 0.6 <= ratios[1]["useful_block_hit_ratio"]
 
 
 def test_a_ttft_target_is_met_and_the_settings_replay_to_the_same_figures():
     plan = invoke_json("plan", *CHAT, *NO_GPU, "--ttft-target-s", "400ms", "--policy", "t-lru")
     assert plan["simulation"]["ttft_s"]["p90"] <= 0.4 < plan["simulation"]["ttft_without_cache_s"]["p90"]
-    again = invoke_json("simulate", *CHAT[:6], "--config", "ucm-plan.toml")
+    fleet = "--replicas", plan["simulation"]["fleet"]["replicas"], "--replicas-per-host", 8
+    again = invoke_json("simulate", *CHAT[:6], "--config", "ucm-plan.toml", *fleet)
     assert {name: again[name] for name in plan["simulation"]} == plan["simulation"]
 
 
@@ -79,26 +152,26 @@ def test_a_target_out_of_reach_gets_the_best_figure():
 
 def test_drive_life_and_break_even():
     rated = "--drive-writes-per-day", 2, "--write-amplification", 1
-    plan = invoke_json("plan", *CHAT, *NO_GPU, "--max-host-size", 0, *rated)
+    plan = invoke_json("plan", *CHAT, *NO_GPU, "--max-host-size", 0, "--hit-rate-target", 0.6, *rated)
     written = plan["simulation"]["tiers"]["disk"]["written_bytes_per_day"]
     assert plan["drive_life_years"] == pytest.approx(5 * 2 * plan["disk_size"] / written)
     assert plan["monthly_cost"] == pytest.approx(plan["disk_size"] / GIB * 0.2 / 12 / plan["drive_life_years"])
-    # 2 ms of latency is the prefill of 10 tokens.
+    # 2 ms of latency is the prefill of 10 tokens, and a hit is whole blocks of 16.
     assert plan["break_even"]["disk"] == {
         "read_bytes_per_s": 12e9,
         "needed_bytes_per_s": 4096 * 5000,
-        "from_tokens": 11,
+        "from_tokens": 16,
     }
 
 
 def test_a_gpu_tier_is_only_a_comment_in_the_settings():
-    plan = invoke_json("plan", *CHAT, "--gpu-price-per-hour", 0)
+    plan = invoke_json("plan", *CHAT, "--max-gpu-size", "300MiB")
     text = Path("ucm-plan.toml").read_text()
-    assert f"counts on {plan['gpu_size'] // MIB}MiB of GPU memory" in text and "gpu_size" not in tomllib.loads(text)
+    assert plan["gpu_size"] == 300 * MIB and "counts on 300MiB of GPU memory" in text and "gpu_size" not in tomllib.loads(text)
 
 
 def test_the_daemon_starts_on_the_written_settings(tmp_path, start_daemon, connect):
-    limits = "--max-gpu-size", "64MiB", "--max-host-size", "128MiB", "--disk-read-bytes-per-s", "25MB/s"
+    limits = "--max-gpu-size", "64MiB", "--max-host-size", "128MiB", "--disk-read-bytes-per-s", "60MB/s"
     settings = "--disk-path", 'a "quoted" földer', "--disk-write-budget", "100TB", "--disk-policy", "arc"
     free = "--gpu-price-per-hour", 0, "--host-price-per-gib", 0
     plan = invoke_json("plan", *CHAT, *limits, *settings, *free, "--ttft-target-s", "1ms", status=1)
@@ -115,9 +188,9 @@ def test_the_report_is_self_contained_and_names_stay_text():
     name = "<script>alert(1)<img src=x onerror=y>&amp;"
     Path("small.json").rename(f"{name}.json")
     Path(f"{name}.toml").write_text("overhead_s = 0.1")
-    trace = write_lines(Path(f"{name}.jsonl"), [request(number, [0, number % 3]) for number in range(9)])
+    trace = write_lines(Path(f"{name}.jsonl"), [request(9000 * number, [0, number % 3]) for number in range(9)])
     flags = "--model", f"{name}.json", "--hardware", f"{name}.toml", "--disk-path", name, "--max-host-size", 0
-    invoke("plan", trace, *flags, *NO_GPU, *SPEED)
+    invoke("plan", trace, *flags, *NO_GPU, *SPEED, "--hit-rate-target", 0.5)
     page = Page(Path("ucm-plan.html").read_text())
     assert page.tags.count("svg") == 5 and page.text.count(name) == 4
     assert not {"script", "img", "link"} & set(page.tags) and not {"src", "href", "onerror"} & page.attributes
@@ -161,6 +234,10 @@ def test_hardware_comes_from_presets_files_benchmarks_and_flags_in_order():
         ('host_price_per_gib = "2,5"', "host_price_per_gib must be a number"),
         ("disk_read_bytes_per_s = 7", "with its unit"),
         ("compute_efficiency = 50", "0.3 or 30%"),
+        ('routing = "random"', "unknown routing"),
+        ("replicas = 2000", "from 1 to 1,024"),
+        ('prefill_times = "512, 1024"', "pair prompts' lengths"),
+        ('prefill_times = "1=0.1, 512=2, 1024=1"', "the longer takes longer"),
         ("service_years = nan", "service_years must be"),
         ('{"figures": 3}', "not the output of `ucm bench --json`"),
         ('{"figures": []}', "no figure for a tier"),

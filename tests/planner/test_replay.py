@@ -10,8 +10,9 @@ import pytest
 from tests.support.faults import ROOT
 from tests.support.traffic import SMALL, hits_in_store, trace_of
 from ucm.eviction import POLICIES
-from ucm.planner.replay import replay
+from ucm.planner.replay import Cache, Owners, replay, replay_chains
 from ucm.planner.traces import generate, read_trace
+from ucm.planner.traffic import Traffic
 
 CONVERSATIONS = ROOT.parent / "shared/data/traces/mooncake-conversation.jsonl"
 
@@ -39,6 +40,24 @@ def test_the_simulator_and_the_store_hit_alike(open_store, policy):
     in_store, simulated = hits_in_store(store, trace), replay(trace, 150, policy).hit_blocks
     assert simulated.sum() > 0 and abs(in_store.sum() - simulated.sum()) <= 0.005 * len(trace.ids)
     assert store.stats().unreachable_bytes == 0
+
+
+@pytest.mark.parametrize(("workload", "answers_return"), [("chat", True), ("chat", False), ("rag", False)])
+@pytest.mark.parametrize("capacity_blocks", [1, 17, 150])
+def test_the_short_way_for_lru_equals_the_policys_code(workload, answers_return, capacity_blocks):
+    chains = Traffic(generate(workload, 300, block_tokens=128), answers_return=answers_return).in_store
+    owners = Owners(np.arange(300) % 2)
+    # A budget that refuses nothing makes it take the long way.
+    short, long = (replay_chains(chains, Cache(capacity_blocks, "lru", 0, each, owners=owners)) for each in (0, 1e15))
+    assert short.hit_blocks.any() and (short.hit_blocks == long.hit_blocks).all()
+    assert (short.written_blocks == long.written_blocks).all()
+
+
+def test_with_recurrent_states_the_third_prompt_with_an_opening_is_the_first_to_hit():
+    prompts = [["a", "b", 1], ["a", "b", 2], ["a", "b", 3], ["a", "b", 1, 4]]
+    traffic = Traffic(trace_of(prompts), has_states=True)
+    assert traffic.usable(traffic.prompts.reusable_blocks).tolist() == [0, 0, 2, 3]
+    assert traffic.usable(np.array([0, 0, 1, 2])).tolist() == [0, 0, 0, 2] and traffic.states == 5
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -32,7 +32,9 @@ def replay_flags(for_plans: bool) -> Callable[[Command], Command]:
         click.option("--model", metavar="CONFIG", required=for_plans, help="A config.json, a folder or a hub name."),
         click.option("--kv-dtype", default="bf16", metavar="DTYPE", help=f"One of {', '.join(KV_DTYPE_BITS)}."),
         click.option("--codec", type=click.Choice(list(FORMATS), False), help="The connector's lossy codec."),
-        click.option("--draft-layers", default="0", metavar="N", help="Of an EAGLE or MTP head, whose KV is stored too."),
+        click.option(
+            "--draft-layers", default="0", metavar="N", help="Of an EAGLE or MTP head, whose KV is stored too."
+        ),
         click.option(
             "--answers-return/--no-answers-return",
             default=None,

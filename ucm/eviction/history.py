@@ -56,7 +56,7 @@ class History:
         slots = (own % _SLOTS).astype(np.int64)
         is_known, ages = self._marks[slots] == own, self.ages(self._used_at[slots])
         self.survival.count(self._class_of[slots], age_bins(ages), self._votes[slots], is_known)
-        kinds, turn = self._read(slots, known := np.flatnonzero(is_known), ages)
+        kinds, turn = self._read(slots, known := is_known.nonzero()[0], ages)
         sizes, shape = np.bincount(kinds).tolist(), (0, len(marks).bit_length(), 0, 0)
         if turn:
             growth, gap = len(marks) - 1 - int(places[known[-1]]), int(ages[known[-1]])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ucm.base.arrays import NO_ROW, Rows, leading
+from ucm.base.arrays import NO_ROW, Rows, grown, leading
 from ucm.eviction.policy import Marks, Policy
 
 
@@ -12,7 +12,7 @@ class KeyCache:
         self.capacity_bytes = capacity_bytes
         self._used_bytes = 0
         self._rows: dict[int, int] = {}  # by mark
-        self._blocks: list[tuple[int, int]] = [(0, 0)]  # by row: the mark and the bytes
+        self._marks, self._bytes = np.zeros(1, np.uint64), np.zeros(1, np.int64)  # by row
         self._free_rows: list[int] = []
 
     def find(self, marks: Marks) -> Rows:
@@ -21,37 +21,39 @@ class KeyCache:
 
     def save(self, marks: Marks, rows: Rows, block_bytes: int) -> int:
         """Stores a chain of distinct blocks, and fills in the `rows` that `find` gave. Returns how many were new."""
-        missing, kept = np.flatnonzero(rows == NO_ROW), rows[rows != NO_ROW]
+        missing, kept = (rows == NO_ROW).nonzero()[0], rows[rows != NO_ROW]
         if len(kept):
             self.policy.touch(kept)
-        self.make_room(len(missing) * block_bytes, set(kept.tolist()))
+        self.make_room(len(missing) * block_bytes, kept)
         if not len(missing := missing[: max(0, int(self.capacity_bytes - self._used_bytes) // block_bytes)]):
             return 0
         new_marks = marks[missing]
         if len(self._free_rows) < len(missing):
-            self._grow(2 * len(self._blocks) + len(missing))
-        rows[missing] = new_rows = self._free_rows[-len(missing) :]
+            self._grow(2 * len(self._marks) + len(missing))
+        free_rows = self._free_rows[-len(missing) :]
         del self._free_rows[-len(missing) :]
-        for mark, row in zip(new_marks.tolist(), new_rows, strict=True):
-            self._rows[mark], self._blocks[row] = row, (mark, block_bytes)
+        rows[missing] = new_rows = np.array(free_rows, np.int32)
+        self._rows.update(zip(new_marks.tolist(), free_rows, strict=True))
+        self._marks[new_rows], self._bytes[new_rows] = new_marks, block_bytes
         self._used_bytes += len(missing) * block_bytes
         parents = rows[missing - 1]
         parents[0] *= missing[0] > 0
-        self.policy.add(rows[missing], parents, new_marks)
+        self.policy.add(new_rows, parents, new_marks)
         return len(missing)
 
-    def make_room(self, wanted_bytes: int, pinned: set[int]) -> None:
+    def make_room(self, wanted_bytes: int, pinned: Rows) -> None:
         if (excess_bytes := int(self._used_bytes + wanted_bytes - self.capacity_bytes)) > 0:
-            blocks = self._blocks
-            victims = self.policy.evict(excess_bytes, lambda row: 0 if row in pinned else blocks[row][1]).tolist()
-            for mark, size_bytes in map(blocks.__getitem__, victims):
+            pinned_bytes, self._bytes[pinned] = self._bytes[pinned], 0  # so that they free nothing
+            victims = self.policy.evict(excess_bytes, self._bytes.data.__getitem__)
+            self._bytes[pinned] = pinned_bytes
+            for mark in self._marks[victims].tolist():
                 del self._rows[mark]
-                self._used_bytes -= size_bytes
-            self._free_rows += victims
+            self._used_bytes -= sum(self._bytes[victims].tolist())
+            self._free_rows += victims.tolist()
 
     def _grow(self, row_count: int) -> None:
-        self._free_rows += range(len(self._blocks), row_count)
-        self._blocks += [(0, 0)] * (row_count - len(self._blocks))
+        self._free_rows += range(len(self._marks), row_count)
+        self._marks, self._bytes = grown(self._marks, row_count), grown(self._bytes, row_count)
         self.policy.grow(row_count)
 
 

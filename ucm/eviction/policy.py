@@ -111,4 +111,4 @@ def marks_of(keys: Keys) -> Marks:
 
 def sampled(marks: Marks, share: float) -> Int64s:
     """The places of the same blocks in every request. Those of a prefix are a prefix of them."""
-    return np.flatnonzero(marks <= min(int(share * 2**64), 2**64 - 1))
+    return (marks <= min(int(share * 2**64), 2**64 - 1)).nonzero()[0]

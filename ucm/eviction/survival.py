@@ -19,7 +19,7 @@ Table = NDArray[np.float64]  # [classes, age bins]
 
 
 def age_bins(ages: np.ndarray) -> Int64s:
-    return np.searchsorted(_EDGES[:-1], ages, side="right")
+    return _EDGES[:-1].searchsorted(ages, side="right")
 
 
 class Survival:

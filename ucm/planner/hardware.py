@@ -83,7 +83,8 @@ class Hardware:
         default=None, metadata=_timing(_positive, "Prefill speed; if given, it replaces the count of FLOPs.")
     )
     prefill_times: tuple[tuple[int, float], ...] | None = field(
-        default=None, metadata=_timing(_prefill_times, "Measured first tokens of lone prompts, as '1=15ms, 512=0.2, ...'.")
+        default=None,
+        metadata=_timing(_prefill_times, "Measured first tokens of lone prompts, as '1=15ms, 512=0.2, ...'."),
     )
     memory_bytes_per_s: int | None = field(
         default=None, metadata=_timing(parse_rate, "Reading weights and KV in a replica's GPUs.")
@@ -114,7 +115,9 @@ class Hardware:
     max_gpu_size: int | None = field(default=None, metadata=_buying(parse_size, "A replica's GPU memory for KV."))
     max_host_size: int = field(default=1024 * GIB, metadata=_buying(parse_size, "Most memory for KV in a host."))
     max_disk_size: int = field(default=28 * 1024 * GIB, metadata=_buying(parse_size, "Most NVMe space in a host."))
-    max_remote_size: int = field(default=0, metadata=_buying(parse_size, "Most space in a remote that all hosts share."))
+    max_remote_size: int = field(
+        default=0, metadata=_buying(parse_size, "Most space in a remote that all hosts share.")
+    )
     gpu_price_per_hour: float = field(default=2.5, metadata=_buying(parse_amount, "Rent of one GPU."))
     host_price_per_gib: float = field(default=8.0, metadata=_buying(parse_amount, "Purchase price of host memory."))
     disk_price_per_gib: float = field(default=0.2, metadata=_buying(parse_amount, "Purchase price of NVMe."))

@@ -121,7 +121,7 @@ def plan_notes(deployment: Deployment, plan: Plan) -> Iterator[str]:
         if break_even.from_tokens is None:
             yield f"{TIER_TITLES[name]} is left out, because computing these prompts is faster than loading from it."
         elif name in result.tiers and break_even.from_tokens > np.median(deployment.trace.input_tokens) / 2:
-            yield f"{TIER_TITLES[name]} beats prefill only from {break_even.from_tokens:,} tokens. Shorter hits do not count."
+            yield f"{TIER_TITLES[name]} beats prefill only from {break_even.from_tokens:,} tokens."
     gap_s, gap_before_s = result.token_gap_s["p90"], plan.baseline.token_gap_s["p90"]
     if gap_s > _NOTABLY_SLOWER * gap_before_s:
         yield (
@@ -129,6 +129,6 @@ def plan_notes(deployment: Deployment, plan: Plan) -> Iterator[str]:
             f"against {format_seconds(gap_before_s)} with nothing bought."
         )
     if plan.gpu_size:
-        yield "The GPU tier is the engine's own prefix cache. It costs nothing more, and is there with nothing bought too."
+        yield "The GPU tier is the engine's own prefix cache. It is free, and is there with nothing bought too."
     if "prefill_tokens_per_s" in deployment.derived and not hardware.prefill_times:
         yield "The GPUs' speed is worked out from nominal figures. Before a purchase, measure --prefill-times."

@@ -139,7 +139,9 @@ class Planner:
         replacements = cost - purchase / (12 * hardware.service_years)
         sizes = dict.fromkeys(TIERS, 0) | {tier.name: tier.size_bytes for tier in chosen.tiers}
         is_met = target.is_met(trials, chosen)
-        on_fewer_s = [p90_s for each, p90_s in trials.p90s_s.items() if each.bought and each.replicas == chosen.replicas - 1]
+        on_fewer_s = [
+            p90_s for each, p90_s in trials.p90s_s.items() if each.bought and each.replicas == chosen.replicas - 1
+        ]
         return Plan(
             advice="buy" if chosen.bought and (saving > cost or as_fast is None) else "buy nothing",
             gpus_saved=gpus_saved,
@@ -173,10 +175,12 @@ class Planner:
         trials = self._trials
         if is_met:
             largest = [split.on(chosen.replicas).as_lru() for split in self._search.choices]
-            splits = [chosen, *(split for split in largest if Target().is_met(trials, split))]
+            splits = [chosen, *[split for split in largest if Target().is_met(trials, split)][-1:]]
         else:
             splits = [chosen, *self._carrying(chosen.replicas)]
-        return Target(max(trials.figures(each).useful_block_hit_ratio for each in splits), min(map(trials.p90_s, splits)))
+        return Target(
+            max(trials.figures(each).useful_block_hit_ratio for each in splits), min(map(trials.p90_s, splits))
+        )
 
     def _overloaded(self, chosen: Split) -> dict[str, float]:
         """For each tier that the plan lacks, at its least busy."""

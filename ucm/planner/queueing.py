@@ -1,4 +1,4 @@
-"""Serves a trace on a fleet, step by step as vLLM does, with queues for the GPUs, their links, the drives and the remote.
+"""Serves a trace on a fleet, step by step as vLLM does, with queues for the GPUs, links, drives and remote.
 
 A step computes a token for each running answer, and spends the rest of its budget on prompts in their order of
 arrival. A hit in host memory loads under its own prefill, as the connector has it; any other loads while its request
@@ -156,7 +156,7 @@ class _Replica:
         self._layers_loaded_at_s = self._first_layer_s = 0.0  # of the loads under the next step
 
     def advance(self) -> float:
-        """Takes one step, or several like ones, or waits for work. Gives the time after that, or infinity at the end."""
+        """Takes one step, or several like ones, or waits for work. Gives the time then, or infinity at the end."""
         budget = self._step_tokens - len(self._decoding)
         if self._left_tokens > budget:
             steps = min((self._left_tokens - 1) // budget, self._steps_to_an_end())

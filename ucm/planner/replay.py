@@ -149,7 +149,7 @@ def _save_what_pays(cache: KeyCache, marks: Marks, rows: NDArray[np.int32], next
     cache.save(marks, rows, _BLOCK_BYTES)
     cache.policy.foresee(rows, next_requests)
     cache.capacity_bytes = capacity_bytes
-    cache.make_room(0, set())
+    cache.make_room(0, rows[:0])
     return int(np.count_nonzero(cache.find(marks[new])))
 
 

@@ -63,7 +63,9 @@ class Replays:
         endless = Cache(chains.footprint_blocks, "lru", is_in_engine=cache.is_in_engine, owners=cache.owners)
         if endless not in self._results:
             self._keep(endless, _replay(self._traffic, endless))
-        return int(np.bincount(cache.owners.of_request, self._results[endless].written_blocks - chains.passing_blocks).max())
+        return int(
+            np.bincount(cache.owners.of_request, self._results[endless].written_blocks - chains.passing_blocks).max()
+        )
 
     def _plain(self, cache: Cache) -> Cache:
         """Where nothing is evicted, all policies agree, and LRU is the quickest."""

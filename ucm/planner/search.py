@@ -26,7 +26,9 @@ class Search:
         self.bare = Split(1, (gpu,) if gpu.cache.capacity_blocks else ())  # with nothing bought
         all_blocks = self._deployment.traffic.in_store.footprint_blocks
         largest = [rules[name].of_size(self._most_bytes(name, all_blocks)) for name in STORE_TIERS]
-        useful = [tier for tier in largest if tier.cache.capacity_blocks and self._deployment.break_even_tokens(tier.name)]
+        useful = [
+            tier for tier in largest if tier.cache.capacity_blocks and self._deployment.break_even_tokens(tier.name)
+        ]
         # Each choice of tiers, at the largest sizes that are allowed and of use.
         self.choices = [
             Split(1, (*self.bare.tiers, *tiers))
@@ -82,9 +84,9 @@ class Search:
             dearest = max(split.bought, key=self._price)
             most_bytes = self._most_bytes(dearest.name, self._trials.footprint_blocks(split, dearest.name))
             fewer = split.with_tier(self._rules[dearest.name].of_size(most_bytes)).on(split.replicas - 1)
-            if fewer.replicas in replicas and self._is_near_miss(fewer, target):
-                if target.is_met(self._trials, fewer) and self.cost(fewer) < self.cost(sketch):
-                    return self._shrunk(fewer, target)
+            is_near = fewer.replicas in replicas and self._is_near_miss(fewer, target)
+            if is_near and target.is_met(self._trials, fewer) and self.cost(fewer) < self.cost(sketch):
+                return self._shrunk(fewer, target)
             if not self._is_worn(sketch, dearest):
                 guesses = tuple(dearest.size_bytes * factor for factor in _AROUND_THE_SKETCH)
                 return cheapest_size(self._trials, split, self._rules[dearest.name], target, most_bytes, guesses)

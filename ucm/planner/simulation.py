@@ -103,7 +103,11 @@ def token_gaps(trial: Trial) -> Percentiles:
 
 
 def _tier_result(trial: Trial, tier: Tier) -> TierResult:
-    deployment, replay, served_blocks = trial.deployment, trial.replays[tier.name], trial.loads.blocks_by_tier[tier.name]
+    deployment, replay, served_blocks = (
+        trial.deployment,
+        trial.replays[tier.name],
+        trial.loads.blocks_by_tier[tier.name],
+    )
     written_bytes = round(trial.written_bytes(tier.name).sum())
     return TierResult(
         size_bytes=tier.size_bytes,

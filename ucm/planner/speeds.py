@@ -17,7 +17,16 @@ _TOKENS_THAT_READ_ALL_EXPERTS = 256
 MEMORY_SPEEDS = {
     **{"t4": 0.32, "v100": 0.9, "a10": 0.6, "a100-40gb": 1.56, "a100": 2.04, "a800": 2.04},
     **{"l4": 0.3, "l20": 0.86, "l40s": 0.86, "rtx-3090": 0.94, "rtx-4090": 1.01, "rtx-5090": 1.79},
-    **{"h20": 4.0, "h100": 3.35, "h100-pcie": 2.0, "h100-nvl": 3.9, "h800": 3.35, "h200": 4.8, "gh200": 4.0, "b200": 8.0},
+    **{
+        "h20": 4.0,
+        "h100": 3.35,
+        "h100-pcie": 2.0,
+        "h100-nvl": 3.9,
+        "h800": 3.35,
+        "h200": 4.8,
+        "gh200": 4.0,
+        "b200": 8.0,
+    },
     **{"mi210": 1.6, "mi250x": 3.2, "mi300x": 5.3, "mi325x": 6.0, "mi355x": 8.0},
     **{"ascend-910": 1.2, "ascend-910b": 1.6, "ascend-910b2": 1.6, "ascend-910b4": 0.8, "ascend-910c": 3.2},
 }
@@ -51,9 +60,11 @@ class Speeds:
         return np.interp(tokens, self.lengths, self._seconds)
 
     def _fit(self, seconds_by_length: dict[int, float], overhead_s: float | None) -> None:
-        """A prompt of one token takes a bare step. Longer ones take a fixed time, and one by tokens and their square."""
+        """A prompt of one token takes a bare step. Longer ones take a time that is quadratic in their length."""
         bare_s = seconds_by_length.pop(1, None)
-        fixed_s, token_s, square_s = _terms(np.array([*seconds_by_length], float), np.array([*seconds_by_length.values()]))
+        fixed_s, token_s, square_s = _terms(
+            np.array([*seconds_by_length], float), np.array([*seconds_by_length.values()])
+        )
         self._seconds = token_s * self.lengths + square_s * self.lengths.astype(float) ** 2
         if bare_s is None:
             self.overhead_s = fixed_s if overhead_s is None else min(overhead_s, fixed_s)

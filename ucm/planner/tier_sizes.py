@@ -12,7 +12,8 @@ SMALLEST_TIER_BYTES = 64 * MIB
 
 _CLOSE_ENOUGH = 1.06  # a size that meets the target, over one that does not
 _LEAST_SPREAD = 1.025  # to either side of an estimate
-_ROUNDS, _ROUNDS_UNDER_LRU = 3, 10
+_ROUNDS, _ROUNDS_UNDER_LRU = 2, 10
+_WORTH_ONE_MORE = 1.1  # a last replay, by itself, for a gap that is still this wide
 _FIRST_SPAN = 64  # from the least size that is known to do, down to the least that is thought of
 
 
@@ -26,10 +27,11 @@ def cheapest_size(
 
     low, high = max(SMALLEST_TIER_BYTES, rules.of_blocks(1).size_bytes) - 1, most_bytes
     margins = {} if guesses else {high: target.margin(trials, sized(high))}
-    for _ in range(_ROUNDS_UNDER_LRU if rules.policy == "lru" else _ROUNDS):
-        if high <= low * _CLOSE_ENOUGH:
+    for rounds_left in range(_ROUNDS_UNDER_LRU if rules.policy == "lru" else _ROUNDS, -1, -1):
+        if high <= low * (_CLOSE_ENOUGH if rounds_left else _WORTH_ONE_MORE):
             break
         sizes = _next_sizes(low, high, margins) if margins else guesses
+        sizes = sizes if rounds_left else sizes[-1:]
         untried = sorted({min(rounded_up(max(size, low + 1)), high) for size in sizes} - set(margins))
         if rules.policy != "lru":
             trials.prepare(map(sized, untried))
@@ -61,7 +63,7 @@ def _next_sizes(low: int, high: int, margins: Mapping[int, float]) -> tuple[floa
             size = math.exp(log_size)
             known = min(margins, key=lambda each: abs(math.log(each / size)))
             spread = max(_LEAST_SPREAD, max(known / size, size / known) ** 0.25)
-            if high / low < 4 or low < size / spread**2 < size * spread**2 < high:
-                return size / spread, size * spread
+            # On a plateau, estimates alone would only creep down from `high`.
+            return min(size / spread, math.sqrt(max(low, size / 2) * high)), min(size * spread, math.sqrt(size * high))
     low = low if low in margins else max(low, high // _FIRST_SPAN)
     return tuple(low * (high / low) ** share for share in (1 / 3, 2 / 3))

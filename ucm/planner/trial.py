@@ -1,5 +1,6 @@
 """One choice of replicas and tiers, tried on the trace."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
@@ -143,8 +144,10 @@ class Trials:
 
     def _routes_of(self, split: Split) -> Routes:
         gpu_blocks = sum(tier.cache.capacity_blocks for tier in split.tiers if tier.name == "gpu")
-        has_host_tiers = any(tier.name in ("host", "disk") for tier in split.tiers)
-        return self._routes(Fleet.of(self.deployment, split.replicas), gpu_blocks, has_host_tiers)
+        host_blocks = max((tier.cache.capacity_blocks for tier in split.bought if tier.name != "remote"), default=0)
+        if host_blocks:  # a router knows this only roughly, and so most sizes need no routing of their own
+            host_blocks = 4 ** round(math.log(host_blocks, 4))
+        return self._routes(Fleet.of(self.deployment, split.replicas), gpu_blocks, host_blocks)
 
 
 def fewest(is_enough: Callable[[int], bool], guess: int, most: int) -> int | None:
