@@ -41,11 +41,12 @@ _STEP_TOKENS = 2048  # vLLM's default for a server on a CPU
 _CONTEXT_TOKENS = 2048
 _GPU_SIZE = 8192 * token_bytes(_MODEL)
 _TIERS = {"host_size": "128MiB", "disk_size": "256MiB"}
-_PREFILL_LENGTHS = (1, 128, 512, 1024, 1537)  # sent again, the last has one token to compute
-_PREFILL_ROUNDS = 7
+# Cached and new tokens. The cached ones are the start of the last prompt that had none.
+_PREFILLS = ((0, 1), (0, 128), (0, 384), (0, 1024), (1024, 1), (768, 256))
+_PREFILL_ROUNDS = 11
 _PAUSE_S = 0.05  # for a prompt's save to end
 # The mean time between requests, in mean times that a prompt takes with no cache. Below 1, it takes hits to keep up.
-_LOADS = {"light": 1.6, "heavy": 0.95}
+_LOADS = {"light": 1.6, "heavy": 0.92}
 _MOST_HIT_ERROR, _MOST_TIME_ERROR = 0.02, 0.2
 
 
@@ -104,25 +105,15 @@ def ask(port: int, prompt: list[int], answer: list[int]) -> Result:
     return Result(events[0][0], events[-1][0], details.get("cached_tokens", 0))
 
 
-def measure_prefill(port: int, rng: random.Random) -> tuple[dict[int, float], float]:
-    """The first token of lone prompts by their length, and of the longest when the engine's own cache has it."""
-    times: dict[int, list[float]] = {length: [] for length in _PREFILL_LENGTHS}
-    again_s = []
-    for _ in range(_PREFILL_ROUNDS):
-        for length, samples in times.items():
-            prompt = rng.choices(range(_MODEL["vocab_size"]), k=length)
-            samples.append(ask(port, prompt, [0]).first_token_s)
-            time.sleep(_PAUSE_S)
-        again_s.append(ask(port, prompt, [0]).first_token_s)
+def prefill_times(port: int, rng: random.Random) -> dict[tuple[int, int], float]:
+    samples: dict[tuple[int, int], list[float]] = {lengths: [] for lengths in _PREFILLS}
+    earlier: list[int] = []
+    for cached, new in _PREFILLS * _PREFILL_ROUNDS:
+        prompt = earlier[:cached] + rng.choices(range(_MODEL["vocab_size"]), k=new)
+        earlier = earlier if cached else prompt
+        samples[cached, new].append(ask(port, prompt, [0]).first_token_s)
         time.sleep(_PAUSE_S)
-    return {length: statistics.median(samples) for length, samples in times.items()}, statistics.median(again_s)
-
-
-def write_speeds(path: Path, times: dict[int, float], again_s: float) -> None:
-    """What a cached prompt takes beyond a bare step goes into reading its KV."""
-    listed = ", ".join(f"{length}={seconds:.4f}" for length, seconds in times.items())
-    bytes_per_s = round(max(times) * token_bytes(_MODEL) / (again_s - times[1]))
-    path.write_text(f'prefill_times = "{listed}"\nmemory_bytes_per_s = {bytes_per_s}\n')
+    return {lengths: statistics.median(seconds) for lengths, seconds in samples.items()}
 
 
 def send_on_time(port: int, requests: list[Request], gap_s: float) -> list[Result]:
@@ -159,11 +150,13 @@ def measure(folder: Path, count: int, seed: int, drops_answers: bool) -> None:
             kv_cache_memory_bytes=_GPU_SIZE,
         )
         with EngineServer(folder, command) as server:
-            times, again_s = measure_prefill(server.port, rng)
-            write_speeds(folder / "prefill.toml", times, again_s)
+            times = prefill_times(server.port, rng)
+            listed = ", ".join(f"{cached}+{new}={seconds:.4f}" for (cached, new), seconds in times.items())
+            (folder / "prefill.toml").write_text(f'prefill_times = "{listed}"\n')
+            cold = {new: seconds for (cached, new), seconds in times.items() if not cached}
             for load, spacing in _LOADS.items():
                 requests = chats(count, rng, drops_answers)
-                cold_s = np.interp([len(each.prompt) for each in requests], list(times), list(times.values()))
+                cold_s = np.interp([len(each.prompt) for each in requests], list(cold), list(cold.values()))
                 gap_s = spacing * float(cold_s.mean())
                 write_trace(folder / f"{load}.jsonl", requests, gap_s)
                 results = send_on_time(server.port, requests, gap_s)

@@ -37,12 +37,12 @@ def slowest_s(report):
 
 
 def test_random_arrivals_wait_as_queueing_theory_says():
-    """By Erlang's formula for M/D/1 at 80% load, the median wait is 1.275 times a service, and the P90 4.863 times."""
+    """By Erlang's formula for M/D/1 at 80% load, the median wait is 1.276 times a service, and the P90 5.012 times."""
     dice, time_s = random.Random(0), 0
     records = [prompt(time_s := time_s + dice.expovariate(8), [number]) for number in range(20_000)]
     report = simulate(records, *ONE, "--step-tokens", 512, "--capacity-blocks", 0)
     assert report["busy_shares"]["gpu"] == pytest.approx(0.8, rel=0.02)
-    assert [report["ttft_s"][rank] for rank in ("p50", "p90")] == pytest.approx([0.2275, 0.5863], rel=0.08)
+    assert [report["ttft_s"][rank] for rank in ("p50", "p90")] == pytest.approx([0.2276, 0.6012], rel=0.08)
 
 
 @pytest.mark.parametrize(("step_tokens", "median_s"), [(512, 0.3), (1024, 0.4), (8192, 0.5)])
@@ -81,7 +81,9 @@ def test_loads_queue_for_what_they_share(tier, fleet, loads_in_a_row):
     assert report["ttft_s"]["p90"] == pytest.approx(loads_in_a_row, rel=0.01)
 
 
-@pytest.mark.parametrize(("tier", "flags", "ttft_s"), [("host", [], 0.6), ("host", ["--codec", "fp8"], 0.6), ("disk", [], 0.7)])
+@pytest.mark.parametrize(
+    ("tier", "flags", "ttft_s"), [("host", [], 0.6), ("host", ["--codec", "fp8"], 0.6), ("disk", [], 0.7)]
+)
 def test_only_a_plain_hit_in_host_memory_loads_under_its_prefill(tier, flags, ttft_s):
     records = [prompt(10 * number, [*range(10), *range(100 * number, 100 * number + 5)]) for number in range(1, 9)]
     speed = f"--{tier}-read-bytes-per-s", 50 * BLOCK_BYTES, f"--{tier}-latency-s", 0  # 0.2 s, or half with the codec
@@ -95,7 +97,9 @@ def test_prefix_aware_routing_or_a_remote_wins_back_what_round_robin_loses():
         return invoke_json("simulate", *workload, *ENGINE, "--host-size", "4GiB", *flags)
 
     pooled, by_prefix = chats(*ONE), chats("--replicas", 4)
-    in_turn, shared = (chats("--replicas", 4, "--routing", "round-robin", *more) for more in ([], ["--remote-size", "4GiB"]))
+    in_turn, shared = (
+        chats("--replicas", 4, "--routing", "round-robin", *more) for more in ([], ["--remote-size", "4GiB"])
+    )
     assert in_turn["block_hit_ratio"] + 0.1 < by_prefix["block_hit_ratio"] <= pooled["block_hit_ratio"]
     assert shared["block_hit_ratio"] == pooled["block_hit_ratio"] and shared["tiers"]["remote"]["hit_blocks"]
     assert (shared["tiers"]["host"]["copies"], shared["tiers"]["remote"]["copies"]) == (4, 1)

@@ -167,7 +167,11 @@ def test_drive_life_and_break_even():
 def test_a_gpu_tier_is_only_a_comment_in_the_settings():
     plan = invoke_json("plan", *CHAT, "--max-gpu-size", "300MiB")
     text = Path("ucm-plan.toml").read_text()
-    assert plan["gpu_size"] == 300 * MIB and "counts on 300MiB of GPU memory" in text and "gpu_size" not in tomllib.loads(text)
+    assert (
+        plan["gpu_size"] == 300 * MIB
+        and "counts on 300MiB of GPU memory" in text
+        and "gpu_size" not in tomllib.loads(text)
+    )
 
 
 def test_the_daemon_starts_on_the_written_settings(tmp_path, start_daemon, connect):

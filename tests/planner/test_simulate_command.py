@@ -88,7 +88,10 @@ def test_a_prompt_with_no_room_for_the_answer_does_not_repeat_it(tmp_path, model
 def test_answers_take_room_in_the_engines_cache_but_not_from_the_stores_prompts(tmp_path, model):
     turns = [request(0, [1]), request(9000, [2], output_length=1025), request(18_000, [1])]
     flags = "simulate", write_lines(tmp_path / "t", turns), "--model", model, "--policy", "lru"
-    assert [invoke_json(*flags, size, 3 * BLOCK_BYTES)["hit_blocks"] for size in ("--gpu-size", "--host-size")] == [0, 1]
+    assert [invoke_json(*flags, size, 3 * BLOCK_BYTES)["hit_blocks"] for size in ("--gpu-size", "--host-size")] == [
+        0,
+        1,
+    ]
 
 
 def test_ranks_that_hold_the_same_kv_store_it_once_and_a_codec_shrinks_it(trace, model):

@@ -58,14 +58,14 @@ class Deployment:
         self.tp = hardware.tp or self._gpus_for_weights()
         self._weigh_blocks()
         longest_tokens = int((trace.input_tokens + trace.output_tokens).max())
-        self.speeds = speeds = Speeds(model, self.accelerator, self.tp, hardware, longest_tokens)
+        self.speeds = speeds = Speeds(model, self.accelerator, self.tp, hardware, self.live_bytes, longest_tokens)
         self.cold_s = speeds.prefill_s(trace.input_tokens)
         self.prefill_tokens_per_s = float(trace.input_tokens.sum() / self.cold_s.sum())
         if hardware.prefill_tokens_per_s and not hardware.prefill_times:
             self.prefill_tokens_per_s = hardware.prefill_tokens_per_s
         context = trace.input_tokens + trace.output_tokens // 2
         self.attend_s = self.live_bytes(context) / speeds.memory_bytes_per_s  # to read a request's KV once
-        self.decode_s = self.attend_s + speeds.prefill_s(context + 1) - speeds.prefill_s(context)  # a token, in a batch
+        self.decode_s = self.attend_s + speeds.prefill_s(context + 1, context)  # a token, in a batch
 
         self.free_gpu_bytes = int(self.tp * self.accelerator.memory_bytes * _USABLE_MEMORY) - (model.weight_bytes or 0)
         spare_bytes = max(0, self.free_gpu_bytes) // GIB * GIB if model.weight_bytes else 0
@@ -135,12 +135,12 @@ class Deployment:
 
     def live_bytes(self, tokens: Counts) -> Floats:
         """Of a running request, in all its replica's GPUs."""
-        rank_bytes: Counts = self._live.link_bytes(tokens + self._live.block_tokens - 1)
-        return rank_bytes * float(self.tp)
+        return np.asarray(self._live.link_bytes(tokens + self._live.block_tokens - 1), np.float64) * self.tp
 
     def read_s(self, tier: str, tokens: Counts) -> Floats:
         """How long a hit keeps a tier busy. Host memory stands for the GPUs' links, which every load crosses."""
-        link_bytes: Counts = self.stored.link_bytes(tokens + self.stored.block_tokens // 2)  # to the nearest block
+        nearest_tokens = tokens + self.stored.block_tokens // 2  # whole blocks are read
+        link_bytes = np.asarray(self.stored.link_bytes(nearest_tokens), np.float64)
         return link_bytes * ((self.tp if tier == "host" else self.stored.copies) / self.read_bytes_per_s[tier])
 
     def load_s(self, tier: str, tokens: Counts) -> Floats:

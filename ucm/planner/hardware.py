@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ucm.base import checks
 from ucm.base.errors import InvalidArgumentError
@@ -25,6 +25,17 @@ _positive = partial(parse_amount, low=1e-3)
 _replicas = partial(parse_count, low=1, high=MAX_REPLICAS)
 
 
+class PrefillTime(NamedTuple):
+    """Of a prompt that had the engine to itself."""
+
+    cached_tokens: int
+    new_tokens: int
+    seconds: float  # to its first token
+
+    def __str__(self) -> str:
+        return f"{self.cached_tokens}+{self.new_tokens}={self.seconds:g}".removeprefix("0+")
+
+
 def _accelerator(name: str, value: object) -> str:
     return find_accelerator(checks.text(name, value)).name
 
@@ -33,20 +44,23 @@ def _routing(name: str, value: object) -> str:
     return checks.one_of(name, checks.text(name, value).strip().lower().replace("_", "-"), ROUTINGS)
 
 
-def _prefill_times(name: str, value: object) -> tuple[tuple[int, float], ...]:
-    """From "1=15ms, 512=0.2", or from a TOML table."""
+def _prefill_times(name: str, value: object) -> tuple[PrefillTime, ...]:
+    """From "1=15ms, 512=0.2, 1024+256=0.15", or from a TOML table. Tokens before a plus sign were cached."""
     if isinstance(value, dict):
         pairs = list(value.items())
     else:
         pairs = [pair.partition("=")[::2] for pair in checks.text(name, value).split(",") if pair.strip()]
     example = "such as '1=15ms, 512=0.2, 4096=1.9'"
-    if any(seconds == "" for _, seconds in pairs):
-        raise InvalidArgumentError(f"{name} must pair prompts' lengths with their times, {example}, not {value!r:.60}")
-    times = sorted({parse_count(name, tokens, 1): parse_seconds(name, seconds) for tokens, seconds in pairs}.items())
-    longer_s = [seconds for tokens, seconds in times if tokens > 1]
-    if len(longer_s) < 2 or not 0 < longer_s[0] < longer_s[-1]:
+    times = []
+    for lengths, seconds in pairs:
+        if seconds == "":
+            raise InvalidArgumentError(f"{name} must pair prompts' lengths with times, {example}, not {value!r:.60}")
+        cached, _, new = lengths.rpartition("+")
+        times.append(PrefillTime(parse_count(name, cached or 0), parse_count(name, new, 1), parse_seconds(name, seconds)))
+    cold = sorted(time for time in times if time.new_tokens > 1 and not time.cached_tokens)
+    if not (cold and cold[0].new_tokens < cold[-1].new_tokens and cold[0].seconds < cold[-1].seconds):
         raise InvalidArgumentError(f"{name} needs two lengths over 1, of which the longer takes longer, {example}")
-    return tuple(times)
+    return tuple(sorted(times))
 
 
 def _timing(parse: _Parser, meaning: str) -> dict[str, object]:
@@ -82,7 +96,7 @@ class Hardware:
     prefill_tokens_per_s: float | None = field(
         default=None, metadata=_timing(_positive, "Prefill speed; if given, it replaces the count of FLOPs.")
     )
-    prefill_times: tuple[tuple[int, float], ...] | None = field(
+    prefill_times: tuple[PrefillTime, ...] | None = field(
         default=None,
         metadata=_timing(_prefill_times, "Measured first tokens of lone prompts, as '1=15ms, 512=0.2, ...'."),
     )

@@ -25,16 +25,18 @@ class Loads:
             reach[tier] = self.stored_blocks = np.maximum(faster, deployment.traffic.usable(blocks) // stride * stride)
             if tier != "gpu":
                 loading_s = loading_s + deployment.load_s(tier, (reach[tier] - faster) * trace.block_tokens)
-            gain_s = prefill_s(self._tokens(reach[tier])) - loading_s
+            gain_s = deployment.cold_s - prefill_s(trace.input_tokens, self._tokens(reach[tier])) - loading_s
             self.useful_blocks = np.where(gain_s > best_gain_s, reach[tier], self.useful_blocks)
             best_gain_s = np.maximum(best_gain_s, gain_s)
         self.hit_blocks = np.where(best_gain_s - gain_s < _LEAST_GAIN_S, self.stored_blocks, self.useful_blocks)
 
         self.blocks_by_tier: dict[str, Counts] = {}
+        faster = np.zeros_like(self.hit_blocks)
         for tier, blocks in reach.items():
-            self.blocks_by_tier[tier] = np.minimum(blocks, self.hit_blocks) - sum(self.blocks_by_tier.values())
+            self.blocks_by_tier[tier] = np.minimum(blocks, self.hit_blocks) - faster
+            faster = faster + self.blocks_by_tier[tier]
         self.new_tokens = np.maximum(trace.input_tokens - self._tokens(self.hit_blocks), 1)
-        self.prefill_s = deployment.cold_s - prefill_s(self._tokens(self.hit_blocks))
+        self.prefill_s = prefill_s(trace.input_tokens, self._tokens(self.hit_blocks))
         # How long each request keeps the GPUs' links ("host"), the drives and the remote busy.
         self.read_s = {tier: deployment.read_s(tier, self._tokens_from(tier)) for tier in ("disk", "remote")}
         self.read_s["host"] = deployment.read_s("host", self._tokens_from("host", "disk", "remote"))

@@ -166,8 +166,8 @@ class _Replica:
             self._compute_prompts(budget)
         elif self._decoding:
             step_s = self._time_of_step(0, 0.0)
-            steps = min((self._next_news_s() - self._now_s) / step_s, self._steps_to_an_end())
-            self._pass(max(1, math.ceil(steps)), step_s)
+            quiet_steps = min((self._next_news_s() - self._now_s) / step_s, self._steps_to_an_end())
+            self._pass(max(1, math.ceil(quiet_steps)), step_s)
         else:
             self._now_s = self._next_news_s()
         return self._now_s

@@ -23,7 +23,8 @@ class Search:
     def __init__(self, trials: Trials, rules: Mapping[str, TierRules]) -> None:
         self._trials, self._rules, self._deployment = trials, rules, trials.deployment
         gpu = rules["gpu"].of_size(self._deployment.max_gpu_size)
-        self.bare = Split(1, (gpu,) if gpu.cache.capacity_blocks else ())  # with nothing bought
+        can_hit = gpu.cache.capacity_blocks and self._deployment.traffic.in_store.reusable_blocks.any()
+        self.bare = Split(1, (gpu,) if can_hit else ())  # with nothing bought
         all_blocks = self._deployment.traffic.in_store.footprint_blocks
         largest = [rules[name].of_size(self._most_bytes(name, all_blocks)) for name in STORE_TIERS]
         useful = [

@@ -118,7 +118,7 @@ def _shown(name: str, value: Any) -> str:
     if value is None:
         return "not given"
     if name == "prefill_times":
-        return ", ".join(f"{tokens}={seconds:g}" for tokens, seconds in value)
+        return ", ".join(map(str, value))
     if name.endswith("bytes_per_s"):
         return format_rate(value)
     if name.endswith("_size"):

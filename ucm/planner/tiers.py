@@ -13,7 +13,7 @@ TIER_TITLES = {"gpu": "GPU memory", "host": "Host memory", "disk": "NVMe", "remo
 
 # A disk keeps four regions in turnover, each of 1/32 of its size up to 256 MiB. The rest has room for its index, and
 # for dead blocks in regions that are not yet reclaimed.
-_TURNOVER_SHARE, _MOST_TURNOVER_BYTES = Fraction(4, 32), 4 * 256 * MIB
+_TURNOVER_SHARE, _MOST_TURNOVER_BYTES = Fraction(4, 32), Fraction(4 * 256 * MIB)
 _LIVE_SHARE = Fraction(85, 100)
 
 

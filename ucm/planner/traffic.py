@@ -86,7 +86,7 @@ class Traffic:
 def _answer_blocks(trace: Trace) -> Counts:
     """The last generated token never gets KV."""
     rest_tokens = np.minimum(trace.input_tokens - trace.full_blocks * trace.block_tokens, trace.block_tokens - 1)
-    blocks = (rest_tokens + np.maximum(trace.output_tokens - 1, 0)) // trace.block_tokens
+    blocks: Counts = (rest_tokens + np.maximum(trace.output_tokens - 1, 0)) // trace.block_tokens
     if blocks.sum(dtype=np.float64) > MAX_BLOCK_IDS:
         raise InvalidArgumentError(f"a trace's answers may fill {MAX_BLOCK_IDS:,} blocks; use a part of this one")
     return blocks

@@ -57,7 +57,7 @@ class Figures(NamedTuple):
 class Trial:
     def __init__(self, deployment: Deployment, split: Split, routes: Routes, replays: dict[str, Replay]) -> None:
         self.deployment, self.split, self.routes, self.replays = deployment, split, routes, replays
-        self.loads = Loads(deployment, {name: replay.hit_blocks for name, replay in replays.items()})
+        self.loads = Loads(deployment, {name: replay.hit_blocks.astype(np.int64) for name, replay in replays.items()})
         self.unqueued = queueing.alone(deployment, self.loads)
 
     @cached_property
@@ -84,7 +84,7 @@ class Trial:
 
     def written_bytes(self, tier: str) -> Floats:
         block_bytes = self.deployment.gpu_block_bytes if tier == "gpu" else self.deployment.block_bytes
-        return self.replays[tier].written_blocks * float(block_bytes)
+        return self.replays[tier].written_blocks.astype(np.float64) * block_bytes
 
     def _busy_shares(self) -> dict[str, float]:
         """Links carry both ways at once, and drives do not. The last request may end after the trace."""
