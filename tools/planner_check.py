@@ -12,6 +12,7 @@ import json
 import math
 import os
 import random
+import signal
 import statistics
 import subprocess
 import sys
@@ -45,8 +46,8 @@ _TIERS = {"host_size": "128MiB", "disk_size": "256MiB"}
 _PREFILLS = ((0, 1), (0, 128), (0, 384), (0, 1024), (1024, 1), (768, 256))
 _PREFILL_ROUNDS = 11
 _PAUSE_S = 0.05  # for a prompt's save to end
-# The mean time between requests, in mean times that a prompt takes with no cache. Below 1, it takes hits to keep up.
-_LOADS = {"light": 1.6, "heavy": 0.92}
+# The share of the time that the requests' own work takes, by the simulation. Steps' fixed costs come on top.
+_LOADS = {"light": 0.35, "heavy": 0.7}
 _MOST_HIT_ERROR, _MOST_TIME_ERROR = 0.02, 0.2
 
 
@@ -153,11 +154,10 @@ def measure(folder: Path, count: int, seed: int, drops_answers: bool) -> None:
             times = prefill_times(server.port, rng)
             listed = ", ".join(f"{cached}+{new}={seconds:.4f}" for (cached, new), seconds in times.items())
             (folder / "prefill.toml").write_text(f'prefill_times = "{listed}"\n')
-            cold = {new: seconds for (cached, new), seconds in times.items() if not cached}
-            for load, spacing in _LOADS.items():
+            for load, busy_share in _LOADS.items():
                 requests = chats(count, rng, drops_answers)
-                cold_s = np.interp([len(each.prompt) for each in requests], list(cold), list(cold.values()))
-                gap_s = spacing * float(cold_s.mean())
+                write_trace(folder / f"{load}.jsonl", requests, gap_s=1)
+                gap_s = simulated(folder, load, drops_answers)["busy_shares"]["gpu"] / busy_share
                 write_trace(folder / f"{load}.jsonl", requests, gap_s)
                 results = send_on_time(server.port, requests, gap_s)
                 (folder / f"{load}-results.json").write_text(json.dumps(results))
@@ -200,6 +200,7 @@ def main() -> int:
     parser.add_argument("--compare-only", action="store_true", help="use what FOLDER has from an earlier run")
     options = parser.parse_args()
     if not options.compare_only:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
         options.folder.mkdir(parents=True, exist_ok=True)
         measure(options.folder, options.requests, options.seed, options.drop_answers)
     verdicts = [compare(options.folder, load, options.drop_answers) for load in _LOADS]

@@ -124,6 +124,14 @@ def test_measured_prefill_times_give_the_time_of_other_lengths_and_of_a_step():
     assert report["token_gap_s"]["p50"] == pytest.approx(0.02, rel=0.03)
 
 
+def test_measured_times_behind_a_cached_prefix_are_given_back():
+    times = "1=20ms, 256=0.1, 1024=0.4, 2048=0.9, 1024+1=30ms, 1024+512=0.3"
+    records = [prompt(9 * number, [0, 1, 2 + number]) for number in range(5)]
+    report = simulate(records, "--prefill-times", times, "--gpu-size", "1GiB")
+    assert report["ttft_s"]["p50"] == pytest.approx(0.3, rel=0.001)
+    assert report["assumptions"]["memory_bytes_per_s"] == pytest.approx(1024 * 1024 / 0.01)
+
+
 def test_every_accelerator_has_a_memory_speed():
     assert set(MEMORY_SPEEDS) == set(ACCELERATORS)
 
