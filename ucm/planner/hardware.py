@@ -56,7 +56,9 @@ def _prefill_times(name: str, value: object) -> tuple[PrefillTime, ...]:
         if seconds == "":
             raise InvalidArgumentError(f"{name} must pair prompts' lengths with times, {example}, not {value!r:.60}")
         cached, _, new = lengths.rpartition("+")
-        times.append(PrefillTime(parse_count(name, cached or 0), parse_count(name, new, 1), parse_seconds(name, seconds)))
+        times.append(
+            PrefillTime(parse_count(name, cached or 0), parse_count(name, new, 1), parse_seconds(name, seconds))
+        )
     cold = sorted(time for time in times if time.new_tokens > 1 and not time.cached_tokens)
     if not (cold and cold[0].new_tokens < cold[-1].new_tokens and cold[0].seconds < cold[-1].seconds):
         raise InvalidArgumentError(f"{name} needs two lengths over 1, of which the longer takes longer, {example}")

@@ -101,6 +101,7 @@ class Speeds:
         self.start_s = max(0, fixed_s - self.overhead_s - self.step_s)
         if not (after := ~is_cold & ~is_one).any():
             return _Terms(token_s, square_s, 2 * square_s)  # attention is causal
+        fixed_s = self.overhead_s + self.step_s + self.start_s
         rest_s = (computing_s - fixed_s - new * (token_s + square_s * new))[after].sum()
         return _Terms(token_s, square_s, max(0.0, float(rest_s / (new * cached.astype(float))[after].sum())))
 
