@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from ucm.daemon.protocol.messages import stats_of
 from ucm.daemon.protocol.releases import release_of
 
 _EVERY_S = 2.0
+_REST_PER_WORK = 20  # a large store's figures take its daemon a while,
+_MAX_REST_S = 30.0  # so they are asked for less often
 _IS_UP = Figure("ucm_daemon_up", "1 if the daemon answers.", "", {"": 1})
 
 
@@ -48,9 +51,11 @@ class Mirror:
     def _run(self) -> None:
         with contextlib.suppress(FileNotFoundError):  # the engine deletes its metrics' folder as it exits
             while not self._stopped.is_set():
+                started_at = time.monotonic()
                 for figure in self._read():
                     self._show(figure)
-                self._stopped.wait(_EVERY_S)
+                rest_s = min(_MAX_REST_S, _REST_PER_WORK * (time.monotonic() - started_at))
+                self._stopped.wait(max(_EVERY_S, rest_s))
             if _IS_UP.name in self._gauges:  # a series cannot be taken off the page
                 self._show(_IS_UP._replace(values={"": math.nan}))
 

@@ -7,6 +7,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
+from ucm.base.metrics import MISS_CAUSES
 from ucm.connectors.mirror import Mirror, daemons_figures
 from ucm.connectors.options import Options
 from ucm.connectors.vllm.loads import Hit
@@ -41,11 +42,7 @@ _LABELLED_COUNTERS = {
         "reason",
         ["uncacheable", "embeddings", "media", "weights"],
     ),
-    "missed_tokens": (
-        "Prompt tokens that were looked for in the store, and not loaded.",
-        "cause",
-        ["never_seen", "evicted", "expired", "other_model", "too_short", "cheaper_to_compute", "damaged", "store_away"],
-    ),
+    "missed_tokens": ("Prompt tokens that were looked for in the store, and not loaded.", "cause", list(MISS_CAUSES)),
     "stored_documents": ("Documents that were computed and stored.", "kind", ["chunk", "compressed"]),
 }
 _GAUGES = {

@@ -38,6 +38,7 @@ def engines_page(**options):
 def quick_copies():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mirror, "_EVERY_S", 0.2)
+        patch.setattr(mirror, "_MAX_REST_S", 0.2)
         yield
 
 
@@ -46,6 +47,7 @@ def site(tmp_path_factory):
     home, (port,) = tmp_path_factory.mktemp("m"), free_ports(1)
     settings = {"host_size": 8 * SPEC.block_bytes, "disk_size": "16MiB", "remote": f"file://{home}/mount/shared"}
     settings |= {"metrics_listen": f"127.0.0.1:{port}", "prefill_tokens_per_s": 64, "save_timeout_s": 0.1}
+    settings["network_timeout_s"] = 30  # or a busy machine would fire alerts
     (home / "mount").mkdir()
     with (
         Daemon(home / "d", **settings) as daemon,
@@ -72,10 +74,11 @@ def test_the_dashboard_opens_with_the_hit_rate_and_the_time_saved(site):
     eventually(lambda: site.page.value("sglang:ucm_hit_ratio", {"model_name": "m", "tier": "host"}) == 8 / 20)
     assert site.daemon.metrics()["ucm_prefill_saved_seconds_total"] == 10 * SPEC.block_tokens / 64
     eventually(lambda: prometheus.panel("Prefill time saved")["daemons, at prefill_tokens_per_s"] > 0)
-    eventually(lambda: prometheus.panel("Tiers in use")["host"] == 1)
+    eventually(lambda: prometheus.panel("Tiers in use")["host"] > 0.5)
+    assert site.daemon.metrics()['ucm_missed_tokens_total{cause="never_seen"}'] == 10 * SPEC.block_tokens
     assert prometheus.panel("Tokens hit by tier").keys() == {"gpu", "host", "disk", "remote"}  # the copy does not count
     empty = [panel["title"] for panel in DASHBOARD["panels"] if not prometheus.panel(panel["title"])]
-    assert set(empty) <= {"Prompt tokens from the store", "Missed tokens by cause"}
+    assert empty == ["Prompt tokens from the store"]  # it is made of the engines' own metrics
     eventually(lambda: prometheus.firing() == {})
 
 

@@ -14,5 +14,5 @@ def check_dashboard(server, engine, folder, cause_a_hit):
         eventually(lambda: 0 < sum(prometheus.panel("Prompt tokens from the store").values()) < 1)
         assert 0 < prometheus.panel("Tiers in use")["host"] <= 1
         empty = {panel["title"] for panel in DASHBOARD["panels"] if not prometheus.panel(panel["title"])}
-        assert empty <= {"Latency, 99th percentile", "Missed tokens by cause"}
+        assert empty == {"Latency, 99th percentile"}
         assert "UcmDaemonAway" not in prometheus.firing()

@@ -6,7 +6,6 @@ import os
 import re
 import socket
 import stat
-from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -32,36 +31,29 @@ class Caller:
         self.tls = Tls(settings, is_server=False) if needs_tls and not address.path else None
 
     def hello(self) -> pb.HelloReply:
-        reply: pb.HelloReply = self._call("Hello", pb.HelloReply)
+        reply: pb.HelloReply = self._call("Hello", pb.HelloReply, self.settings.network_timeout_s)
         return reply
 
     def stats(self) -> pb.StatsReply:
-        reply: pb.StatsReply = self._call("Stats", pb.StatsReply)
+        reply: pb.StatsReply = self._call("Stats", pb.StatsReply, self.settings.load_timeout_s)
         return reply
 
-    def _call(self, method: str, reply_type: Any) -> Any:
+    def _call(self, method: str, reply_type: Any, timeout_s: float) -> Any:
         if self.address.path:
             _probe(self.address.path)
-        token = self.settings.token
+        metadata = [("authorization", f"Bearer {self.settings.token}")] if self.settings.token else []
         with self._channel() as channel:
             call = channel.unary_unary(f"/ucm.v1.Store/{method}", None, reply_type.FromString)
             try:
-                return call(
-                    b"", self.settings.network_timeout_s, [("authorization", f"Bearer {token}")] if token else []
-                )
+                return call(b"", timeout_s, metadata)
             except grpc.RpcError as error:
                 raise RefusalError(error.code(), error.details() or error.code().name) from None
 
-    @contextlib.contextmanager
-    def _channel(self) -> Iterator[Any]:
+    def _channel(self) -> Any:
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-        target = grpc_target(self.address)
-        with (
-            grpc.secure_channel(target, self.tls.credentials, options)
-            if self.tls
-            else grpc.insecure_channel(target, options)
-        ) as channel:
-            yield channel
+        if self.tls:
+            return grpc.secure_channel(grpc_target(self.address), self.tls.credentials, options)
+        return grpc.insecure_channel(grpc_target(self.address), options)
 
 
 def is_refusal(error: Exception) -> bool:
