@@ -10,6 +10,7 @@ import os
 import platform
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,8 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 EXTRAS = PROJECT["project"]["optional-dependencies"]
-GPU_EXTRAS = [extra for extra in EXTRAS if extra.startswith("cuda")]
-CPU_EXTRAS = [extra for extra in EXTRAS if extra not in GPU_EXTRAS]
+CPU_EXTRAS = [extra for extra in EXTRAS if not extra.startswith("cuda")]
 
 RESOLUTIONS = {"lowest": "lowest-direct", "highest": "highest"}
 TEST_TOOLS = ["pytest", "pytest-timeout", "hypothesis"]
@@ -44,7 +44,7 @@ class Trial:
         self._run("uv", "venv", "--quiet", "--clear", "--python", python, self._environment)
 
     def install(self, url: str, extras: list[str]) -> None:
-        pins = self.resolve(extras)
+        pins = self.resolve(requirements_of(extras))
         self._show_direct(pins)
         builders = self._scratch / "builders.txt"
         builders.write_text("\n".join(PROJECT["build-system"]["requires"]))
@@ -53,9 +53,9 @@ class Trial:
         self._run("uv", "pip", "install", "--quiet", "--python", self._environment, *options, package, *TEST_TOOLS)
         self._run("uv", "pip", "check", "--quiet", "--python", self._environment)
 
-    def resolve(self, extras: list[str]) -> Path:
+    def resolve(self, requirements: list[str]) -> Path:
         wanted = self._scratch / "wanted.txt"
-        wanted.write_text("\n".join(requirements_of(extras)))
+        wanted.write_text("\n".join(requirements))
         return self._pin(wanted)
 
     def test(self, tests: list[str]) -> None:
@@ -91,8 +91,8 @@ def check(python: str, versions: str, wheel: Path, more_tests: list[str], scratc
     print(f"\nPython {python}, {versions} versions, the git URL", flush=True)
     trial.install(f"git+{ROOT.as_uri()}@{last_commit()}", CPU_EXTRAS)
     trial.test([*GIT_TESTS, *more_tests])
-    for extra in GPU_EXTRAS:
-        trial.resolve([extra])
+    trial.resolve(requirements_of(["cuda13"]))
+    trial.resolve(EXTRAS["cuda12"])  # alone, since the torch on PyPI is built for CUDA 13
 
 
 def last_commit() -> str:
@@ -111,6 +111,7 @@ def main() -> int:
     if shutil.which("uv") is None:
         parser.error("uv is not on the PATH: run `pip install uv`")
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the scratch folder is removed then too
     failures = []
     with tempfile.TemporaryDirectory(prefix="ucm-") as folder:
         scratch = Path(folder)
