@@ -14,7 +14,7 @@ MODULES = ["ucm", "ucm.connectors.hf", "ucm.compression", "ucm.sparse", "ucm.reu
 # Members that only UCM's own packages use. Any other must be in the reference.
 INTERNAL = {
     "KVSpec": "namespace page_groups root_key",
-    "KVView": "hold locate match",
+    "KVView": "hold locate match needed_parts shards why_lost why_missed",
     "KV": "load_held",
     "Load": "secure_layer settle speed_sample_s succeeded",
     "Save": "commit_whole settle",
@@ -25,7 +25,7 @@ INTERNAL = {
     "Guard": "add_sample collect takes_sample watch",
     "Sparse": "dense_among has_limit kept_share",
     "ChunkReuse": "has_share recomputed_share repaired_start_tokens",
-    "PMRTree": "new_drafter new_planner size_bytes",
+    "PMRTree": "erase_owner new_drafter new_planner size_bytes",
 }
 
 
