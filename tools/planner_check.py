@@ -2,7 +2,7 @@
 
     build/engines/vllm/bin/python tools/planner_check.py FOLDER [--seed N] [--drop-answers] [--compare-only]
 
-The simulation is told the engine's settings, the output of `ucm bench`, and the first-token times of a few lone
+The simulation is told the engine's settings, the output of `ucm bench`, and the times of a few lone
 prompts. FOLDER gets these, the traces and each request's result. The status is 1 if a prediction is too far off.
 """
 
@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import tomli_w
 from gpu_check_models import TINY
 from vllm_engine import model_folder, token_bytes
 
@@ -44,10 +45,11 @@ _GPU_SIZE = 8192 * token_bytes(_MODEL)
 _TIERS = {"host_size": "128MiB", "disk_size": "256MiB"}
 # Cached and new tokens. The cached ones are the start of the last prompt that had none.
 _PREFILLS = ((0, 1), (0, 128), (0, 384), (0, 1024), (1024, 1), (768, 256))
-_PREFILL_ROUNDS = 11
+_PREFILL_ROUNDS = 5  # before each load and after it, since a shared machine's speed drifts
+_LATER_TOKENS = 6  # of the prompts with one new token: each is a bare step
 _PAUSE_S = 0.05  # for a prompt's save to end
 # The share of the time that the requests' own work takes, by the simulation. Steps' fixed costs come on top.
-_LOADS = {"light": 0.35, "heavy": 0.7}
+_LOADS = {"light": 0.4, "heavy": 0.7}
 _MOST_HIT_ERROR, _MOST_TIME_ERROR = 0.02, 0.2
 
 
@@ -106,15 +108,29 @@ def ask(port: int, prompt: list[int], answer: list[int]) -> Result:
     return Result(events[0][0], events[-1][0], details.get("cached_tokens", 0))
 
 
-def prefill_times(port: int, rng: random.Random) -> dict[tuple[int, int], float]:
-    samples: dict[tuple[int, int], list[float]] = {lengths: [] for lengths in _PREFILLS}
-    earlier: list[int] = []
+def lone_prompts(port: int, rng: random.Random) -> list[tuple[tuple[int, int], Result]]:
+    results, earlier = [], list[int]()
     for cached, new in _PREFILLS * _PREFILL_ROUNDS:
         prompt = earlier[:cached] + rng.choices(range(_MODEL["vocab_size"]), k=new)
         earlier = earlier if cached else prompt
-        samples[cached, new].append(ask(port, prompt, [0]).first_token_s)
+        results.append(((cached, new), ask(port, prompt, [0] * (1 + _LATER_TOKENS * (new == 1)))))
         time.sleep(_PAUSE_S)
-    return {lengths: statistics.median(seconds) for lengths, seconds in samples.items()}
+    return results
+
+
+def write_speeds(path: Path, results: list[tuple[tuple[int, int], Result]]) -> None:
+    """What a first token takes beyond a bare step is outside the engine. What a step takes longer is reading KV."""
+    first_s, step_s = {}, {}
+    for lengths in _PREFILLS:
+        own = [result for each, result in results if each == lengths]
+        first_s[lengths] = statistics.median(each.first_token_s for each in own)
+        step_s[lengths] = statistics.median(each.last_token_s - each.first_token_s for each in own) / _LATER_TOKENS
+    speeds = {
+        "prefill_times": ", ".join(f"{cached}+{new}={seconds:.4f}" for (cached, new), seconds in first_s.items()),
+        "overhead_s": max(0.0, round(first_s[0, 1] - step_s[0, 1], 4)),
+        "memory_bytes_per_s": round(1024 * token_bytes(_MODEL) / max(1e-6, step_s[1024, 1] - step_s[0, 1])),
+    }
+    path.write_text(tomli_w.dumps(speeds))
 
 
 def send_on_time(port: int, requests: list[Request], gap_s: float) -> list[Result]:
@@ -151,24 +167,24 @@ def measure(folder: Path, count: int, seed: int, drops_answers: bool) -> None:
             kv_cache_memory_bytes=_GPU_SIZE,
         )
         with EngineServer(folder, command) as server:
-            times = prefill_times(server.port, rng)
-            listed = ", ".join(f"{cached}+{new}={seconds:.4f}" for (cached, new), seconds in times.items())
-            (folder / "prefill.toml").write_text(f'prefill_times = "{listed}"\n')
+            after = lone_prompts(server.port, rng)
             for load, busy_share in _LOADS.items():
-                requests = chats(count, rng, drops_answers)
+                before, requests = after, chats(count, rng, drops_answers)
+                write_speeds(folder / f"{load}-speeds.toml", before)
                 write_trace(folder / f"{load}.jsonl", requests, gap_s=1)
                 gap_s = simulated(folder, load, drops_answers)["busy_shares"]["gpu"] / busy_share
                 write_trace(folder / f"{load}.jsonl", requests, gap_s)
                 results = send_on_time(server.port, requests, gap_s)
                 (folder / f"{load}-results.json").write_text(json.dumps(results))
-                time.sleep(1)
+                after = lone_prompts(server.port, rng)
+                write_speeds(folder / f"{load}-speeds.toml", before + after)
 
 
 def simulated(folder: Path, load: str, drops_answers: bool) -> Any:
     flags = {"model": folder / "model", "kv_dtype": "fp32", "replicas": 1, "step_tokens": _STEP_TOKENS}
     flags |= {"gpu_size": _GPU_SIZE, "gpu_policy": "lru", **_TIERS}
     arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
-    arguments += [f"--hardware={folder / name}" for name in ("bench.json", "prefill.toml")]
+    arguments += [f"--hardware={folder / name}" for name in ("bench.json", f"{load}-speeds.toml")]
     arguments += [] if drops_answers else ["--answers-return"]
     return json.loads(ucm_json("simulate", folder / f"{load}.jsonl", *arguments))
 

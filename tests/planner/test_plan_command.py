@@ -120,6 +120,12 @@ def test_a_tier_that_cannot_carry_its_bytes_does_not_meet_a_target(flags, tier):
     assert plan["simulation"]["tiers"] == {} and any("is left out" in note for note in plan["notes"])
 
 
+def test_a_fleet_that_cannot_keep_up_saves_nothing():
+    plan = invoke_json("plan", *CHAT, *HOST_ONLY, "--requests-per-s", 1000, "--replicas", 1, "--requests", 900, status=1)
+    assert plan["simulation"]["busy_shares"]["gpu"] > 1 and (plan["advice"], plan["gpus_saved"]) == ("buy nothing", 0)
+    assert "too much for 1 GPU" in Path("ucm-plan.html").read_text()
+
+
 def test_hits_that_are_slower_than_computing_do_not_meet_a_target():
     slow = "--host-latency-s", 1, "--requests-per-s", 0.1  # only prefixes of over 5,000 tokens gain
     plan = invoke_json("plan", *CHAT, *HOST_ONLY, *slow, "--hit-rate-target", 0.6, status=1)

@@ -127,6 +127,8 @@ class Planner:
         return shortfall
 
     def _as_fast_as(self, chosen: Split, latency: Target) -> Split | None:
+        if self._trials.figures(chosen).busy_shares["gpu"] > 1:  # it has no latency, only queues that grow
+            return self._search.bare.on(chosen.replicas)
         same = Target(ttft_p90_s=SAME_LATENCY * max(latency.ttft_p90_s or 0, self._trials.p90_s(chosen)))
         return self._search.on_fewest(self._search.bare, same, range(1, self._most_replicas + 1))
 

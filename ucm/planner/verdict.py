@@ -14,7 +14,8 @@ def verdict(plan: Plan) -> str:
 
 def is_good_news(plan: Plan) -> bool:
     """Whether the target is met, with no purchase that costs more than it saves."""
-    return plan.target_met and (not _tiers(plan) or plan.monthly_net_saving > 0)
+    keeps_up = plan.simulation.busy_shares["gpu"] <= 1
+    return plan.target_met and keeps_up and (not _tiers(plan) or plan.monthly_net_saving > 0)
 
 
 def counted(count: int, noun: str) -> str:
@@ -29,6 +30,11 @@ def _advice(plan: Plan) -> str:
     tiers, gpus, before = _tiers(plan), counted(plan.simulation.fleet.gpus, "GPU"), plan.baseline
     p90, p90_before = (format_seconds(each.ttft_s["p90"]) for each in (plan.simulation, before))
     price = f"{format_money(plan.purchase_price)}, or {format_money(plan.monthly_cost)} a month"
+    if plan.simulation.busy_shares["gpu"] > 1:
+        return (
+            f"Buy nothing yet: the trace is too much for {gpus}{f', even with {tiers}' if tiers else ''}. "
+            "Raise --replicas, or leave it out."
+        )
     if not tiers:
         why = "no tier would save more than it costs" if plan.target_met else "no tier helps"
         return f"Buy nothing: {why}. On {gpus}, the P90 first token takes {p90}."
