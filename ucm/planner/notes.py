@@ -122,6 +122,12 @@ def plan_notes(deployment: Deployment, plan: Plan) -> Iterator[str]:
             yield f"{TIER_TITLES[name]} is left out, because computing these prompts is faster than loading from it."
         elif name in result.tiers and break_even.from_tokens > np.median(deployment.trace.input_tokens) / 2:
             yield f"{TIER_TITLES[name]} beats prefill only from {break_even.from_tokens:,} tokens."
+    tail_s, tail_before_s = result.ttft_s["p99"], plan.baseline.ttft_s["p99"]
+    if tail_s > _NOTABLY_SLOWER * tail_before_s:
+        yield (
+            f"Fewer GPUs take bursts less well: the P99 first token takes {format_seconds(tail_s)}, "
+            f"against {format_seconds(tail_before_s)} with nothing bought."
+        )
     gap_s, gap_before_s = result.token_gap_s["p90"], plan.baseline.token_gap_s["p90"]
     if gap_s > _NOTABLY_SLOWER * gap_before_s:
         yield (
