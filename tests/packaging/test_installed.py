@@ -38,7 +38,8 @@ def test_a_daemon_keeps_blocks_over_a_restart_and_reports_them(start_daemon, con
 def test_the_planner_writes_its_report_and_settings(tmp_path):
     (tmp_path / "model.json").write_text(json.dumps(SMALL_MODEL))
     traffic = "--workload", "chat", "--requests", 50, "--prefill-tokens-per-s", 5000
-    ucm_command("plan", *traffic, "--model", "model.json", "--policy", "lru", "--max-gpu-size", 0, cwd=tmp_path)
+    host_only = "--max-gpu-size", 0, "--max-disk-size", 0, "--policy", "lru"
+    ucm_command("plan", *traffic, *host_only, "--model", "model.json", "--hit-rate-target", "10%", cwd=tmp_path)
 
     assert "<svg" in (tmp_path / "ucm-plan.html").read_text()
     assert tomllib.loads((tmp_path / "ucm-plan.toml").read_text())["host_size"]
