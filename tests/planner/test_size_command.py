@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from tests.planner.test_size_models import BASE, GQA, LLAMA
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.sizes import GIB
+from ucm.base.spec import KVSpec
 from ucm.cli.size import size
 from ucm.planner.accelerators import ACCELERATORS, find_accelerator
 from ucm.planner.numbers import parse_count
@@ -46,6 +47,34 @@ def test_the_fullest_rank_decides_how_many_sequences_fit(run):
     assert report["kv_bytes_per_rank"] == fullest
     assert report["kv_bytes_all_ranks"] == 2 * report["kv_bytes"]
     assert report["accelerator"]["sequences"] == (72 - 2) * GIB // fullest
+
+
+def test_the_store_keeps_whole_blocks_and_a_hit_reads_only_a_windows_end(run):
+    store = run(WINDOWED)["store"]
+    assert store["saved_bytes"] == 4 * 96 * GQA * 2
+    assert store["read_bytes"] == (3 * 32 + 96) * GQA * 2
+
+
+def test_a_latent_is_stored_once_and_crosses_every_link(run):
+    one, eight = (
+        run(BASE | {"kv_lora_rank": 20, "qk_rope_head_dim": 4}, f"--tokens 96 --tp {tp} --json") for tp in (1, 8)
+    )
+    assert one["store"] == eight["store"] and eight["store"]["link_bytes"] == 96 * 4 * 24 * 2
+    assert eight["stored_bytes_all_ranks"] == one["stored_bytes"] == eight["kv_bytes_all_ranks"] // 8
+
+
+def test_scarce_heads_are_stored_by_each_rank(run):
+    store = run(LLAMA, "--tokens 96 --tp 8 --json")["store"]
+    assert store["saved_bytes"] == 8 * store["link_bytes"] == 4 * (96 * 4 * GQA * 2)
+
+
+def test_codecs_and_draft_layers_count(run):
+    spec = KVSpec("model", layers=5, kv_heads=2, head_dim=8, dtype="bf16", codec="int8")
+    assert (
+        run(LLAMA, "--tokens 96 --codec int8 --draft-layers 1 --json")["store"]["saved_bytes"] == 6 * spec.block_bytes
+    )
+    with pytest.raises(InvalidArgumentError, match="in fp8 cannot have one"):
+        run(LLAMA, "--codec int8 --kv-dtype fp8")
 
 
 def test_the_table_says_what_is_an_estimate_or_unknown(run):

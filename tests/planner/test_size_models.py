@@ -73,7 +73,7 @@ def test_the_nested_text_model_counts_and_the_vision_tower_does_not(nest):
         (BASE | {"model_type": "bert"}, "encoder"),
         (BASE | {"model_type": "vit"}, "not a causal"),
         (BASE | {"is_encoder_decoder": True}, "encoder-decoder"),
-        (BASE | {"model_type": "deepseek_v4"}, "pool"),
+        (BASE | {"model_type": "deepseek_v4", "compress_ratios": [0, 4, 7, 4]}, "0, 4 or 128"),
         (BASE | {"layer_types": ["novel_attention"] * 4}, "novel_attention"),
         (BASE | {"layer_types": ["full_attention"]}, "1 entries for 4 layers"),
         (BASE | {"layer_types": ["sliding_attention"] * 4}, "sliding_window is missing"),
@@ -123,6 +123,57 @@ def test_only_the_chosen_experts_are_active_and_quantization_spares_the_embeddin
     model = shape_of(fields, "")
     assert model.parameters - model.active_parameters == 4 * 6 * 3 * 64 * 100
     assert model.weight_bytes == model.parameters + 2 * 1000 * 64
+
+
+ATTENTION, MLP = 64 * (64 + 64 + GQA), 3 * 64 * 100  # parameters of one layer
+
+
+@pytest.mark.parametrize(
+    ("rule", "left_alone"),
+    [
+        ({"ignore": ["lm_head", "model.layers.1.self_attn*", "model.visual*"]}, ATTENTION),
+        ({"ignore": ["re:.*self_attn.*", "re:.*mlp.gate$"]}, 4 * ATTENTION),
+        ({"ignore": ["model.language_model.layers.0.mlp.down_proj"]}, MLP // 3),
+        ({"ignore": ["model.vision_tower.encoder.layers.0.self_attn.q_proj", "mtp.layers.0.mlp"]}, 0),
+        ({"exclude_modules": ["*.mlp.*"]}, 4 * MLP),
+        ({"modules_to_not_convert": ["model.layers.*.self_attn", "mlp.gate"]}, 4 * ATTENTION),
+        ({"modules_to_not_convert": ["model.layers.0.", "o_proj"]}, ATTENTION + MLP + 3 * 64 * 64),
+        ({"dynamic": {"-:.*attn.*": {}}}, 4 * ATTENTION),
+        ({"modules_in_block_to_quantize": [["mlp.up_proj", "mlp.gate_proj"], ["mlp.down_proj"]]}, 4 * ATTENTION),
+        ({"config_groups": {"one": {"targets": ["re:.*mlp.*"]}}}, 4 * ATTENTION),
+        ({"config_groups": {"one": {"targets": ["Linear"]}}}, 0),
+    ],
+    ids=str,
+)
+def test_modules_that_are_left_alone_keep_16_bits(rule, left_alone):
+    model = shape_of(LLAMA | {"quantization_config": {"quant_method": "fp8"} | rule}, "")
+    assert model.weight_bytes == model.parameters + 2 * 1000 * 64 + left_alone
+
+
+@pytest.mark.parametrize("pattern", ["re:(.*)*x", "re:[", "re:" + ".*" * 20 + "x"])
+def test_a_pattern_that_cannot_be_tried_leaves_the_weights_unknown(pattern):
+    assert (
+        shape_of(LLAMA | {"quantization_config": {"quant_method": "fp8", "ignore": [pattern]}}, "").weight_bytes is None
+    )
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        {"compress_ratios": [0, 4, 128, 4, 0]},  # the last is the draft layer's
+        {
+            "layer_types": [
+                f"{name}_attention"
+                for name in ("sliding", "compressed_sparse", "heavily_compressed", "compressed_sparse")
+            ]
+        },
+    ],
+    ids=["ratios", "types"],
+)
+def test_pooled_entries_come_on_top_of_a_window(layers):
+    model = shape_of(BASE | {"model_type": "deepseek_v4", "head_dim": 32, "sliding_window": 16} | layers, "")
+    assert model.live_bytes(1000) == (4 * 16 + 2 * 250 + 7) * 32 * 2
+    assert model.live_bytes(3) == 4 * 3 * 32 * 2
 
 
 def test_weights_are_unknown_where_the_config_is_silent():

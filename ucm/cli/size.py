@@ -6,13 +6,16 @@ from typing import Any
 
 import click
 
+from ucm.base.codec import FORMATS
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.sizes import format_size, parse_size
 from ucm.cli.options import json_flag
 from ucm.planner.accelerators import Accelerator, find_accelerator
 from ucm.planner.models import ModelShape, read_model
+from ucm.planner.models.config import MAX_LAYERS
 from ucm.planner.models.serving import Footprint, Serving, sequences_that_fit, stage_footprints
 from ucm.planner.models.shape import KV_DTYPE_BITS, MAX_RANKS, kv_dtype_name
+from ucm.planner.models.stored import Stored, stored_for
 from ucm.planner.numbers import parse_count
 from ucm.report.terminal import print_json, print_table, printable
 
@@ -22,9 +25,11 @@ from ucm.report.terminal import print_json, print_table, printable
 @click.option("--tokens", metavar="N", help="The sequence's length; 128k is 131,072.  [default: the model's limit]")
 @click.option("--kv-dtype", default="bf16", metavar="DTYPE", help=f"One of {', '.join(KV_DTYPE_BITS)}.")
 @click.option("--compression", default="0", metavar="RATIO", help="The fraction of tokens removed, such as 0.5.")
-@click.option("--block-tokens", default="16", metavar="N", help="The engine's block size, for the paging waste.")
+@click.option("--block-tokens", default="16", metavar="N", help="The engine's block size.")
 @click.option("--tp", default="1", metavar="N", help="Tensor-parallel ranks.")
 @click.option("--pp", default="1", metavar="N", help="Pipeline stages.")
+@click.option("--codec", type=click.Choice(list(FORMATS), False), help="The lossy codec that the store uses.")
+@click.option("--draft-layers", default="0", metavar="N", help="Those of an EAGLE or MTP head, which are stored too.")
 @click.option("--accelerator", metavar="NAME", help="Count the sequences that fit on h100, mi300x, ascend-910b, ...")
 @click.option("--memory-fraction", default="0.9", metavar="RATIO", help="The share of its memory for weights and KV.")
 @click.option("--weight-size", metavar="SIZE", help="The size of the weights, if you know it better.")
@@ -37,6 +42,8 @@ def size(
     block_tokens: str,
     tp: str,
     pp: str,
+    codec: str | None,
+    draft_layers: str,
     accelerator: str | None,
     memory_fraction: str,
     weight_size: str | None,
@@ -59,7 +66,15 @@ def size(
     if length is None:
         raise click.UsageError("the config states no context length, so give --tokens")
     stages = stage_footprints(model, length, serving)
-    report = _report(model, length, serving, stages)
+    stored = stored_for(
+        model,
+        tp=serving.tp,
+        kv_dtype=serving.kv_dtype,
+        codec=codec,
+        block_tokens=serving.block_tokens,
+        draft_layers=parse_count("--draft-layers", draft_layers, 0, MAX_LAYERS),
+    )
+    report = _report(model, length, serving, stages, stored)
     report["accelerator"] = part and _fit(model, stages, serving.tp, part, usable)
     if as_json:
         print_json(report)
@@ -79,13 +94,13 @@ def _ratio(name: str, text: str, excluded: int) -> Fraction:
     return ratio
 
 
-def _report(model: ModelShape, tokens: int, serving: Serving, stages: list[Footprint]) -> dict[str, Any]:
+def _report(
+    model: ModelShape, tokens: int, serving: Serving, stages: list[Footprint], stored: Stored
+) -> dict[str, Any]:
     (whole,) = stage_footprints(model, tokens, replace(serving, tp=1, pp=1))
     notes = list(model.notes)
     if model.max_tokens and tokens > model.max_tokens:
         notes.append(f"The config states a context of only {model.max_tokens:,} tokens.")
-    if whole.state_bytes is None or whole.indexer_bytes is None:
-        notes.append("A recurrent state or an indexer cache of unknown size takes memory too.")
     return {
         "model": model.name,
         "model_type": model.model_type,
@@ -100,13 +115,27 @@ def _report(model: ModelShape, tokens: int, serving: Serving, stages: list[Footp
         "indexer_bytes": whole.indexer_bytes,
         "kv_bytes_per_rank": max(stage.kv_bytes for stage in stages),
         "kv_bytes_all_ranks": serving.tp * sum(stage.kv_bytes for stage in stages),
-        "stored_bytes_all_ranks": serving.tp * sum(stage.stored_bytes for stage in stages),
+        "stored_bytes_all_ranks": stored.copies * sum(stage.stored_bytes for stage in stages),
+        "store": _store(stored, tokens, serving),
         "groups": [{"layers": count, **asdict(cache)} for cache, count in model.caches.items()],
         "parameters": model.parameters,
         "active_parameters": model.active_parameters,
         "weight_bytes": model.weight_bytes,
         "weight_source": model.weight_source,
         "notes": notes,
+    }
+
+
+def _store(stored: Stored, tokens: int, serving: Serving) -> dict[str, Any]:
+    if stored.saves_answers and not any(pages.window_blocks for pages in stored.pages):
+        tokens = serving.kept_tokens(tokens)  # vLLM compresses only a model whose layers all keep every token
+    return {
+        "block_tokens": stored.block_tokens,
+        "bytes_per_token": stored.bytes_per_token,
+        "bytes_per_prompt_end": stored.bytes_per_prompt_end,
+        "saved_bytes": stored.saved_bytes(tokens),
+        "read_bytes": int(stored.read_bytes(tokens)),
+        "link_bytes": int(stored.link_bytes(tokens)),
     }
 
 
@@ -131,10 +160,11 @@ def _show(report: dict[str, Any]) -> None:
 
 def _group_row(group: dict[str, Any]) -> list[object]:
     window = f", {group['window']:,} tokens" if group["window"] else ""
+    pool = f", 1 entry for {group['pool_tokens']:,} tokens" if group["pool_tokens"] > 1 else ""
     heads = f"{group['kv_heads']} x ({group['key_dim']} + {group['value_dim']})"
     return [
         group["layers"],
-        group["kind"] + window,
+        group["kind"] + window + pool,
         f"latent of {group['latent_dim']}" if group["latent_dim"] else heads,
     ]
 
@@ -146,7 +176,6 @@ def _rows(report: dict[str, Any]) -> list[list[str]]:
     rows = [
         row("Live KV", "kv_bytes", f"{report['kv_bytes']:,} bytes"),
         row("Paging waste", "paging_waste_bytes", f"in blocks of {report['block_tokens']:,} tokens"),
-        row("Stored KV", "stored_bytes", "if every block is kept"),
     ]
     for label, key in (("Recurrent state", "state_bytes"), ("Indexer cache", "indexer_bytes")):
         if report[key] != 0:
@@ -154,6 +183,12 @@ def _rows(report: dict[str, Any]) -> list[list[str]]:
     if report["tp"] * report["pp"] > 1:
         rows.append(row("Live KV, fullest rank", "kv_bytes_per_rank", f"TP {report['tp']}, PP {report['pp']}"))
         rows.append(row("Live KV, all ranks", "kv_bytes_all_ranks", "with what is replicated"))
+    store = report["store"]
+    rows.append(
+        ["Stored KV", format_size(store["saved_bytes"]), f"in whole blocks of {store['block_tokens']:,} tokens"]
+    )
+    on_each_link = f"{format_size(store['link_bytes'])} to each rank" if report["tp"] > 1 else ""
+    rows.append(["Read by a hit", format_size(store["read_bytes"]), on_each_link])
     source, total, active = report["weight_source"], report["parameters"], report["active_parameters"]
     remark = {"unknown": "give --weight-size", "estimate": "an estimate", "given": "as given"}.get(source, "measured")
     remark += f"; {total / 1e9:.3g}B parameters" if total else ""

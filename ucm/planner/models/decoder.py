@@ -20,6 +20,7 @@ _UNDECLARED_DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral_large4_text": {"no_rope_layer_interval": 4},
     "hunyuan_v1_moe": {"num_shared_experts": 1},
     "beam": {"first_k_dense_replace": 3},
+    "deepseek_v4": {"index_n_heads": 64, "index_topk": 512, "o_groups": 8, "o_lora_rank": 1024},
     "dbrx": {"kv_n_heads": 1},
     "axk1 axk2 kimi_linear glm4_moe_lite hy_v3 hy_v4 hy_v4_vl_text laguna mimo_v2_flash ernie4_5_vl_moe_text": {
         "first_k_dense_replace": 1
@@ -27,7 +28,6 @@ _UNDECLARED_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 _REFUSED = {
-    "deepseek_v4": "its layers pool their KV over tokens",
     "unlimited_ocr_text": "its window covers only the generated tokens, so its KV depends on two lengths",
     "blt": "its KV depends on how the text falls into patches",
     "reformer xlnet xlm openai-gpt cpmant prophetnet git": "it has no ordinary KV cache",

@@ -5,6 +5,7 @@ from enum import Enum
 from typing import Any
 
 from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.planner.models import pooling
 from ucm.planner.models.config import MAX_LAYERS, Config
 from ucm.planner.numbers import parse_count
 
@@ -93,6 +94,8 @@ _MUST_BE_LISTED = ("nemotron_h", "zamba2", "lfm2_moe")
 
 
 def layer_kinds(config: Config) -> list[Kind]:
+    if config.model_type == pooling.MODEL_TYPE:
+        return [SLIDING] * _depth(config)
     # Every rule is tried, so that the fields of those that lose count as understood.
     found = [rule(config) for rule in (_listed, _selected, _special, _implied, _periodic, _by_window)]
     if not any(found):

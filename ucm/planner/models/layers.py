@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ucm.base.errors import InvalidArgumentError, UnsupportedModelError
+from ucm.planner.models import pooling
 from ucm.planner.models.config import MAX_LAYERS, Config, as_object
 from ucm.planner.models.kinds import Kind, layer_kinds, rope_layers
 from ucm.planner.models.recurrent import read_mixer
@@ -84,22 +85,18 @@ def _own_kind(view: Config, own: dict[str, Any], kind: Kind) -> Kind:
 
 
 def read_layer(view: Config, kind: Kind, depth: int) -> Layer:
+    if view.model_type == pooling.MODEL_TYPE:
+        return pooling.read_pooling_layer(view)
     mixer = read_mixer(view) if kind.recurrent else None
+    state = mixer.state if mixer else None
     state_bytes = mixer.state_bytes if mixer else None if kind.recurrent else 0
     if kind.attention is None:
-        return Layer(state_bytes=state_bytes, state=mixer.state if mixer else None)
+        return Layer(state_bytes=state_bytes, state=state)
     passes = parse_count("the number of passes through a layer", _passes(view, depth), 1, MAX_LAYERS)
     caches = 1 if view.get("recurrent_kv_cache_mode") == "last_loop" else passes
     index_elements = _index_elements(view) if kind.attention == "full" else 0
     shares = _shares_kv(view, depth)
-    return Layer(
-        _attention(view, kind.attention),
-        passes,
-        0 if shares else caches,
-        state_bytes,
-        index_elements,
-        mixer.state if mixer else None,
-    )
+    return Layer(_attention(view, kind.attention), passes, 0 if shares else caches, state_bytes, index_elements, state)
 
 
 def _attention(view: Config, kind: str) -> Attention:

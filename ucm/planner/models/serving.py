@@ -16,6 +16,10 @@ class Serving:
     tp: int = 1
     pp: int = 1
 
+    def kept_tokens(self, tokens: int) -> int:
+        """Compression keeps at least one."""
+        return max(min(tokens, 1), int(tokens * (1 - self.compression)))
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -59,26 +63,30 @@ def _sum_known(sizes: Iterable[int | None]) -> int | None:
 def _footprint(layers: Sequence[Layer], tokens: int, serving: Serving) -> Footprint:
     live = paged = stored = 0
     for layer in layers:
-        if attention := layer.attention:
+        for attention in layer.attentions:
             elements = layer.caches * attention.elements_per_token(serving.tp)
-            # Compression leaves windows alone, and keeps at least one token.
-            kept = tokens if attention.window else max(min(tokens, 1), int(tokens * (1 - serving.compression)))
-            live += elements * attention.held_tokens(kept)
+            kept = tokens if attention.window else serving.kept_tokens(tokens)
+            live += elements * attention.held_entries(kept)
             paged += elements * _blocks(attention, kept, serving.block_tokens) * serving.block_tokens
-            stored += elements * kept
+            stored += elements * (kept // attention.pool_tokens)
     state_bytes = _sum_known(layer.state_bytes for layer in layers)
-    index_elements = _sum_known(layer.index_elements for layer in layers)
+    index_elements = _sum_known(_index_elements(layer, tokens) for layer in layers)
     return Footprint(
         layers=len(layers),
         kv_bytes=element_bytes(live, serving.kv_dtype),
         paged_bytes=element_bytes(paged, serving.kv_dtype),
         stored_bytes=element_bytes(stored, serving.kv_dtype),
         state_bytes=state_bytes and -(-state_bytes // serving.tp),
-        indexer_bytes=index_elements and element_bytes(index_elements * tokens, serving.kv_dtype),
+        indexer_bytes=index_elements and element_bytes(index_elements, serving.kv_dtype),
     )
 
 
+def _index_elements(layer: Layer, tokens: int) -> int | None:
+    entries = layer.pooled.held_entries(tokens) if layer.pooled else tokens
+    return layer.index_elements and layer.index_elements * entries
+
+
 def _blocks(attention: Attention, tokens: int, block_tokens: int) -> int:
-    held = attention.held_tokens(tokens)
+    held = attention.held_entries(tokens)
     first = tokens - held if attention.kind == "sliding" else 0  # a sliding window may start within a block
     return -(-(first + held) // block_tokens) - first // block_tokens

@@ -30,13 +30,16 @@ def element_bytes(elements: int, kv_dtype: str) -> int:
 
 @dataclass(frozen=True)
 class Attention:
-    kind: str  # "full", "sliding" or "chunked"
+    kind: str  # "full", "sliding", "chunked" or "pooled"
     query_heads: int
     kv_heads: int
     key_dim: int
     value_dim: int
     window: int | None = None
     latent_dim: int = 0  # MLA keeps this many elements for all heads together, and no keys or values
+    pool_tokens: int = 1  # that one entry stands for
+    picked_entries: int = 0  # the most that a token attends to, where an indexer picks among pooled entries
+    index_channels: int = 0  # of that indexer's query, which meets every entry
 
     def elements_per_token(self, tp: int = 1) -> int:
         """On one of `tp` ranks. Neither a latent nor a KV head can be split, so each rank may need a copy."""
@@ -47,18 +50,19 @@ class Attention:
             )
         return self.latent_dim or max(1, self.kv_heads // tp) * (self.key_dim + self.value_dim)
 
-    def held_tokens(self, tokens: int) -> int:
-        return min(tokens, self.window or tokens)
+    def held_entries(self, tokens: int) -> int:
+        return min(tokens, self.window or tokens) // self.pool_tokens
 
     def flops(self, tokens: np.ndarray[Any, Any]) -> Any:
         """Of the scores and the weighted sums for the first `tokens` positions."""
-        if self.window is None:
-            pairs = _triangle(tokens)
-        elif self.kind == "chunked":
+        if self.window and self.kind == "chunked":
             pairs = tokens // self.window * _triangle(self.window) + _triangle(tokens % self.window)
+        elif reach := self.window or self.picked_entries * self.pool_tokens:
+            pairs = _triangle(np.minimum(tokens, reach)) + np.maximum(tokens - reach, 0) * reach
         else:
-            pairs = _triangle(np.minimum(tokens, self.window)) + np.maximum(tokens - self.window, 0) * self.window
-        return 2 * self.query_heads * (self.key_dim + self.value_dim) * pairs
+            pairs = _triangle(tokens)
+        products = self.query_heads * (self.key_dim + self.value_dim) * pairs + self.index_channels * _triangle(tokens)
+        return 2 * products / self.pool_tokens
 
 
 def _triangle(side: Any) -> Any:
@@ -87,8 +91,13 @@ class Layer:
     passes: int = 1  # how often a token goes through it
     caches: int = 1  # 0 if it reads another layer's KV; more if each pass has its own
     state_bytes: int | None = 0  # recurrent state of one sequence; None if there is some, of unknown size
-    index_elements: int | None = 0  # for each token, in a sparse-attention indexer; None likewise
+    index_elements: int | None = 0  # for each entry, in a sparse-attention indexer; None likewise
     state: State | None = None
+    pooled: Attention | None = None  # a second cache, beside a window
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [each for each in (self.attention, self.pooled) if each]
 
 
 @dataclass(frozen=True)
@@ -107,20 +116,21 @@ class ModelShape:
     @cached_property
     def caches(self) -> Counter[Attention]:
         """How many caches there are of each shape."""
-        return Counter(layer.attention for layer in self.layers if layer.attention for _ in range(layer.caches))
+        return Counter(each for layer in self.layers for each in layer.attentions * layer.caches)
 
     @cached_property
     def _attention_passes(self) -> Counter[Attention]:
-        return Counter(layer.attention for layer in self.layers if layer.attention for _ in range(layer.passes))
+        return Counter(each for layer in self.layers for each in layer.attentions * layer.passes)
 
     def live_bytes(self, tokens: int, kv_dtype: str = "bf16", tp: int = 1) -> int:
         """The attention KV of one running sequence, over all ranks."""
-        held = (n * cache.held_tokens(tokens) * cache.elements_per_token(tp) for cache, n in self.caches.items())
+        held = (n * cache.held_entries(tokens) * cache.elements_per_token(tp) for cache, n in self.caches.items())
         return element_bytes(tp * sum(held), kv_dtype)
 
     def stored_bytes_per_token(self, kv_dtype: str = "bf16", tp: int = 1) -> int:
-        """What a store keeps if every block is kept, even those that have left a window, over all ranks."""
-        return self.live_bytes(1, kv_dtype, tp)
+        """The attention KV that a token makes, over all ranks. `stored_for` tells what the connector keeps."""
+        made = (n * cache.elements_per_token(tp) // cache.pool_tokens for cache, n in self.caches.items())
+        return element_bytes(tp * sum(made), kv_dtype)
 
     def prefill_flops(self, start_token: _Tokens | int, end_token: _Tokens | int) -> _Tokens:
         """To compute the positions from `start_token` up to `end_token`, when the KV before them is there."""

@@ -48,6 +48,8 @@ def shape_of(fields: dict[str, Any], name: str) -> ModelShape:
         notes.append("This type of model has code of its own, so its fields were read by their usual meanings.")
     if config.get("cross_attention_layers"):
         notes.append("The KV of images, in the cross-attention layers, is not counted.")
+    if any(layer.state_bytes is None or layer.index_elements is None for layer in layers):
+        notes.append("A recurrent state or an indexer cache of unknown size takes memory too.")
     max_tokens = config.optional("max_position_embeddings") or None
     shape = ModelShape(name, config.model_type, tuple(layers), max_tokens, notes=tuple(notes))
     if (counted := estimate_parameters(config, views, layers)) is None:

@@ -8,14 +8,23 @@ from typing import Any
 
 from ucm.base.errors import InvalidArgumentError
 
-_MAX_TIME = 1e15  # Unix time in milliseconds fits
+INPUT_LENGTH_FIELDS = (
+    *("input_length", "input_tokens", "prompt_tokens", "input_len", "prompt_len", "num_prefill_tokens"),
+    *("contexttokens", "context_tokens", "request_tokens"),
+)
+_OUTPUT_LENGTH_FIELDS = (
+    *("output_length", "output_tokens", "completion_tokens", "output_len", "num_decode_tokens"),
+    *("generatedtokens", "generated_tokens", "response_tokens"),
+)
+_MAX_TIME = 1e15
 _MAX_TOKENS = 1 << 32
 _ID_LIMIT = 1 << 64
+_IN_THOUSANDS = re.compile(r"\s*[1-9]\d{0,2}([,\s]\d{3})+\s*")
 _WHOLE = re.compile(r"\s*([+-]?\d{1,100})(?:\.0*)?\s*")
 
 
-def time_field(record: Mapping[str, Any], name: str) -> float:
-    time = _number(required(record, name))
+def seconds_field(record: Mapping[str, Any], name: str) -> float:
+    time = as_number(required(record, name))
     if time is None or not abs(time) <= _MAX_TIME:
         raise InvalidArgumentError(f"{name} must be a number of up to 15 digits, not {record[name]!r:.60}")
     return time
@@ -25,16 +34,33 @@ def tokens_field(record: Mapping[str, Any], name: str, low: int = 0, high: int =
     """0 for one that is missing."""
     if record.get(name) is None:
         return 0
-    count = _number(record[name])
+    value = record[name]
+    count = as_number(re.sub(r"\D", "", value) if isinstance(value, str) and _IN_THOUSANDS.fullmatch(value) else value)
     if count is None or not low <= count <= high or not count.is_integer():
         raise InvalidArgumentError(f"{name} must be a whole number from {low} to {high}, not {record[name]!r:.60}")
     return int(count)
+
+
+def input_tokens_field(record: Mapping[str, Any]) -> int:
+    return next((tokens_field(record, name) for name in INPUT_LENGTH_FIELDS if name in record), 0)
+
+
+def output_tokens_field(record: Mapping[str, Any]) -> int:
+    return next((tokens_field(record, name) for name in _OUTPUT_LENGTH_FIELDS if name in record), 0)
+
+
+def has_lengths(record: Mapping[str, Any]) -> bool:
+    return any(as_number(record.get(name)) is not None for name in INPUT_LENGTH_FIELDS + _OUTPUT_LENGTH_FIELDS)
 
 
 def ids_field(record: Mapping[str, Any]) -> "array[int]":
     ids = required(record, "hash_ids")
     if not isinstance(ids, list):
         raise InvalidArgumentError(f"hash_ids must be a list, not {ids!r:.60}")
+    return as_ids(ids)
+
+
+def as_ids(ids: list[Any]) -> "array[int]":
     if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < _ID_LIMIT:
         return array("Q", ids)
     return array("Q", map(_block_id, ids))
@@ -42,11 +68,15 @@ def ids_field(record: Mapping[str, Any]) -> "array[int]":
 
 def required(record: Mapping[str, Any], name: str) -> Any:
     if name not in record:
-        raise InvalidArgumentError(f"{name} is missing; the fields here are {', '.join(record) or 'none':.200}")
+        raise InvalidArgumentError(f"{name} is missing; {fields_here(record)}")
     return record[name]
 
 
-def _number(value: Any) -> float | None:
+def fields_here(record: Mapping[str, Any]) -> str:
+    return f"the fields here are {', '.join(record) or 'none':.200}"
+
+
+def as_number(value: Any) -> float | None:
     try:
         return None if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -63,4 +93,8 @@ def _block_id(value: object) -> int:
         raise InvalidArgumentError(f"hash_ids must hold whole numbers or names, not {value!r:.60}")
     if isinstance(value, int) and 0 <= value < _ID_LIMIT:
         return value
-    return int.from_bytes(hashlib.blake2b(ascii(value).encode(), digest_size=8).digest())
+    return name_id(value)
+
+
+def name_id(name: str | int) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii(name).encode(), digest_size=8).digest())

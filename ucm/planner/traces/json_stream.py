@@ -1,4 +1,4 @@
-"""The JSON values of a file, one at a time: JSON Lines or whole documents, plain or gzipped."""
+"""The values of a file, one at a time: JSON Lines, whole documents or a table's rows, plain or gzipped."""
 
 import contextlib
 import gzip
@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.sizes import MIB, format_size
+from ucm.planner.traces.tables import table_rows
 
 MAX_LINE_BYTES = 64 * MIB
 MAX_DOCUMENT_BYTES = 256 * MIB
@@ -27,14 +28,19 @@ class CutOffError(InvalidArgumentError):
     """The file ends in the middle of its last line."""
 
 
-def json_values(path: Path) -> Iterator[tuple[int, Any]]:
+def file_values(path: Path) -> Iterator[tuple[int, Any]]:
     """Each value, after the number of the line on which it starts."""
     try:
-        with _opened(path) as file:
+        with _opened_text(path) as file:
             lines = _lines(path, file)
-            head = list(itertools.islice(((number, line) for number, line in lines if line.strip(_PADDING)), 2))
+            filled = ((number, line) for number, line in lines if line.strip(_PADDING))
+            head = list(itertools.islice(filled, 1))
+            if head and not head[0][1].lstrip(_PADDING).startswith(("{", "[")):
+                yield from table_rows(path, itertools.chain(head, lines), MAX_LINE_BYTES)
+                return
+            head += itertools.islice(filled, 1)
             if _spans_lines([line for _, line in head]):
-                yield from _documents(path, itertools.chain(head, lines))
+                yield from _documents(path, head, file)
                 return
             for number, line in itertools.chain(head, lines):
                 if text := line.strip(_PADDING):
@@ -51,12 +57,19 @@ def json_values(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
+def opened_bytes(path: Path) -> Iterator[gzip.GzipFile | io.BufferedReader]:
     with path.open("rb") as file:
-        data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MARK) else file
-        # A byte that is not text either breaks its line, which is then named, or is in a string that is not used.
-        with io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), errors="replace") as text:
-            yield text
+        yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MARK) else file
+
+
+@contextlib.contextmanager
+def _opened_text(path: Path) -> Iterator[TextIO]:
+    """A byte that is not text either breaks its line, which is then named, or changes one character of a string."""
+    with (
+        opened_bytes(path) as data,
+        io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), errors="replace") as text,
+    ):
+        yield text
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
@@ -80,15 +93,14 @@ def _is_object(line: str) -> bool:
         return False
 
 
-def _documents(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
-    whole, last_number = io.StringIO(), 0
-    for number, line in lines:
-        whole.write("\n" * (number - last_number - 1) + line)  # with the blank lines that were skipped
-        last_number = number
-        if whole.tell() > MAX_DOCUMENT_BYTES:
-            limit = format_size(MAX_DOCUMENT_BYTES)
-            raise InvalidArgumentError(f"{path} is larger than {limit}; save it as JSON Lines, a request to a line")
-    text, decoder = whole.getvalue(), json.JSONDecoder()
+def _documents(path: Path, head: list[tuple[int, str]], rest: TextIO) -> Iterator[tuple[int, Any]]:
+    (first_number, first), (second_number, second) = head
+    text = "\n" * (first_number - 1) + first + "\n" * (second_number - first_number - 1) + second
+    text += rest.read(MAX_DOCUMENT_BYTES + 1)
+    if len(text) > MAX_DOCUMENT_BYTES:
+        limit = format_size(MAX_DOCUMENT_BYTES)
+        raise InvalidArgumentError(f"{path} is larger than {limit}; save it as JSON Lines, a request to a line")
+    decoder = json.JSONDecoder()
     number, start, end = 1, 0, 0
     while found := _NOT_PADDING.search(text, end):
         number, start = number + text.count("\n", start, found.start()), found.start()

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from ucm.base import checks
 from ucm.base.errors import InvalidArgumentError
-from ucm.planner.traces.trace import MAX_BLOCK_TOKENS, MAX_REQUESTS, Trace, TraceBuilder
+from ucm.planner.traces.trace import MAX_BLOCK_IDS, MAX_BLOCK_TOKENS, MAX_REQUESTS, Trace, TraceBuilder, check_pace
 
 DEFAULT_BLOCK_TOKENS = 256
 
+_SAMPLE_REQUESTS = 2000  # enough to tell how many ids all will have
 _CHAT_TURNS = 5
 _CHAT_SYSTEM_PROMPTS = 20
 _AGENT_STEPS = 30
@@ -130,8 +131,7 @@ def generate(
     checks.whole_number("requests", requests, 1, MAX_REQUESTS)
     checks.whole_number("block_tokens", block_tokens, 1, MAX_BLOCK_TOKENS)
     rate = workload.requests_per_s if requests_per_s is None else requests_per_s
-    if not 1e-6 <= rate <= 1e6:
-        raise InvalidArgumentError(f"requests_per_s must be from 0.000001 to 1000000, not {rate}")
+    check_pace(rate)
     rng, builder, fresh = random.Random(seed), TraceBuilder(), itertools.count(1)
     numbers: dict[Hashable, int] = {}
     waiting: list[tuple[float, int, Iterator[_Turn]]] = []
@@ -145,4 +145,15 @@ def generate(
         if turn := next(session, None):
             builder.add(now_s, turn.prompt.tokens, turn.output_tokens, turn.prompt.ids)
             heapq.heappush(waiting, (now_s + turn.pause_s, number, session))
+            if len(builder) % _SAMPLE_REQUESTS == 0:
+                _refuse_too_many_ids(builder, requests)
     return builder.build(block_tokens)
+
+
+def _refuse_too_many_ids(builder: TraceBuilder, requests: int) -> None:
+    """Before they are all made. Prompts grow as sessions go on, so the estimate is low."""
+    if (expected_ids := builder.block_ids * requests // len(builder)) > MAX_BLOCK_IDS:
+        raise InvalidArgumentError(
+            f"a trace may have {MAX_BLOCK_IDS:,} block ids, and these requests would have about {expected_ids:,}; "
+            "lower --requests, or raise --block-tokens"
+        )
