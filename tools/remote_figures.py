@@ -2,7 +2,7 @@
 
     PYTHONPATH=. python tools/remote_figures.py [valkey_single valkey_cluster mooncake seaweed]
 
-It starts the tests' servers, in a network that has only loopback.
+It starts the tests' servers, in a network that has only loopback. valkey-py is fastest with libvalkey installed.
 """
 
 import argparse

@@ -31,6 +31,14 @@ class Limits(NamedTuple):
     silence_s: float  # after which the caller skips the whole remote
 
 
+class Pace(NamedTuple):
+    """How a load asks. tools/remote_figures.py shows what a change does."""
+
+    least_value_bytes: int  # below it, a request costs too much beside its bytes
+    read_bytes: int  # of all values in one call
+    reads_in_flight: int
+
+
 class Places(NamedTuple):
     """Room for `size_bytes` of each value, at these offsets."""
 
@@ -56,8 +64,7 @@ class Remote(abc.ABC):
     """
 
     names_per_lookup: int  # how many `contains` answers in about one round trip
-    least_read_bytes: int  # of one value. Below it, the request costs too much beside its bytes.
-    reads_in_flight = 8  # for each load. They share its buffers, so fewer reads are larger ones.
+    pace: Pace
 
     @property
     def why_partly_down(self) -> str | None:

@@ -20,7 +20,7 @@ from ucm.base import checks
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.sizes import KIB, MIB, parse_size
 from ucm.storage_backends.memory import Mapping
-from ucm.storage_backends.remote import ANY_FOLDER, PAGE_NAMES, Limits, Places, Remote
+from ucm.storage_backends.remote import ANY_FOLDER, PAGE_NAMES, Limits, Pace, Places, Remote
 
 _DEFAULT_PORT = 50051
 _OPTIONS = {
@@ -42,8 +42,7 @@ _REASONS = {_NO_ROOM: "it has no room, or no node lends it memory", _NO_MASTER: 
 
 class MooncakeRemote(Remote):
     names_per_lookup = 4096
-    least_read_bytes = 512 * KIB
-    reads_in_flight = 3  # the client spreads each over its own connections
+    pace = Pace(512 * KIB, 8 * MIB, 3)  # the client spreads each read over its own connections
 
     def __init__(self, url: str, limits: Limits) -> None:
         parts = urlsplit(url)

@@ -18,7 +18,7 @@ from ucm.base import checks
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.sizes import MIB
 from ucm.base.workers import Workers
-from ucm.storage_backends.remote import ANY_FOLDER, Limits, Places, Remote
+from ucm.storage_backends.remote import ANY_FOLDER, Limits, Pace, Places, Remote
 
 _REQUESTS_IN_FLIGHT = 16
 _OPTIONS = {"endpoint": "endpoint_url", "region": "region_name"}
@@ -74,7 +74,7 @@ class _Bucket:
 
 class S3Remote(Remote):
     names_per_lookup = _REQUESTS_IN_FLIGHT
-    least_read_bytes = 4 * MIB  # a request takes milliseconds of boto3's time, and is paid for
+    pace = Pace(4 * MIB, 4 * MIB, 8)  # a request takes milliseconds of boto3's time, and is paid for
 
     def __init__(self, url: str, limits: Limits) -> None:
         parts = urlsplit(url)

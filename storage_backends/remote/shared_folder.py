@@ -12,15 +12,15 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ucm.base.errors import InvalidArgumentError
-from ucm.base.sizes import KIB
-from ucm.storage_backends.remote import ANY_FOLDER, PAGE_NAMES, ROOTS, Limits, Places, Remote, mounts
+from ucm.base.sizes import KIB, MIB
+from ucm.storage_backends.remote import ANY_FOLDER, PAGE_NAMES, ROOTS, Limits, Pace, Places, Remote, mounts
 
 _SWEEPS_PER_TTL = 8
 
 
 class SharedFolder(Remote):
     names_per_lookup = 256
-    least_read_bytes = 128 * KIB
+    pace = Pace(128 * KIB, 2 * MIB, 8)
 
     def __init__(self, url: str, limits: Limits) -> None:
         self._root = Path(unquote(url.removeprefix("file://")))

@@ -10,8 +10,8 @@ import valkey
 from valkey.connection import parse_url
 
 from ucm.base.errors import InvalidArgumentError
-from ucm.base.sizes import KIB
-from ucm.storage_backends.remote import PAGE_NAMES, Limits, PartlyStoredError, Places, Remote
+from ucm.base.sizes import KIB, MIB
+from ucm.storage_backends.remote import PAGE_NAMES, Limits, Pace, PartlyStoredError, Places, Remote
 from ucm.storage_backends.remote.valkey_cluster import Cluster
 from ucm.storage_backends.remote.valkey_node import Commands, Node
 
@@ -20,7 +20,7 @@ class ValkeyRemote(Remote):
     """It sends one command for each name, in one round trip to each node. A multi-key command would need one slot."""
 
     names_per_lookup = 4096
-    least_read_bytes = 32 * KIB
+    pace = Pace(32 * KIB, 2 * MIB, 4)
 
     def __init__(self, url: str, limits: Limits) -> None:
         scheme, _, rest = url.partition("://")

@@ -9,7 +9,7 @@ import valkey
 from ucm.base.sizes import KIB
 
 _SEND_BYTES = 256 * KIB  # a socket's timeout covers a whole send, and is meant for silence alone
-_READ_AHEAD_BYTES = 128 * KIB  # what lands here is copied once more
+_READ_AHEAD_BYTES = 1024 * KIB  # copying once more, in the cache, costs less than a system call for each value
 _MAX_LINE_BYTES = 64 * KIB
 
 

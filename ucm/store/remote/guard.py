@@ -27,7 +27,7 @@ class Guard:
     def __init__(self, name: str, remote: Remote, counters: Counters, silence_s: float) -> None:
         self.name = name
         self.why_down: str | None = None
-        self.least_read_bytes, self.reads_in_flight = remote.least_read_bytes, remote.reads_in_flight
+        self.pace = remote.pace
         self._remote = remote
         self._silence_s = silence_s
         self._last_refusal = ""

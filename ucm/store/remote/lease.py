@@ -11,19 +11,16 @@ import numpy as np
 from ucm.base.arrays import Grid, Int64s
 from ucm.base.family import Family
 from ucm.base.metrics import Counters
-from ucm.base.sizes import MIB
 from ucm.base.workers import Workers
 from ucm.storage_backends.memory import Mapping
 from ucm.storage_backends.nvme.cells import Cells
 from ucm.storage_backends.nvme.format import block_tags, cell_bytes, cell_tags
-from ucm.storage_backends.remote import Places, Remote
+from ucm.storage_backends.remote import Pace, Places, Remote
 from ucm.store.remote.guard import Guard
 from ucm.store.remote.searches import stored_in
 from ucm.store.remote.values import Format, Sealer, batches, sections_of
 from ucm.store.source import Lease, Wanted
 from ucm.transfer.plan import Fetched, Reached
-
-_BYTES_IN_FLIGHT = 24 * MIB  # for each load
 
 _Origins = dict[int, tuple[Guard, str]]  # by position: the remote that had a block, and its name there
 
@@ -75,11 +72,11 @@ class RemoteLease(Lease):
             buffer = take_buffer(len(batch.positions) * self._buffer_bytes(batch.layers))
             return batch, self._fetchers.submit(self._get, batch, buffer)
 
-        likeliest = self._likeliest_guard()
-        waiting = self._batches(likeliest)
+        pace = self._likeliest_guard().pace
+        waiting = self._batches(pace)
         try:
             while True:
-                while len(in_flight) < likeliest.reads_in_flight and (batch := next(waiting, None)):
+                while len(in_flight) < pace.reads_in_flight and (batch := next(waiting, None)):
                     in_flight.append(start(batch))
                 if not in_flight:
                     return
@@ -100,10 +97,9 @@ class RemoteLease(Lease):
     def end(self, intact: int) -> None:
         self._counters.count_load("remote", self._family, max(0, min(intact, self.stop) - self._start))
 
-    def _batches(self, guard: Guard) -> Iterator[_Batch]:
-        batch_bytes = _BYTES_IN_FLIGHT // guard.reads_in_flight
-        for layers in _rounds(self._family, self._layers, guard.least_read_bytes):
-            for cut in batches(self.stop - self._start, self._buffer_bytes(layers), batch_bytes):
+    def _batches(self, pace: Pace) -> Iterator[_Batch]:
+        for layers in _rounds(self._family, self._layers, pace.least_value_bytes):
+            for cut in batches(self.stop - self._start, self._buffer_bytes(layers), pace.read_bytes):
                 positions = np.arange(self._start + cut.start, min(self._start + cut.stop, self._first_lost))
                 if len(positions):
                     yield _Batch(layers, positions)
@@ -174,9 +170,9 @@ def _drop(name: str, remote: Remote) -> bool:
     return is_there
 
 
-def _rounds(family: Family, layers: range, least_read_bytes: int) -> Iterator[range]:
+def _rounds(family: Family, layers: range, least_value_bytes: int) -> Iterator[range]:
     """Joins sections until each is worth a request for every block."""
-    start, least_layers = layers.start, -(-least_read_bytes // cell_bytes(family))
+    start, least_layers = layers.start, -(-least_value_bytes // cell_bytes(family))
     for section in sections_of(family):
         if start + least_layers <= section.stop <= layers.stop - least_layers:
             yield range(start, section.stop)
