@@ -11,6 +11,7 @@ from ucm.base.sizes import KIB
 _SEND_BYTES = 256 * KIB  # a socket's timeout covers a whole send, and is meant for silence alone
 _READ_AHEAD_BYTES = 1024 * KIB  # copying once more, in the cache, costs less than a system call for each value
 _MAX_LINE_BYTES = 64 * KIB
+_NO_PLACE = memoryview(bytearray())
 
 
 class Commands(NamedTuple):
@@ -62,7 +63,7 @@ class Node:
             connection.send_packed_command(_packed(commands))
             # Its own parsers copy each value three times, with the GIL held.
             with connection._sock.makefile("rb", _READ_AHEAD_BYTES) as stream:  # noqa: SLF001
-                yield (_reply(stream, place) for place in commands.places or [None] * len(commands.names))
+                yield (_reply(stream, place) for place in commands.places or [_NO_PLACE] * len(commands.names))
         except BaseException:
             connection.disconnect()
             raise
@@ -92,12 +93,12 @@ def _word(ascii_text: str) -> str:
     return f"${len(ascii_text)}\r\n{ascii_text}\r\n"
 
 
-def _reply(stream: BinaryIO, place: memoryview | None) -> Reply:
+def _reply(stream: BinaryIO, place: memoryview) -> Reply:
     line = stream.readline(_MAX_LINE_BYTES)
     if not line.endswith(b"\r\n"):
         raise ConnectionError("the server closed the connection")
     kind, rest = line[:1], line[1:-2]
-    if kind == b"$" and place is not None and 0 <= (size_bytes := int(rest)) <= len(place):
+    if kind == b"$" and 0 <= (size_bytes := int(rest)) <= len(place):
         if stream.readinto(place[:size_bytes]) < size_bytes or stream.read(2) != b"\r\n":  # type: ignore[attr-defined]
             raise ConnectionError("the server closed the connection")
         return size_bytes
