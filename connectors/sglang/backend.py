@@ -30,13 +30,15 @@ from sglang.srt.observability.metrics_collector import StorageMetrics
 from ucm.base import checks
 from ucm.base.errors import InvalidArgumentError, UCMError, UnsupportedModelError
 from ucm.base.keys import digest_of
+from ucm.base.owners import owned
 from ucm.base.spec import MAX_DIMENSION, KVSpec
 from ucm.connectors.options import Options
-from ucm.connectors.sglang import VERSIONS, layers, layout
+from ucm.connectors.sglang import VERSIONS, layers, layout, misses
 from ucm.connectors.sglang.coded import CodedPool, why_not_encodable
 from ucm.connectors.sglang.engine import Engine
 from ucm.connectors.sglang.identity import digest_of_settings, has_hidden_weights
 from ucm.connectors.sglang.metrics import start_mirror
+from ucm.connectors.sglang.owners import Owners
 from ucm.connectors.sglang.pools import Pool, holds_bytes
 from ucm.connectors.sglang.slices import SlicedPool, Slicing
 from ucm.connectors.sglang.weights import NoWeights, Pause, follow
@@ -81,6 +83,9 @@ class UCMStorage(HiCacheStorage):
         self._codec = options.codec
         self._store = _open(options, config, given.get("embedded", False))
         self._mirror = start_mirror(self._engine, options, self._store)
+        self._owners = Owners()
+        self._is_first_rank = not (config.tp_rank or config.pp_rank or config.attn_cp_rank)
+        self._announced: Pool | None = None
         self._lock = threading.Lock()
         self._host_pools: dict[str, Any] = {}
         self._pools: dict[str, Pool] = {}  # each for the weights that last used it
@@ -206,7 +211,11 @@ class UCMStorage(HiCacheStorage):
             if ended := self._pause:
                 _log.warning("UCM loads and saves again; %s is %d", ended.value, counters.snapshot()[ended.value])
             self._pause = None
-            return self._pool(name, current)
+            pool = self._pool(name, current)
+            if pool and name == PoolName.KV and self._is_first_rank and pool is not self._announced:
+                self._announced = pool
+                misses.announce([*pool.views], pool.spec.namespace, self._salt(pool), "HiCache")
+            return pool
         counters.add(current.value, pages)
         if current is not self._pause:
             _log.warning(_WARNINGS[current])
@@ -271,7 +280,7 @@ class UCMStorage(HiCacheStorage):
         return Slicing(config.tp_lcm_size, replicas)
 
     def _keys(self, pool: Pool, hashes: list[str]) -> list[bytes]:
-        return pool.spec.adopt_keys(hashes, self._salt(pool))
+        return owned(pool.spec.adopt_keys(hashes, self._salt(pool)), self._owners.of_caller(hashes))
 
     def _salt(self, pool: Pool) -> str:
         # Attention layers read what Mamba layers computed, so the type of their state shapes every pool's pages.
@@ -286,7 +295,9 @@ class UCMStorage(HiCacheStorage):
             return Match.of(np.ones(len(hashes), np.uint8), 0)
         tiers = np.zeros(len(hashes), np.uint8)
         if pool := self._usable_pool(name, len(hashes)):
-            tiers = pool.locate(self._keys(pool, hashes))
+            tiers = pool.locate(keys := self._keys(pool, hashes))
+            if name == PoolName.KV and self._is_first_rank:
+                misses.count_misses(pool.views[0], hashes, keys, tiers)
         return Match.of(tiers, window_pages)
 
     def _load(self, name: str, hashes: list[str], indices: torch.Tensor) -> list[bool]:

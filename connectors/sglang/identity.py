@@ -44,6 +44,12 @@ def digest_of_settings() -> bytes:
     return digest_of(_as_json(described), scales)
 
 
+def shown_settings() -> dict[str, str]:
+    """Those that are set, for people."""
+    published = context.get_context()
+    return {name: str(value)[:100] for name in _SETTINGS if (value := published.config_leaf(name))}
+
+
 def has_hidden_weights() -> bool:
     """KTransformers and expert packs keep experts outside the model's tensors."""
     published = context.get_context()

@@ -58,7 +58,7 @@ class UCMLinker(UnifiedCacheLinker):
             params.req_to_token_pool.register_layer_transfer_counter(self._loads)
 
     def lookup(self, rid: str, transfers: list[PoolTransfer]) -> list[int]:
-        return self._hits.ends(rid, transfers)
+        return self._hits.ends(rid, transfers, self._engine.owner_of_request(rid))
 
     def load(self, rid: str, transfers: list[PoolTransfer]) -> bool:
         self._hits.forget(rid)  # it may come back after a retraction
@@ -83,7 +83,7 @@ class UCMLinker(UnifiedCacheLinker):
 
     def num_completed_offloads(self) -> int:
         """SGLang asks before each step."""
-        self._saves.start(self._engine.parent_of_save)
+        self._saves.start(self._engine.lineage_of_save)
         # A sleep unmaps the pools with no regard for saves. And SGLang aborts a running request that lacks slots,
         # even if only saves have locked them.
         if self._saves and (self._may_sleep or self._engine.is_short_of_slots()):
@@ -97,7 +97,7 @@ class UCMLinker(UnifiedCacheLinker):
         self._hits.forget_all()
         self._loads.reset()
         if not self._may_sleep:  # a sleep flushes after it has unmapped the pools
-            self._saves.start(self._engine.parent_of_save)
+            self._saves.start(self._engine.lineage_of_save)
         self._saves.reset(self._store.runtime.settings.save_timeout_s)
 
     def close(self) -> None:

@@ -3,7 +3,9 @@
 from sglang.srt import runtime_context as context
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
+from ucm.base.owners import UNKNOWN_OWNER, owner_of
 from ucm.connectors.sglang.engine import Engine
+from ucm.connectors.sglang.linker_saves import Lineage
 
 _STATES_OF_NEW_REQUEST = 3  # its own, and two that take turns to keep a checkpoint
 
@@ -11,12 +13,16 @@ _STATES_OF_NEW_REQUEST = 3  # its own, and two that take turns to keep a checkpo
 class LinkedEngine(Engine):
     _was_waiting_at: int | None = None  # the count of passes when requests waited and none ran
 
-    def parent_of_save(self, place: int) -> str | None:
-        """The hash of the page before a pending save. With it, the store evicts a prompt's end before its start."""
+    def lineage_of_save(self, place: int) -> Lineage:
         tree = self._scheduler.tree_cache
         first_node = tree.linker.pending_offloads[place].publish_node_ids[0]  # the node may have been split since
         hashes: list[str] = tree.get_prefix_hash_values(first_node)
-        return hashes[-1] if hashes else None
+        _, salt = tree.tree_core.prefetch_anchor_info(first_node)
+        return Lineage(hashes[-1] if hashes else None, owner_of(salt))
+
+    def owner_of_request(self, request_id: str) -> int:
+        waiting = (request for request in self._scheduler.waiting_queue if request.rid == request_id)
+        return next((owner_of(request.cache_salt) for request in waiting), UNKNOWN_OWNER)
 
     def is_short_of_slots(self) -> bool:
         """Whether the next step might need slots that are neither free nor evictable. To be asked once a step."""

@@ -7,7 +7,9 @@ import numpy as np
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
 
 from ucm.base.arrays import Bytes
+from ucm.base.owners import UNKNOWN_OWNER
 from ucm.connectors.sglang.linker_links import Links
+from ucm.connectors.sglang.misses import count_misses
 from ucm.store.books.index import HOST
 from ucm.store.match import Match
 from ucm.store.view import KV
@@ -29,18 +31,20 @@ class Hits:
         # SGLang may ask at each step while a request waits. It is counted once, and holds up the scheduler once.
         self._has_fetched: dict[str, bool] = {}
 
-    def ends(self, request: str, transfers: list[PoolTransfer]) -> list[int]:
+    def ends(self, request: str, transfers: list[PoolTransfer], owner: int = UNKNOWN_OWNER) -> list[int]:
         """The numbers of pages that a hit could have."""
         hashes = transfers[0].keys
         links = self._links.current(len(hashes))
         asked = [
-            _Asked(link.kv, link.keys(hashes), len(each.keys) * (each.hit_policy == PoolHitPolicy.TRAILING_PAGES))
+            _Asked(link.kv, link.keys(hashes, owner), _window_pages(each))
             for each in transfers
             if (link := links.get(each.name))
         ]
         if not asked:
             return []
         tiers = [each.kv.locate(each.keys, is_counted=request not in self._has_fetched) for each in asked]
+        if request not in self._has_fetched and self._links.is_first_rank:
+            count_misses(asked[0].kv, hashes, asked[0].keys, tiers[0])
         if not self._has_fetched.setdefault(request, False) and _in_memory(asked, tiers).blocks < _stored(asked, tiers):
             self._has_fetched[request] = True
             tiers = self._fetch(asked, tiers)
@@ -66,6 +70,10 @@ class Hits:
             # A damaged page has left the store by now. The shorter hit may need an earlier window.
             if not _in_memory(asked, tiers).blocks < _stored(asked, tiers) < pages or time.monotonic() >= deadline:
                 return tiers
+
+
+def _window_pages(transfer: PoolTransfer) -> int:
+    return len(transfer.keys) if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES else 0
 
 
 def _stored(asked: list[_Asked], tiers: list[Bytes]) -> int:

@@ -11,8 +11,9 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 from ucm.base.arrays import Int64s
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.keys import digest_of
+from ucm.base.owners import UNKNOWN_OWNER, owned
 from ucm.base.spec import MAX_DIMENSION, KVSpec, LayerGroup
-from ucm.connectors.sglang import VERSIONS
+from ucm.connectors.sglang import VERSIONS, misses
 from ucm.connectors.sglang.identity import digest_of_settings
 from ucm.connectors.sglang.linker_pools import DevicePool
 from ucm.connectors.sglang.weights import NoWeights, Pause, Weights
@@ -44,8 +45,8 @@ class Link:
         self._layers = [buffer.layer for buffer in pool.buffers]
         self._salt = salt
 
-    def keys(self, hashes: list[str]) -> list[bytes]:
-        return self.kv.spec.adopt_keys(hashes, self._salt)
+    def keys(self, hashes: list[str], owner: int = UNKNOWN_OWNER) -> list[bytes]:
+        return owned(self.kv.spec.adopt_keys(hashes, self._salt), owner)
 
     def page_ids(self, slots: torch.Tensor) -> Int64s:
         starts: Int64s = slots.cpu().numpy()[:: self._slots_per_page]
@@ -74,6 +75,7 @@ class Links:
         self._pools = pools
         self._page_size = page_size
         self._rank = rank
+        self.is_first_rank = not (rank.tp or rank.cp)
         self._weights = weights
         self._label = label.encode()
         # Later layers read what earlier ones kept, so the format of every pool shapes the pages of all.
@@ -106,6 +108,8 @@ class Links:
         for name, pool in self._pools.items():
             kv = self._store.attach(self._spec(model, name, pool), [buffer.pages for buffer in pool.buffers])
             links[name] = Link(kv, pool, self._salt, is_saved_here=not (pool.is_replicated and self._rank.tp))
+            if name == PoolName.KV and self.is_first_rank:
+                misses.announce([kv], kv.spec.namespace, self._salt, "linker")
         return links
 
     def _spec(self, model: str, name: str, pool: DevicePool) -> KVSpec:

@@ -6,7 +6,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
 
@@ -16,6 +16,13 @@ from ucm.connectors.sglang.linker_links import Link, Links
 _log = logging.getLogger(__name__)
 
 _POLL_S = 0.02
+
+
+class Lineage(NamedTuple):
+    """Of a save."""
+
+    parent: str | None  # the hash of the page before it. With that, the store evicts a prompt's end before its start.
+    owner: int
 
 
 class Saves:
@@ -33,10 +40,10 @@ class Saves:
         """`written` are the device's events behind the writes to these pages."""
         self._queued.append((transfers, written))
 
-    def start(self, parent_of: Callable[[int], str | None]) -> None:
-        """`parent_of` gives the hash of the page before a save, by its place among those not yet popped."""
+    def start(self, lineage_of: Callable[[int], Lineage]) -> None:
+        """`lineage_of` takes a save's place among those not yet popped."""
         for transfers, written in self._queued:
-            self._started.append(self._worker.submit(self._save, transfers, written, parent_of(len(self._started))))
+            self._started.append(self._worker.submit(self._save, transfers, written, lineage_of(len(self._started))))
         self._queued.clear()
 
     def count_ended(self) -> int:
@@ -60,7 +67,7 @@ class Saves:
     def close(self) -> None:
         self._worker.stop(0)
 
-    def _save(self, transfers: list[PoolTransfer], written: list[Any], parent: str | None) -> bool:
+    def _save(self, transfers: list[PoolTransfer], written: list[Any], lineage: Lineage) -> bool:
         if self._is_giving_up.is_set() or not transfers:
             return False
         try:
@@ -68,7 +75,7 @@ class Saves:
                 event.synchronize()
             links = self._links.current(len(transfers[0].keys), is_for_saving=True)
             return bool(links) and all(
-                self._save_pool(link, each, parent if each.name == PoolName.KV else None)
+                self._save_pool(link, each, lineage.parent if each.name == PoolName.KV else None, lineage.owner)
                 for each in transfers
                 if (link := links.get(each.name)) and link.is_saved_here
             )
@@ -76,8 +83,8 @@ class Saves:
             _log.exception("a save failed, and is dropped")
             return False
 
-    def _save_pool(self, link: Link, transfer: PoolTransfer, parent: str | None) -> bool:
-        keys, parent_key = link.keys(transfer.keys), link.keys([parent])[0] if parent else None
+    def _save_pool(self, link: Link, transfer: PoolTransfer, parent: str | None, owner: int) -> bool:
+        keys, parent_key = link.keys(transfer.keys, owner), link.keys([parent])[0] if parent else None
         save = link.kv.save(keys, link.page_ids(transfer.device_indices), parent=parent_key)
         while not self._is_giving_up.is_set():
             with contextlib.suppress(TimeoutError):

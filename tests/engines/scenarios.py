@@ -10,6 +10,7 @@ import pytest
 
 import ucm
 from tests.engines.servers import story
+from tests.support.cli import ucm_json
 from tests.support.daemon import process_behind
 from tests.support.faults import eventually, flip_bit
 from tests.support.servers import succeeds
@@ -78,6 +79,20 @@ class Scenarios:
         eventually(lambda: site.store.stats().blocks >= blocks + 4)
         answers = [self.ask(site.second, prompt, salt=salt) for salt in ("b", None, "a")]
         assert (cold_hit, answers) == (0, [(text, 0), (text, 0), (text, 128)])
+
+    def test_a_salts_blocks_are_counted_explained_and_erased(self, site):
+        def missed():
+            return site.store.stats().counters["missed_tokens_never_seen"]
+
+        prompt, before = story("Oak"), missed()
+        for salt in ("oak", "elder"):
+            self.ask(site.first, prompt, salt=salt)
+            eventually(lambda salt=salt: site.store.usage(salt).blocks == 4)
+        eventually(lambda: missed() == before + 2 * 128)
+        (report,) = ucm_json("explain", prompt, "--salt", "oak", "--connect", site.address)["prompts"]
+        assert report["hit_tokens"] == 128
+        assert site.store.usage("oak").ownerless_bytes == 0 and site.store.clear(salt="oak") == 4
+        assert [self.ask(site.second, prompt, salt=salt)[1] for salt in ("oak", "elder")] == [0, 128]
 
     def test_no_request_fails_when_the_daemon_is_killed_under_load(self, site):
         prompts = [story(f"Fir{number}", facts=6) for number in range(4)]

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from hashlib import sha256
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +79,8 @@ def differences(one: Recipe, other: Recipe) -> dict[str, tuple[str, str]]:
 
 def _keys(recipe: Recipe, tokens: list[int], salt: str | None) -> list[bytes]:
     """As `KVSpec.keys` and the vLLM connector's `Chain` make them."""
+    if recipe.engine == "SGLang":
+        return _adopted_keys(recipe, tokens, salt)
     root = digest_of(b"chain", bytes.fromhex(recipe.seed), label_bytes("salt", salt), bytes.fromhex(recipe.adapter))
     size, ahead = recipe.key_tokens, recipe.lookahead_tokens
     links = chain(root, pack_tokens(tokens[: len(tokens) - ahead]), size, ())
@@ -88,3 +91,12 @@ def _keys(recipe: Recipe, tokens: list[int], salt: str | None) -> list[bytes]:
         chain(link, pack_tokens(tokens[end : end + ahead]), ahead, ())[0]
         for link, end in zip(links, ends, strict=False)
     ]
+
+
+def _adopted_keys(recipe: Recipe, tokens: list[int], salt: str | None) -> list[bytes]:
+    """SGLang's own hashes are the same kind of chain, which starts at a hash of the salt or at nothing."""
+    start = b""
+    if label := label_bytes("salt", salt):
+        start = sha256(b"sglang-cache-namespace-v1\0\1" + len(label).to_bytes(8, "little") + label).digest()
+    hashes = chain(start, pack_tokens(tokens), recipe.key_tokens, ())
+    return [digest_of(bytes.fromhex(recipe.seed), each.hex().encode()) for each in hashes]

@@ -59,9 +59,10 @@ class GatedLinker(UCMLinker):
         super().__init__(*arguments, **keywords)
         self._parents, save = {}, self._saves._save
 
-        def checked(transfers, written, parent):
+        def checked(transfers, written, lineage):
+            parent = lineage.parent
             assert self._parents.get(transfers[0].keys[0], parent) == parent, "a save names the wrong parent"
-            return save(transfers, written, parent)
+            return save(transfers, written, lineage)
 
         self._saves._save = checked
 

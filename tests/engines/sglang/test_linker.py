@@ -14,6 +14,7 @@ from tests.support.daemon import Daemon
 from tests.support.faults import eventually
 from tests.support.models import plain_greedy, tiny_model, tokens
 from tests.support.servers import succeeds
+from ucm.store.explanation import explain, hit_tokens
 
 PROMPT, OTHER_PROMPT = tokens(133), tokens(133, 1)
 HIT = 128  # tokens in whole pages, and in the first chunk
@@ -246,6 +247,13 @@ class TestSlidingWindows(Scenarios):
     @pytest.mark.parametrize("label", ["cache_salt", "extra_key"])  # SGLang puts an adapter's id in the second
     def test_salts_and_adapters_share_nothing(self, site, label):
         assert [site.hits(PROMPT, **{label: text}) for text in "aba"] == [[0], [0], [HIT]]
+
+    def test_a_salts_pages_are_explained_and_erased(self, site):
+        site.hits(PROMPT, cache_salt="gone")
+        recipe = site.store.runtime.recipes()[0]
+        eventually(lambda: hit_tokens(explain(site.store.runtime, recipe, PROMPT, "gone")) >= HIT)
+        assert site.store.usage("gone").ownerless_bytes == 0 < site.store.clear(salt="gone")
+        assert site.hits(PROMPT, cache_salt="gone") + site.hits(PROMPT) == [0, HIT]
 
     def test_two_servers_keep_one_copy(self, site):
         blocks = site.store.stats().blocks

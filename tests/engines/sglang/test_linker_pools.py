@@ -18,12 +18,13 @@ import ucm
 from tests.support.daemon import Daemon
 from tests.support.faults import eventually
 from tests.support.models import tiny_model
+from ucm.base.owners import NO_OWNER
 from ucm.connectors.sglang import UCMLinker
 from ucm.connectors.sglang.linker_hits import Hits
 from ucm.connectors.sglang.linker_links import Links, Rank
 from ucm.connectors.sglang.linker_loads import Loads
 from ucm.connectors.sglang.linker_pools import device_pools
-from ucm.connectors.sglang.linker_saves import Saves
+from ucm.connectors.sglang.linker_saves import Lineage, Saves
 from ucm.connectors.sglang.weights import NoWeights
 from ucm.store.view import KVView
 
@@ -106,7 +107,7 @@ class Linked:
 
     def save(self):
         self._saves.queue(list(self.transfers(SAVED)), [])
-        self._saves.start(lambda _: None)
+        self._saves.start(lambda _: Lineage(None, NO_OWNER))
         return self._saves.pop()
 
     def ends(self):

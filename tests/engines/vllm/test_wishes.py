@@ -7,7 +7,7 @@ import pytest
 import ucm
 from tests.engines.vllm.documents import ask
 from tests.engines.vllm.engine import BLOCK, WINDOWED
-from tests.engines.vllm.test_drafts import PROPOSER, accepted_in
+from tests.engines.vllm.test_drafting import PROPOSER, accepted_in
 from tests.support.cli import ucm_json
 from tests.support.daemon import Daemon
 from tests.support.faults import eventually
@@ -122,7 +122,7 @@ def test_blocks_and_documents_have_their_requests_salt(start, store):
     assert store.stats().blocks == store.usage("kept").blocks == 3
 
 
-def test_drafts_are_not_kept_of_an_erased_salt_or_of_a_request_that_says_so(start, store, model, tmp_path):
+def test_drafting_are_not_kept_of_an_erased_salt_or_of_a_request_that_says_so(start, store, model, tmp_path):
     draft = {"adaptive": False, "path": str(tmp_path), "tokenizer": "tiny"}
     engine, prompt = start(options={"draft": draft}, speculative_config=PROPOSER), tokens(20)
     answer = plain_greedy(model, prompt, 50)
