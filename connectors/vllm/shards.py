@@ -85,7 +85,8 @@ class Shards:
     def why_missed(self, keys: KeysByGroup, found: Found, wording: Wording) -> Bytes:
         """For the blocks behind the hit, by the shard at which it ends. The wording has a mark for each block."""
         hit = found.match.blocks
-        has_next = [bool(each.tiers[(hit + 1) * each.stride - 1]) or bool(each.window_blocks) for each in found.shards]
+        # An uncounted lookup's tiers may end at the hit.
+        has_next = [bool(window or tiers[(hit + 1) * stride - 1 :][:1].any()) for tiers, stride, window in found.shards]
         number = has_next.index(False) if False in has_next else len(has_next) - 1
         (group, view), stride = self.views[number], found.shards[number].stride
         return view.why_missed(keys[group][stride - 1 :: stride], hit, wording)

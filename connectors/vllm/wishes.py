@@ -62,7 +62,7 @@ def _parsed(given: Any) -> dict[str, Any]:
         return {}
     if not isinstance(given, dict) or len(given) > _MOST_NAMES:
         _log.warning("a request's hints are ignored: `ucm` must be an object with a few of %s", ", ".join(_PARSERS))
-        return {}
+        return {"save": False} if "save" in str(given) else {}
     parsed: dict[str, Any] = {}
     cautious: dict[str, Any] = {}
     for name, value in given.items():

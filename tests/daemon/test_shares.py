@@ -6,6 +6,7 @@ from tests.support.engine import SPEC, Engine
 from tests.support.faults import eventually
 from tests.support.rpc import Plain, blocks
 from ucm.daemon.protocol.v1 import store_pb2 as pb
+from ucm.daemon.server.pins import MAX_PINS_PER_TENANT
 
 
 def pin(engine, keys, seconds=60):
@@ -37,6 +38,29 @@ def test_one_salt_gets_half_of_the_share_and_all_together_no_more_than_it(small,
     assert store.stats().pinned_blocks == 8
     store.clear(salt="a")
     assert pin(engine, engine.keys(6, "c")) == 4
+
+
+def test_a_prompt_may_be_pinned_any_number_of_times(small, connect):
+    engine = Engine(store := connect(small))
+    engine.save(keys := engine.keys(2))
+    assert {pin(engine, keys, 0.5) for _ in range(MAX_PINS_PER_TENANT + 1)} == {2}
+    with engine.kv.pin(keys) as own:
+        assert own.count == 2
+    eventually(lambda: store.stats().pinned_blocks == 0)
+
+
+def test_blocks_that_the_disk_refuses_get_only_the_host_tiers_share(start_daemon, connect):
+    daemon = start_daemon(host_size=32 * SPEC.block_bytes, disk_size="16MiB", disk_write_budget=1)
+    engine = Engine(connect(daemon))
+    engine.save(keys := engine.keys(32))
+    assert pin(engine, keys) == 8
+
+
+def test_a_made_up_block_size_pins_nothing(small):
+    client = Plain(small)
+    assert client.put(request := blocks(10)) == 10
+    request.family.layers = request.family.page_bytes = 1
+    assert client.call("Pin", pb.PinRequest(blocks=request, ttl_s=60)).blocks == 0
 
 
 def test_a_tenants_share_is_of_its_quota(start_daemon, tmp_path):

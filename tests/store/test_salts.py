@@ -64,6 +64,14 @@ def test_blocks_whose_keys_lost_their_owner_go_with_any_salt_unless_they_were_sa
     assert [engine.load(engine.keys(4, salt)) for salt in (ALICE, BOB)] == [0, 4]
 
 
+def test_an_owner_that_a_block_was_given_later_outlasts_a_restart(open_store):
+    engine = Engine(store := open_store(disk_size="8MiB"))
+    engine.save([bytes(key) for key in engine.keys(4, BOB)])
+    engine.save(engine.keys(4, BOB))
+    store.close()
+    assert open_store(disk_size="8MiB").usage(BOB).blocks == 4
+
+
 def test_a_save_in_flight_does_not_bring_the_salt_back(store):
     engine = Engine(store)
     saves = [engine.kv.begin_save(engine.keys(2, salt), [0, 1]) for salt in (ALICE, BOB)]
@@ -103,7 +111,7 @@ def test_a_store_of_format_1_loses_what_may_be_the_salts(tmp_path):
         archive.extractall(tmp_path, filter="data")
     folder = next(tmp_path.rglob("ucm-store.id")).parent
     held_bytes = ucm_json("stat", folder)["kv_bytes"]
-    assert ucm_json("clear", folder, "--salt", ALICE)["ownerless_bytes"] == held_bytes > 0
+    assert ucm_json("clear", folder, "--salt", ALICE, status=1)["ownerless_bytes"] == held_bytes > 0
     assert ucm_json("stat", folder)["kv_bytes"] == 0
 
 

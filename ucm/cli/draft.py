@@ -9,7 +9,7 @@ import numpy as np
 from ucm.base.settings import cache_home
 from ucm.base.sizes import format_size
 from ucm.cli.documents import absolute, read_documents
-from ucm.cli.options import DEFAULT_MODEL, Command, json_flag
+from ucm.cli.options import DEFAULT_MODEL, Command, json_flag, salt_flag
 from ucm.connectors import models
 from ucm.report.terminal import print_json, print_table
 from ucm.speculation import PMRTree
@@ -23,7 +23,7 @@ def tree_for_command(setting: str, model: str) -> PMRTree:
 
 
 def _index_flags(command: Command) -> Command:
-    click.option("--salt", help="The tenant, as in `ucm generate`.")(command)
+    salt_flag("The tenant, as in `ucm generate`.")(command)
     click.option("--path", metavar="FOLDER", help="Of the index.  [default: ~/.cache/ucm/drafts]")(command)
     click.option("--model", default=DEFAULT_MODEL, help="A hub name or a folder. Only its tokenizer is read.")(command)
     return json_flag(command)

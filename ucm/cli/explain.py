@@ -14,8 +14,7 @@ from ucm.base.errors import InvalidArgumentError
 from ucm.base.misses import Cause
 from ucm.base.recipe import Recipe
 from ucm.base.settings import Settings
-from ucm.cli import command_line
-from ucm.cli.options import connect_flag, json_flag, setting_flags
+from ucm.cli.options import connect_flag, json_flag, salt_flag, setting_flags
 from ucm.cli.requests import Request, read_requests
 from ucm.cli.upkeep import holder_of, open_as_it_is
 from ucm.connectors import models
@@ -55,7 +54,7 @@ class _Reading(NamedTuple):
 @click.command()
 @click.argument("prompts", nargs=-1, required=True, metavar="PROMPT [OTHER]")
 @click.option("--model", help="As requests or `ucm stat` name it.  [default: the one that was last used]")
-@click.option("--salt", help="The cache_salt, for a prompt that has none.")
+@salt_flag("The cache_salt, for a prompt that has none.")
 @click.option("--tokenizer", help="A hub name or a folder.  [default: the engine's own]")
 @connect_flag
 @json_flag
@@ -73,7 +72,6 @@ def explain(
 
     Each is text, or a file with text or with the JSON of a request. Nothing is loaded or stored.
     """
-    command_line.hide([salt or ""])
     requests = [request for given in prompts for request in _requests_in(given)]
     if len(requests) > 2:
         raise click.UsageError(f"give one prompt or two, and not {len(requests)}; put quotes around each")

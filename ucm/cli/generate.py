@@ -13,7 +13,7 @@ from ucm.base.settings import Settings
 from ucm.base.sizes import MIB, format_size
 from ucm.base.text_files import read_text
 from ucm.cli.draft import tree_for_command
-from ucm.cli.options import connect_flag, json_flag, model_flags, open_store, setting_flags
+from ucm.cli.options import connect_flag, json_flag, model_flags, open_store, salt_flag, setting_flags
 from ucm.connectors import models
 from ucm.report.terminal import print_json, printable
 
@@ -37,7 +37,7 @@ _MAX_CONTEXT_CHARACTERS = 64 * MIB  # of all files: more than any model takes
 @click.option("--top-k", type=int)
 @click.option("--top-p", type=float)
 @click.option("--seed", type=int)
-@click.option("--salt", help="Share KV only with calls that give the same text here.")
+@salt_flag("Share KV only with calls that give the same text here.")
 @click.option("--raw", is_flag=True, help="Do not wrap the text in the model's chat template.")
 @click.option(
     "--compress",

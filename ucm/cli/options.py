@@ -34,6 +34,14 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON
 connect_flag = click.option("--connect", "address", metavar="ADDRESS", help="Use the store of this daemon.")
 
 
+def salt_flag(meaning: str) -> Callable[[Command], Command]:
+    def hidden(_context: click.Context, _option: click.Parameter, salt: str | None) -> str | None:
+        command_line.hide([salt or ""])
+        return salt
+
+    return click.option("--salt", help=meaning, callback=hidden)
+
+
 def setting_flags(command: Command) -> Command:
     """Adds a flag for each setting, and hands the command their result as `settings`."""
 

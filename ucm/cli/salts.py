@@ -53,15 +53,16 @@ def erase(
             draft_files = erase_salt(salt, drafts) if model is None else 0
         finally:  # a folder that fails does not spare the blocks
             blocks = store.runtime.clear(model, tenant, owner)
+    # Blocks that name no owner go with a mistyped salt too, so they say nothing of it.
+    was_found = bool(usage.blocks or draft_files or (blocks and not usage.ownerless_bytes))
     if as_json:
         sizes = {"deleted_bytes": size_bytes, "ownerless_bytes": usage.ownerless_bytes}
         print_json({"deleted_blocks": blocks, **sizes, "deleted_draft_files": draft_files})
-    elif blocks or draft_files:
-        click.echo(
-            f"Deleted blocks: {blocks:,} ({format_size(size_bytes)} on this host). Draft files: {draft_files:,}."
-        )
-        if usage.ownerless_bytes:
-            click.echo(f"Among them are {ownerless} more that named no owner, and so may have been this salt's.")
+    elif was_found:
+        size = format_size(size_bytes)
+        click.echo(f"Deleted blocks: {blocks:,} ({size} on this host). Draft files: {draft_files:,}.")
     else:
-        click.echo("Nothing is stored under that salt, so nothing was deleted.")
-    sys.exit(0 if blocks or draft_files else 1)
+        click.echo("Nothing is stored under that salt here. Check its spelling.")
+    if usage.ownerless_bytes and not as_json:
+        click.echo(f"Also deleted: {ownerless} of blocks that named no owner, and so may have been this salt's.")
+    sys.exit(0 if was_found else 1)

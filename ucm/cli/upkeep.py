@@ -10,9 +10,9 @@ import click
 from ucm.base.owners import named_owner
 from ucm.base.settings import Settings
 from ucm.base.sizes import MAX_SIZE_BYTES, MIB, format_size
-from ucm.cli import command_line, salts
+from ucm.cli import salts
 from ucm.cli.live import show_live
-from ucm.cli.options import connect_flag, daemon_of_folders, json_flag, setting_flags, store_folders
+from ucm.cli.options import connect_flag, daemon_of_folders, json_flag, salt_flag, setting_flags, store_folders
 from ucm.daemon.client.connect import connect_with
 from ucm.daemon.protocol.finding import find_daemon
 from ucm.report.terminal import print_json, print_table, progress
@@ -26,7 +26,7 @@ _folders_argument = click.argument("folders", nargs=-1, metavar="[FOLDER]...")
 @_folders_argument
 @connect_flag
 @click.option("--watch", is_flag=True, help="Show a daemon's figures anew every second, until Ctrl-C.")
-@click.option("--salt", help="Show only what is stored under this cache_salt.")
+@salt_flag("Show only what is stored under this cache_salt.")
 @json_flag
 @setting_flags
 def stat(settings: Settings, address: str | None, watch: bool, salt: str | None, as_json: bool) -> None:
@@ -100,7 +100,7 @@ def check(settings: Settings, address: str | None, as_json: bool) -> None:
 @connect_flag
 @click.option("--model", help="Delete only this model's blocks, by the name that `ucm stat` shows.")
 @click.option("--tenant", help="Delete only this tenant's blocks. Through a daemon, that needs an administrator.")
-@click.option("--salt", help="Delete only what was stored under this cache_salt, with its drafts.")
+@salt_flag("Delete only what was stored under this cache_salt, with its drafts.")
 @click.option(
     "--drafts",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
@@ -125,7 +125,6 @@ def clear(
     The exit status is 1 if nothing is stored under the name given to --model, --tenant or --salt.
     """
     if salt is not None:
-        command_line.hide([salt])
         named_owner(salt)
         with open_as_it_is(settings, holder_of(settings, address), with_remotes=True) as store:
             salts.erase(store, salt, model, tenant, drafts, yes, as_json)
@@ -158,7 +157,6 @@ def holder_of(settings: Settings, address: str | None) -> str | None:
 
 
 def _stat_salt(settings: Settings, address: str | None, salt: str, as_json: bool) -> None:
-    command_line.hide([salt])
     if not _names_a_daemon(settings, address := holder_of(settings, address)):
         salts.show_usage(salts.usage_of_folders(store_folders(settings), salt), as_json)
         return

@@ -8,9 +8,8 @@ import click
 from click.core import ParameterSource
 
 from ucm.base.settings import Settings, parse_seconds
-from ucm.cli import command_line
 from ucm.cli.documents import read_documents
-from ucm.cli.options import connect_flag, json_flag, model_flags, open_store, setting_flags
+from ucm.cli.options import connect_flag, json_flag, model_flags, open_store, salt_flag, setting_flags
 from ucm.cli.requests import read_requests
 from ucm.cli.warm_server import Server, as_sent, warm_server
 from ucm.connectors import models
@@ -26,7 +25,7 @@ _log = logging.getLogger(__name__)
 @click.option("--pin-s", metavar="SECONDS", help="With --server, have vLLM pin each prompt for this long.")
 @click.option("--concurrency", type=click.IntRange(1, 256), default=4, help="With --server, requests at a time.")
 @model_flags
-@click.option("--salt", help="Share the KV only with calls that give the same text here.")
+@salt_flag("Share the KV only with calls that give the same text here.")
 @connect_flag
 @json_flag
 @setting_flags
@@ -49,7 +48,6 @@ def warm(
     Without, store each text file in these files and folders as a chunk, for `ucm generate --reuse`. With no tier given,
     that store is 4 GiB in ~/.cache/ucm/store. Status 1 means that not all were taken.
     """
-    command_line.hide([salt or ""])
     if server is None:
         if raw or pin_s:
             raise click.UsageError("--raw and --pin-s need --server")

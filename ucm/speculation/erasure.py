@@ -43,19 +43,24 @@ def erase_owner(folder: Path, owner: int) -> int:
 def erase_salt(salt: str | bytes, other_folders: Iterable[Path] = ()) -> int:
     """In these folders, and in all that this user has drafted with."""
     owner, listed = named_owner(salt), list(_listed_folders())
-    deleted = _delete(IndexFile(folder, identity_of(vocabulary, salt), owner) for folder, vocabulary in listed)
-    return deleted + sum(erase_owner(folder, owner) for folder in {*other_folders, *(folder for folder, _ in listed)})
+    files = [IndexFile(folder, identity_of(vocabulary, salt), owner) for folder, vocabulary in listed]
+    for folder in {*other_folders, *(folder for folder, _ in listed)}:
+        files += IndexFile.all_of(folder, owner)
+    return _delete(files)
 
 
 def _delete(files: Iterable[IndexFile]) -> int:
-    deleted = 0
+    """A folder that fails does not spare the others."""
+    deleted, reasons = 0, {}
     for file in files:
         try:
             if file.path.parent.is_dir():
                 with file.locked(_WAIT_S):
                     deleted += file.delete()
         except OSError as error:
-            raise FolderError(f"cannot erase the drafts in {file.path.parent}: {error.strerror}") from error
+            reasons[file.path.parent] = f"cannot erase the drafts in {file.path.parent}: {error.strerror or error}"
+    if reasons:
+        raise FolderError("; ".join(reasons.values()))
     return deleted
 
 

@@ -28,7 +28,9 @@ def hit_tokens(spans: list[Span]) -> int:
 
 def explain(runtime: Runtime, recipe: Recipe, tokens: list[int], salt: str | None) -> list[Span]:
     size = math.lcm(*(shard.block_tokens for shard in recipe.shards))
-    blocks = max(0, len(tokens) - recipe.lookahead_tokens) // size
+    # A server computes the block with the last token, and transformers only that token.
+    unserved_tokens = max(recipe.lookahead_tokens, int(recipe.engine != "transformers"))
+    blocks = max(0, len(tokens) - unserved_tokens) // size
     keys = key_array(_keys(recipe, tokens, salt)[: blocks * size // recipe.key_tokens])
     matches, causes = [], np.zeros(blocks, np.uint8)
     for family, block_tokens, window_blocks in recipe.shards:

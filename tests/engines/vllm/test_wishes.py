@@ -13,6 +13,9 @@ from tests.support.daemon import Daemon
 from tests.support.faults import eventually
 from tests.support.models import plain_greedy, tokens
 from ucm.base.metrics import MISS_CAUSES
+from ucm.base.misses import Cause, Wording, token_marks
+from ucm.connectors.vllm.messages import Description
+from ucm.connectors.vllm.shards import Shards
 from ucm.store import explanation
 
 PROMPT = tokens(3 * BLOCK + 5)
@@ -132,3 +135,10 @@ def test_drafting_are_not_kept_of_an_erased_salt_or_of_a_request_that_says_so(st
     store.clear(salt="a")
     eventually(lambda: not list(tmp_path.glob("*.draft")))
     assert accepted_in(engine, prompt, answer, cache_salt="a") == unaided
+
+
+def test_an_uncounted_miss_of_pages_with_two_shapes_gets_its_cause(store):
+    spec = ucm.KVSpec("two", 2, 1, 8, "float16", groups=[ucm.LayerGroup([0]), ucm.LayerGroup([1], kv_heads=2)])
+    shards, keys = Shards(store, [Description([(0, spec)], "host")]), {0: spec.keys(range(32))}
+    wording = Wording(token_marks(range(32), 16, 0), is_noted=False)
+    assert shards.why_missed(keys, shards.look_up(keys, is_counted=False), wording).tolist() == [Cause.NEVER_SEEN] * 2

@@ -108,7 +108,7 @@ class DaemonSource:
 
     def pin_for(self, part: Part, seconds: float) -> int:
         request = pb.PinRequest(blocks=blocks_message(part.family, part.keys[:MAX_KEYS], part.owner), ttl_s=seconds)
-        return (self._try(self._quick_s, pin=request) or fast.Answer()).pin.blocks
+        return (self._try(self._quick_s, keep=request) or fast.Answer()).count.blocks
 
     def recall(self, part: Part) -> int:
         blocks = blocks_message(part.family, part.keys[:MAX_KEYS], part.owner)

@@ -61,6 +61,8 @@ class StoreRpc:
             request = _first(requests)
             if name == "hello":
                 return self._hello
+            if name == "prefetch" and not tenant.is_admin:
+                return self._service.recall(tenant, request)
             reply = getattr(self._service, name)(tenant, request)
             if name == "lookup":
                 self._service.count_misses(tenant, request, reply.blocks)

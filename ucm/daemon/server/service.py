@@ -140,6 +140,10 @@ class Service:
         name, count = self.pins.add(batch_of(request.blocks, tenant.name), connection, request.ttl_s or math.inf)
         return pb.PinReply(blocks=count, pin=name)
 
+    def keep(self, tenant: Tenant, request: pb.PinRequest) -> pb.Count:
+        require(0 < request.ttl_s <= MAX_TIMEOUT_S, f"ttl_s must be above 0 and at most {MAX_TIMEOUT_S}")
+        return pb.Count(blocks=self.pins.keep(batch_of(request.blocks, tenant.name), request.ttl_s))
+
     def unpin(self, tenant: Tenant, request: pb.UnpinRequest) -> pb.Empty:
         self.pins.release(request.pin, tenant.name)
         return pb.Empty()

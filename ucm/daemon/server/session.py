@@ -141,7 +141,7 @@ class Session:
         return pb.Empty()
 
     def _pin(self, request: pb.PinRequest) -> pb.PinReply:
-        return self._service.pin(self._tenant, request, None if request.ttl_s else self)
+        return self._service.pin(self._tenant, request, self)
 
     def _flush(self, request: fast.Flush) -> pb.Empty:
         if request.closing:

@@ -6,6 +6,7 @@ import time
 import numpy as np
 
 from ucm.base.arrays import NO_ROW, Rows, leading
+from ucm.base.owners import UNKNOWN_OWNER
 from ucm.store.books.index import DISK, GPU, HOST
 from ucm.store.books.memory_tier import Slots
 from ucm.store.local.tiers import Tiers
@@ -33,7 +34,7 @@ class Placement:
             self._pinned = tiers.index.pin_keys(part.keys if parent is None else np.vstack([parent, part.keys]))
             self._rows: Rows = self._pinned[len(self._pinned) - len(part.keys) :]
             tiers.touch(self._rows)
-            tiers.index.own(self._rows, part.owner)
+            self._name_ownerless()
             if tiers.outbox and (stored := tiers.index.is_in(self._rows, self._stored_in)).any():
                 tiers.outbox.add_if_lacking(part.family, part.keys[stored])
             if tiers.disk:  # the disk may have evicted, or failed to write, blocks that the host still has
@@ -123,6 +124,14 @@ class Placement:
                 staged = self._tiers.index.tiers[self._rows] & (HOST | DISK) == HOST
                 self._tiers.disk.writer.refusals.add(self.part.family, self.part.keys[staged])
             self._tiers.unpin(self._pinned)
+
+    def _name_ownerless(self) -> None:
+        index, disk = self._tiers.index, self._tiers.disk
+        ownerless = self._rows[index.owners[self._rows] == UNKNOWN_OWNER]
+        if len(ownerless) and self.part.owner != UNKNOWN_OWNER:
+            index.own(ownerless, self.part.owner)
+            if disk:
+                disk.tier.mark_outdated(ownerless[disk.tier.has(ownerless)])
 
     def _first_doubt(self) -> int:
         """A block from before the opening is neither skipped nor written again until the disk has read it."""

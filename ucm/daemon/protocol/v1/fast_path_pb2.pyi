@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Call(_message.Message):
-    __slots__ = ("greet", "ping", "load", "release", "reserve", "publish", "erasures", "changes", "annotate", "notes", "hold", "diagnose", "report", "recipes", "recall", "lookup", "prefetch", "pin", "unpin", "delete", "clear", "flush", "check", "stats", "hint", "configure", "erase", "usage", "contains")
+    __slots__ = ("greet", "ping", "load", "release", "reserve", "publish", "erasures", "changes", "annotate", "notes", "hold", "diagnose", "report", "recipes", "recall", "keep", "lookup", "prefetch", "pin", "unpin", "delete", "clear", "flush", "check", "stats", "hint", "configure", "erase", "usage", "contains")
     GREET_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class Call(_message.Message):
     REPORT_FIELD_NUMBER: _ClassVar[int]
     RECIPES_FIELD_NUMBER: _ClassVar[int]
     RECALL_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
     PREFETCH_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +54,7 @@ class Call(_message.Message):
     report: Report
     recipes: _store_pb2.Empty
     recall: _store_pb2.Blocks
+    keep: _store_pb2.PinRequest
     lookup: _store_pb2.Blocks
     prefetch: _store_pb2.Blocks
     pin: _store_pb2.PinRequest
@@ -67,7 +69,7 @@ class Call(_message.Message):
     erase: _store_pb2.Owner
     usage: _store_pb2.Owner
     contains: _store_pb2.Blocks
-    def __init__(self, greet: _Optional[_Union[Greeting, _Mapping]] = ..., ping: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., publish: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., annotate: _Optional[_Union[Notes, _Mapping]] = ..., notes: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., hold: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., diagnose: _Optional[_Union[Diagnosis, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., recipes: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., recall: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., prefetch: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., unpin: _Optional[_Union[_store_pb2.UnpinRequest, _Mapping]] = ..., delete: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., clear: _Optional[_Union[_store_pb2.ClearRequest, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., check: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., hint: _Optional[_Union[_store_pb2.HintRequest, _Mapping]] = ..., configure: _Optional[_Union[_store_pb2.ConfigureRequest, _Mapping]] = ..., erase: _Optional[_Union[_store_pb2.Owner, _Mapping]] = ..., usage: _Optional[_Union[_store_pb2.Owner, _Mapping]] = ..., contains: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ...) -> None: ...
+    def __init__(self, greet: _Optional[_Union[Greeting, _Mapping]] = ..., ping: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., publish: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., erasures: _Optional[_Union[Erasures, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., annotate: _Optional[_Union[Notes, _Mapping]] = ..., notes: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., hold: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., diagnose: _Optional[_Union[Diagnosis, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., recipes: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., recall: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., keep: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., lookup: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., prefetch: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., pin: _Optional[_Union[_store_pb2.PinRequest, _Mapping]] = ..., unpin: _Optional[_Union[_store_pb2.UnpinRequest, _Mapping]] = ..., delete: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ..., clear: _Optional[_Union[_store_pb2.ClearRequest, _Mapping]] = ..., flush: _Optional[_Union[Flush, _Mapping]] = ..., check: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., stats: _Optional[_Union[_store_pb2.Empty, _Mapping]] = ..., hint: _Optional[_Union[_store_pb2.HintRequest, _Mapping]] = ..., configure: _Optional[_Union[_store_pb2.ConfigureRequest, _Mapping]] = ..., erase: _Optional[_Union[_store_pb2.Owner, _Mapping]] = ..., usage: _Optional[_Union[_store_pb2.Owner, _Mapping]] = ..., contains: _Optional[_Union[_store_pb2.Blocks, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("code", "error", "welcome", "lease", "room", "empty", "count", "lookup", "pin", "stats", "erasures", "changes", "notes", "diagnosis", "report", "usage")
