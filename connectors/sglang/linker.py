@@ -21,6 +21,7 @@ from ucm.connectors.sglang.linker_links import Links, Rank
 from ucm.connectors.sglang.linker_loads import Loads
 from ucm.connectors.sglang.linker_pools import DevicePool, device_pools
 from ucm.connectors.sglang.linker_saves import Saves
+from ucm.connectors.sglang.metrics import start_mirror
 from ucm.connectors.sglang.weights import follow
 from ucm.store.store import Store
 
@@ -51,6 +52,7 @@ class UCMLinker(UnifiedCacheLinker):
             self._engine, rank = engine, _rank_in(*self._groups)
             links = Links(self._store, self.pools, params.page_size, rank, follow(engine), options.weights or "")
             undo.pop_all()
+        self._mirror = start_mirror(engine, options, self._store)
         layers = 1 + max(pool.buffers[-1].layer for pool in self.pools.values())
         self._hits, self._saves = Hits(links, fetch_wait_s), Saves(links)
         self._loads = self.layer_done_counter = Loads(links, layers, self._on_all_ranks)
@@ -101,6 +103,8 @@ class UCMLinker(UnifiedCacheLinker):
         self._saves.reset(self._store.runtime.settings.save_timeout_s)
 
     def close(self) -> None:
+        if self._mirror:
+            self._mirror.stop()
         self.reset()
         self._saves.close()
         try:
@@ -147,6 +151,8 @@ def _served_pools(params: Any, components: Any) -> dict[str, DevicePool]:
 
 def _check_shares_memory(store: Store) -> None:
     stats, daemon = store.stats(), store.runtime.daemon
+    if not stats.tiers:  # the daemon is away; a load is refused if it turns out to share no memory
+        return
     if not (holder := daemon and daemon.start_holding()):
         reason = next(iter(stats.io_paths.values()))
         raise InvalidArgumentError(f"UCMLinker must share the daemon's memory, but its path is: {reason}. {_INSTEAD}")

@@ -52,7 +52,9 @@ class Scenarios:
         with cls.serve(home, sizes) as server, ucm.connect(str(address)) as store:
             cold = {prompt: cls.ask(server, prompt) for prompt in (SOUND, DAMAGED)}
             eventually(lambda: store.stats().blocks >= 12)
-        eventually(lambda: succeeds(lambda: Folder(home / "store", None).release()))  # the daemon ends with its last client
+        eventually(
+            lambda: succeeds(lambda: Folder(home / "store", None).release())
+        )  # the daemon ends with its last client
         damage_a_block(home / "store")
         with contextlib.ExitStack() as running:
             first = running.enter_context(cls.serve(home, sizes))

@@ -235,6 +235,11 @@ def test_options_that_cannot_work_are_refused(options, reason):
         start_linker(setup_of(mha()), **options)
 
 
+def test_an_absent_daemon_is_no_reason_to_refuse(tmp_path):
+    with pytest.raises(ucm.InvalidArgumentError, match="only in SGLang's scheduler"):  # the next check
+        start_linker(setup_of(mha()), address=f"unix://{tmp_path}/s")
+
+
 def test_a_daemon_whose_memory_is_of_no_use_is_refused(daemon, start_daemon):
     with pytest.raises(ucm.InvalidArgumentError, match=r"must share the daemon's memory.*streaming"):
         start_linker(setup_of(mha()), address=daemon.address, transport="stream")

@@ -4,9 +4,11 @@ import json
 
 import huggingface_hub
 
+from tests.engines.dashboard import check_dashboard
 from tests.engines.scenarios import Scenarios
 from tests.engines.servers import SMOL, EngineServer, story
 from tests.support.faults import eventually
+from tests.support.servers import succeeds
 
 BACKEND = {"backend_name": "ucm", "module_path": "ucm.connectors.sglang", "class_name": "UCMStorage"}
 _FLAGS = """
@@ -43,6 +45,13 @@ class TestServer(Scenarios):
     def ask(server, prompt, new_tokens=4, salt=None):
         reply, hit = generate(server, new_tokens, text=prompt, cache_salt=salt)
         return reply["text"], hit
+
+    def test_the_dashboard_needs_only_sglangs_page(self, site, tmp_path):
+        def hit():
+            eventually(lambda: succeeds(lambda: site.first.post("/flush_cache")))
+            return self.ask(site.first, story("Pine"))[1]
+
+        check_dashboard(site.first, "sglang", tmp_path, lambda: eventually(hit))
 
     def test_transfers_show_in_sglangs_metrics(self, site):
         self.ask(site.first, story("Box"))

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("no_half_started_engine")
         ({"gpu_size": "1GiB"}, {}, "remove gpu_size"),
         ({"load_mode": "sync"}, {}, "did you mean 'async'"),
         ({"host_size": "1000TiB"}, {}, "of memory is available"),
-        ({"address": "unix:///nonexistent/ucm.sock"}, {}, "cannot connect to the daemon"),
+        ({"address": "nonsense"}, {}, "must be unix:///PATH or HOST:PORT"),
     ],
 )
 def test_a_wrong_setting_is_refused(start, options, arguments, hint):

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 import ucm
+from tests.engines.dashboard import check_dashboard
 from tests.engines.scenarios import Scenarios
 from tests.engines.servers import SMOL, EngineServer, story
 from tests.engines.vllm.engine import BLOCK, MLA, serve_command
@@ -53,6 +54,9 @@ class TestServer(Scenarios):
 
         assert ucm_json("clear", "--salt", "elm", *daemon)["deleted_blocks"] == report["hit_tokens"] // BLOCK
         assert site.store.stats().pinned_blocks == 0
+
+    def test_the_dashboard_needs_only_vllms_page(self, site, tmp_path):
+        check_dashboard(site.first, "vllm", tmp_path, lambda: [self.ask(site.first, story("Pine")) for _ in range(2)])
 
     def test_preempted_requests_give_the_same_text(self, site):
         prompts = [story(f"Teak{number}", facts=6) for number in range(3)]

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.keys import digest_of
 from ucm.daemon.protocol.address import Address, parse_address
+from ucm.storage_backends.nvme.folder import ADDRESS_NAME
 
-ADDRESS_FILE_NAME = "ucm-daemon.address"  # in each folder; it counts only while its daemon holds a lock on it
 DETACHED_MODULE = "ucm.daemon.server.detached"
 
 _MAX_ADDRESS_BYTES = 4096
@@ -35,7 +35,7 @@ def find_daemon(folders: Sequence[Path]) -> Address | None:
 
 
 def announced_address(folders: Sequence[Path]) -> Address | None:
-    for path in (folder / ADDRESS_FILE_NAME for folder in folders):
+    for path in (folder / ADDRESS_NAME for folder in folders):
         with contextlib.suppress(OSError, InvalidArgumentError), path.open("rb") as file:
             if _is_locked(file.fileno()) and (text := file.read(_MAX_ADDRESS_BYTES).strip()):
                 return parse_address(str(path), os.fsdecode(text))

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ucm.daemon.protocol.address import Address
-from ucm.daemon.protocol.finding import ADDRESS_FILE_NAME, announced_address, mark
+from ucm.daemon.protocol.finding import announced_address, mark
 from ucm.daemon.server.sockets import AddressInUseError
-from ucm.storage_backends.nvme.folder import explained
+from ucm.storage_backends.nvme.folder import ADDRESS_NAME, explained
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def announcing(address: Address, folders: Sequence[Path]) -> Iterator[Callable[[
         def announce() -> None:
             for folder in folders:
                 try:
-                    _write(address, folder / ADDRESS_FILE_NAME, descriptors)
+                    _write(address, folder / ADDRESS_NAME, descriptors)
                 except OSError as error:  # a full drive still gives hits
                     _log.warning("the daemon cannot be found by its folder %s: %s", folder, error.strerror)
 

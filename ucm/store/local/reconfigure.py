@@ -13,7 +13,7 @@ from ucm.base.sizes import KIB, MIB, format_size
 from ucm.storage_backends.memory import SharedMapping, available_bytes
 from ucm.store.books.index import HOST
 from ucm.store.books.memory_tier import MemoryTier
-from ucm.store.local.budgets import check_disk_size
+from ucm.store.local.budgets import check_disk_room, check_disk_size
 from ucm.store.local.tiers import Tiers
 
 _LEAST_BYTES = 64 * KIB  # less is a unit left out
@@ -28,6 +28,8 @@ def reconfigure(tiers: Tiers, changes: dict[str, Any]) -> None:
         if bool(getattr(old, name)) != bool(getattr(new, name)):
             raise InvalidArgumentError(f"a tier cannot be turned on or off by {name} without a restart")
     check_disk_size(new)
+    if new.disk_size > old.disk_size:
+        check_disk_room(new)
     check_target(new)
     with tiers.lock:
         largest_bytes = max((family.block_bytes for family, count in tiers.index.counts() if count), default=0)
