@@ -119,3 +119,10 @@ def test_the_manual_lists_exactly_the_settings():
 def test_importing_starts_no_thread_and_no_torch():
     script = "import threading, ucm, ucm.cli.main; print('torch' in sys.modules, threading.active_count())"
     assert run_python(script).split() == ["False", "1"]
+
+
+def test_a_bare_number_never_opens_a_socket_wider_than_it_reads():
+    assert {read_settings({"socket_mode": mode}).socket_mode for mode in (660, 0o660, "0660")} == {"660"}
+    for mode in (400, 440, 444, 500):
+        with pytest.raises(ucm.InvalidArgumentError, match="socket_mode must be octal"):
+            read_settings({"socket_mode": mode})

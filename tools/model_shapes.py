@@ -137,6 +137,11 @@ def compare(fields):
         return "not run", f"{sizes}; {error!r:.100}"
     if shape.model_type == "gpt_neo":  # its cache keeps the tokens that have left the window
         sizes = [shape.stored_bytes_per_token() * tokens for tokens in LENGTHS]
+    if shape.model_type == "deepseek_v4":  # the probe sees the window twice, and no pooled entries
+        windows = [(cache, layers) for cache, layers in shape.caches.items() if cache.window]
+        sizes = [
+            sum(4 * n * cache.held_entries(tokens) * cache.latent_dim for cache, n in windows) for tokens in LENGTHS
+        ]
     if sizes != expected:
         return "WRONG", f"{sizes}, not {expected}"
     if parameters and shape.parameters and abs(shape.parameters / parameters - 1) > WEIGHT_TOLERANCE:

@@ -23,11 +23,13 @@ from ucm.storage_backends.nvme.scan import read_buffered
 
 IDENTITY_NAME = "ucm-store.id"
 INDEX_NAME = "ucm-index.mdb"
+RECIPES_NAME, NEW_RECIPES_NAME = "ucm-engines.json", "ucm-engines.new"
 ADDRESS_NAME = "ucm-daemon.address"  # it counts only while its daemon holds a lock on it
 
 _IDENTITY = re.compile(rb"(ucm-store (\d{1,9}) ([0-9a-f]{32})) ([0-9a-f]{8})\n")
 _KEY_LINE = re.compile(rb"(key ([0-9a-f]{16})) ([0-9a-f]{8})\n")
 _OWN_NAMES = {IDENTITY_NAME, INDEX_NAME, ADDRESS_NAME, LIVES_NAME, NEW_LIVES_NAME, NOTES_NAME, NEW_NOTES_NAME}
+_OWN_NAMES |= {RECIPES_NAME, NEW_RECIPES_NAME}
 _NOT_CONTENT = {"lost+found"}  # the root of a fresh ext4 drive counts as empty
 
 

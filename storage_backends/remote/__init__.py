@@ -121,6 +121,11 @@ def without_secrets(url: str) -> str:
     return scheme + place
 
 
+def as_visitor(url: str) -> str:
+    """For a command, which must lend Mooncake no memory: the values that it got would end with it."""
+    return re.sub(r"(?<=[?&])lend=[^&]*", "lend=0", url) if url.lower().startswith("mooncake") else url
+
+
 def reason_of(error: BaseException) -> str:
     """A pipeline's error quotes the value, and a server's answer to an unknown command may quote the password."""
     return str(error).rpartition("caused error: ")[2].partition(", with args beginning")[0][:_MAX_REASON_CHARACTERS]

@@ -77,6 +77,8 @@ def test_a_daemon_replaces_another_only_with_sound_settings_and_keeps_its_disk(s
     engine.save(keys := engine.keys(20))
     wrong = ["--disk-path", old.folder, "--disk-size", "16MiB", "--remote", "bogus://x"]
     assert "bogus://x" in run_ucm("serve", "--replace", *wrong, status=2).stderr and not old.logged("draining")
+    assert "host_size is 9" in run_ucm("serve", "--replace", *wrong[:4], "--host-size", "9TiB", status=2).stderr
+    assert not old.logged("draining")
     start_daemon("new", listen=old.address, flags=["--replace"], disk_path=old.folder, disk_size="16MiB")
     assert old.process.wait(30) == 0
     eventually(lambda: engine.load(keys) == 20)
@@ -94,6 +96,8 @@ def test_an_engine_replaces_the_daemon_of_an_older_engine(home, folder, monkeypa
             assert "UCM 0.1.5" in onlooker.stats().io_paths[str(address)]
             engine = Engine(onlooker)
             engine.save(keys := engine.keys(4))
+            engines_store(**sizes | {"disk_size": "2MiB"}).close()
+            assert process_behind(address) == old_pid  # its blocks would have been evicted
             with engines_store(**sizes) as store:
                 assert process_behind(address) != old_pid and "0.1.5" not in store.stats().io_paths[str(address)]
                 assert Engine(store).load(keys) == 4

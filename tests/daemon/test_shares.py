@@ -56,16 +56,19 @@ def test_blocks_that_the_disk_refuses_get_only_the_host_tiers_share(start_daemon
     assert pin(engine, keys) == 8
 
 
-def test_a_made_up_block_size_pins_nothing(small):
-    client = Plain(small)
+@pytest.fixture
+def client(start_daemon, tmp_path):
+    (tenants := tmp_path / "tenants.toml").write_text(f"[a]\ntoken = '{'a' * 16}'\nquota = '48000'")
+    return Plain(start_daemon(host_size="1MiB", tenants_file=tenants), "a" * 16)
+
+
+def test_a_made_up_block_size_pins_nothing(client):
     assert client.put(request := blocks(10)) == 10
     request.family.layers = request.family.page_bytes = 1
     assert client.call("Pin", pb.PinRequest(blocks=request, ttl_s=60)).blocks == 0
 
 
-def test_a_tenants_share_is_of_its_quota(start_daemon, tmp_path):
-    (tenants := tmp_path / "tenants.toml").write_text(f"[a]\ntoken = '{'a' * 16}'\nquota = '48000'")
-    client = Plain(start_daemon(host_size="1MiB", tenants_file=tenants), "a" * 16)
+def test_a_tenants_share_is_of_its_quota(client):
     assert client.put(request := blocks(10)) == 10  # of 3,000 bytes
     first = client.call("Pin", pb.PinRequest(blocks=request, ttl_s=60))
     assert first.blocks == 4 and client.put(other := blocks(2, "other")) == 2

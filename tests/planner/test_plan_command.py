@@ -121,7 +121,9 @@ def test_a_tier_that_cannot_carry_its_bytes_does_not_meet_a_target(flags, tier):
 
 
 def test_a_fleet_that_cannot_keep_up_saves_nothing():
-    plan = invoke_json("plan", *CHAT, *HOST_ONLY, "--requests-per-s", 1000, "--replicas", 1, "--requests", 900, status=1)
+    plan = invoke_json(
+        "plan", *CHAT, *HOST_ONLY, "--requests-per-s", 1000, "--replicas", 1, "--requests", 900, status=1
+    )
     assert plan["simulation"]["busy_shares"]["gpu"] > 1 and (plan["advice"], plan["gpus_saved"]) == ("buy nothing", 0)
     assert "too much for 1 GPU" in Path("ucm-plan.html").read_text()
 

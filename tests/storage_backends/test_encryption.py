@@ -200,6 +200,21 @@ def test_an_engine_with_a_key_does_not_join_a_daemon_with_none(start_daemon, key
     own = {"listen": daemon.address, "disk_path": daemon.folder, "disk_size": SIZE, "encryption_key_file": key_file}
     with pytest.raises(ucm.DaemonError, match="runs already with no key"):
         join_or_start(read_settings(own))
+    with pytest.raises(ucm.DaemonError, match="runs already with no key"):
+        ucm.connect(
+            start_daemon("two", remote=f"file://{key_file.parent}/shared").address, encryption_key_file=key_file
+        )
+
+
+def test_a_key_in_place_of_its_file_is_in_no_error_and_the_doctor_misses_a_key(
+    open_encrypted, folder, key_file, tmp_path_factory
+):
+    own = {"listen": f"unix://{tmp_path_factory.mktemp('s')}/s", "disk_path": folder, "disk_size": SIZE}
+    with pytest.raises(ucm.UCMError) as refusal:
+        join_or_start(read_settings(own | {"encryption_key_file": "9a" * 32}))
+    assert "9a9a9a9a" not in str(refusal.value)
+    open_encrypted().close()
+    assert "set encryption_key_file" in run_ucm("doctor", folder, status=1).stdout
 
 
 def test_a_successor_with_no_key_leaves_the_daemon_running(start_daemon, key_file):

@@ -20,6 +20,7 @@ MAX_TIMEOUT_S = 86_400
 MAX_TTL_S = 10**9
 MAX_POLICY_RULES = 1024
 
+_USUAL_MODES = (0o600, 0o660, 0o666, 0o700, 0o770, 0o777)
 _MOST_SHARE = 0.75  # a disk needs the rest to reclaim its regions
 
 # The settings that are lists, and what separates their items in a variable. None is white space.
@@ -116,7 +117,7 @@ def _key_file(name: str, value: object) -> str:
 def _mode(name: str, value: object) -> str:
     """Octal digits, as chmod takes them. TOML's 0o660 and a bare 660 are both numbers, and both are understood."""
     digits = str(value).strip().removeprefix("0o")
-    if isinstance(value, int) and 0o600 <= value <= 0o777:
+    if isinstance(value, int) and value in _USUAL_MODES:  # no other, or a bare 440 would open the socket as 670
         digits = f"{value:o}"
     if digits and not re.fullmatch(r"0?[67][0-7][0-7]", digits):
         raise InvalidArgumentError(f"{name} must be octal and let the owner read and write, as 660, not {value!r:.60}")
@@ -174,7 +175,7 @@ class Settings:
         default="", metadata=_about(_key_file, "Encrypts blocks on disks and remotes with the key in this file.")
     )
     remote: tuple[str, ...] = field(
-        default=(), repr=False, metadata=_about(_urls, "URL of a tier that hosts share: valkey://, s3:// or file://.")
+        default=(), repr=False, metadata=_about(_urls, "URL of a tier that hosts share: valkey, mooncake, s3 or file.")
     )
     remote_ttl_s: float = field(
         default=7 * 86_400.0,

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import click
 
 from ucm import _native
+from ucm.base.cipher import read_cipher
 from ucm.base.errors import UCMError
 from ucm.base.settings import Settings
 from ucm.base.sizes import format_size
@@ -27,8 +28,9 @@ from ucm.daemon.protocol.releases import release_of
 from ucm.report.terminal import print_json, print_table
 from ucm.storage_backends.memory import available_bytes
 from ucm.storage_backends.nvme import folder
-from ucm.storage_backends.remote import open_remote, reason_of, without_secrets
+from ucm.storage_backends.remote import as_visitor, open_remote, reason_of, without_secrets
 from ucm.storage_backends.remote.shared_folder import SharedFolder
+from ucm.store.disk.disk import check_encryption
 from ucm.store.local.budgets import check_memory, check_sizes, disk_shortfalls, nearest_existing
 
 _PACKAGES = ("torch", "numpy", "lmdb", "transformers", "triton")
@@ -98,6 +100,7 @@ def _folder(path: Path, settings: Settings) -> Finding:
             is_store = existing == path and folder.identify(path) is not None
             with tempfile.TemporaryFile(dir=existing) as probe:  # it has no name, so it leaves no trace
                 direct = folder.allows_direct_io(Path(f"/proc/self/fd/{probe.fileno()}"))
+        check_encryption(replace(settings, disk_path=(path,)))
         shortfalls = list(disk_shortfalls(replace(settings, disk_path=store_folders(settings))))
     except UCMError as error:
         return Finding(subject, "error", str(error))
@@ -134,17 +137,20 @@ def _daemon(settings: Settings, given: str | None) -> Iterator[Finding]:
 def _remote(url: str, settings: Settings) -> Finding:
     subject, timeout_s = f"remote {without_secrets(url)}", settings.network_timeout_s
     try:
-        remote = open_remote(url, timeout_s, settings.remote_ttl_s)
+        read_cipher(settings.encryption_key_file)
+        remote = open_remote(as_visitor(url), timeout_s, settings.remote_ttl_s)
     except UCMError as error:
         return Finding(subject, "error", str(error))
     with contextlib.closing(remote):
         asker = Workers("ping", 1)  # a dead mount outlasts any timeout
         try:
-            asker.submit(remote.ping).result(timeout_s)
+            asker.submit(remote.probe).result(timeout_s)
         except Exception as error:
             return Finding(subject, "off", f"skipped, because {reason_of(error) or f'no answer for {timeout_s:g} s'}")
         finally:
             asker.stop(0)
+    if remote.why_partly_down:
+        return Finding(subject, "slow", remote.why_partly_down)
     if isinstance(remote, SharedFolder) and remote.remembers_misses:
         return Finding(subject, "slow", "lookups open each folder, because NFS is mounted without lookupcache=positive")
     return Finding(subject, "ok", "it answers")

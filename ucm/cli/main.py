@@ -7,6 +7,7 @@ import sys
 import click
 
 from ucm.base.errors import UCMError
+from ucm.base.version import VERSION
 from ucm.cli.bench import bench
 from ucm.cli.configure import configure
 from ucm.cli.demo import demo
@@ -47,7 +48,7 @@ _EXIT_ERROR = 2  # as for a wrong flag; 1 is a finding, such as damage
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
-@click.version_option(package_name="ucm-kv", prog_name="ucm")
+@click.version_option(VERSION, prog_name="ucm")
 def ucm() -> None:
     """A tiered KV cache for LLM inference."""
 

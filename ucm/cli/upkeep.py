@@ -17,6 +17,7 @@ from ucm.daemon.client.connect import connect_with
 from ucm.daemon.protocol.finding import find_daemon
 from ucm.report.terminal import print_json, print_table, progress
 from ucm.storage_backends.nvme.survey import existing_identity, region_bytes, survey
+from ucm.storage_backends.remote import as_visitor
 from ucm.store.store import Store
 
 _folders_argument = click.argument("folders", nargs=-1, metavar="[FOLDER]...")
@@ -183,7 +184,7 @@ def open_as_it_is(settings: Settings, address: str | None, with_remotes: bool = 
     """With no budget, so that looking at a store evicts nothing."""
     if _names_a_daemon(settings, address):
         return connect_with(replace(settings, gpu_size=0, transport="stream"), address)
-    remotes = settings.remote if with_remotes else ()
+    remotes = tuple(map(as_visitor, settings.remote)) if with_remotes else ()
     bare = replace(settings, gpu_size=0, host_size=0, disk_size=0, staging_size=MIB, remote=remotes, trace_file="")
     if remotes and not settings.disk_path:
         return Store(bare)

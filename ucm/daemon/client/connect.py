@@ -5,10 +5,9 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ucm.base.errors import DaemonError, InvalidArgumentError
+from ucm.base.errors import InvalidArgumentError
 from ucm.base.settings import Settings, read_settings
 from ucm.base.sizes import format_size
-from ucm.storage_backends.nvme.folder import is_encrypted
 from ucm.store.store import Store
 
 if TYPE_CHECKING:
@@ -46,12 +45,6 @@ def join_or_start(settings: Settings) -> Store:
     address = str(keeper.locate())
     store = connect_with(settings, address, may_be_absent=True, keeper=keeper)
     tiers = store.stats().tiers
-    if settings.encryption_key_file and "disk" in tiers and not all(map(is_encrypted, settings.disk_path)):
-        store.close()
-        raise DaemonError(
-            f"encryption_key_file is set, but the daemon at {address} runs already with no key, and would write blocks "
-            "in the clear; stop it, or the engines that use it"
-        )
     for name, wanted_bytes in (("host", settings.host_size), ("disk", settings.disk_size)):
         size_bytes = tiers[name].capacity_bytes if name in tiers else 0
         if tiers and "quota" not in tiers and abs(size_bytes - wanted_bytes) > wanted_bytes / 8:

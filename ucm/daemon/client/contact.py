@@ -209,6 +209,12 @@ class Contact:
             # And a loopback port. A real daemon of another user would have asked for a token.
             if not (self._is_local or self._tls or self.settings.token) and peer_user(connected) != os.geteuid():
                 raise PermissionError("another user listens there")
+            is_in_the_clear = (welcome.has_disk or welcome.has_remotes) and not welcome.is_encrypted
+            if self.settings.encryption_key_file and is_in_the_clear:
+                raise PermissionError(
+                    "encryption_key_file is set here, but the daemon runs already with no key, and would write blocks "
+                    "in the clear; stop it, or the engines that use it"
+                )
             undo.pop_all()
         return connection, welcome
 

@@ -17,6 +17,7 @@ from ucm.daemon.client.contact import FAULTS
 from ucm.daemon.protocol import finding
 from ucm.daemon.protocol.address import Address, parse_address
 from ucm.daemon.protocol.releases import is_older, release_of
+from ucm.storage_backends.remote import without_secrets
 
 _log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ class Keeper:
             self._patience_s = _DEFER_S
         else:
             self._patience_s = 0
-            if is_older(release):
+            if is_older(release) and self._would_lose_nothing(caller):
                 _log.warning("replacing the daemon at %s, which is UCM %s, by UCM %s", caller.address, release, VERSION)
                 self._try_to_start(str(process.pid), release)
 
@@ -96,6 +97,13 @@ class Keeper:
         if not (self._address.path and self._try_to_start()):
             self._address = address_for(self._settings)  # the last one's place is closed to this engine
         self._revive_at = time.monotonic() + _REVIVE_S
+
+    def _would_lose_nothing(self, caller: Caller) -> bool:
+        """If a daemon with this engine's settings took the place of that one, which may be another engine's."""
+        stats, own = caller.stats(), self._settings
+        sizes = {"host": own.host_size, "disk": own.disk_size, "staging": math.inf}
+        are_kept = all(tier.capacity_bytes <= sizes.get(name, -1) for name, tier in stats.tiers.items())
+        return are_kept and {path for path in stats.io_paths if "://" in path} <= set(map(without_secrets, own.remote))
 
     def _are_folders_taken(self) -> bool:
         """By a daemon that does not answer: it is opening them, flushing or frozen."""

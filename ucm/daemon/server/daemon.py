@@ -33,7 +33,8 @@ from ucm.daemon.server.permissions import Permissions
 from ucm.daemon.server.rpc import MAX_RPCS, STORE, StoreRpc
 from ucm.daemon.server.service import Service
 from ucm.daemon.server.session import GREETING_TIMEOUT_S, Session
-from ucm.daemon.server.succession import Predecessor, succeeding
+from ucm.daemon.server.succession import Predecessor, arena_bytes_of, succeeding
+from ucm.storage_backends.nvme import folder
 from ucm.store.books.index import HOST
 from ucm.store.disk.disk import check_encryption
 from ucm.store.local.budgets import check_disk_room, check_memory, check_sizes
@@ -62,7 +63,7 @@ def serve(
     The settings are checked first, so that a wrong one leaves the predecessor running.
     """
     address = parse_address("listen", settings.listen)
-    _check(settings)
+    _check(settings, arena_bytes_of(predecessor) if predecessor else 0)
     access, permissions = Access(settings, address), Permissions(settings, address)
     tls = Tls(settings, is_server=True) if settings.tls_cert_file or settings.tls_key_file else None
     if tls and address.path:
@@ -80,15 +81,19 @@ def serve(
         _Daemon(settings, address, access, permissions, tls, parts).run(stop, on_listening)
 
 
-def _check(settings: Settings) -> None:
+def _check(settings: Settings, returning_bytes: int) -> None:
     if settings.gpu_size:
         raise InvalidArgumentError("gpu_size is a client's setting: give it to ucm.connect()")
     if settings.metrics_listen and parse_address("metrics_listen", settings.metrics_listen).path:
         raise InvalidArgumentError("metrics_listen must be HOST:PORT")
     check_sizes(settings)
+    check_memory(settings, returning_bytes)
     check_disk_room(settings)
     check_target(settings)
     if settings.disk_size:
+        for path in filter(Path.is_dir, settings.disk_path):
+            with folder.explained(path):
+                folder.identify(path)
         check_encryption(settings)
     for remote in open_remotes(settings).values():
         remote.close()

@@ -27,7 +27,9 @@ def main(arguments: list[str]) -> None:
         return
     for name in [name for name in os.environ if name.startswith("UCM_")]:
         del os.environ[name]
-    given |= {name: os.path.abspath(path) for name, path in given.items() if name.endswith("_file")}
+    # Not the key's file, which is absolute if it exists. Otherwise it may be the key itself, which no error may show.
+    files = [name for name in given if name.endswith("_file") and name != "encryption_key_file"]
+    given |= {name: os.path.abspath(given[name]) for name in files}
     settings = read_settings(given)
     address, predecessor = parse_address("listen", settings.listen), None
     if arguments and is_older(arguments[1]):  # what is installed now need not be what the engine runs

@@ -24,10 +24,11 @@ class _Pin(NamedTuple):
     tenant: str
     connection: object
     expires_at: float
+    is_charged: bool
 
 
 class Pins:
-    """Those with a time limit share `hint_share` of the largest tier. A block counts once, however many hold it."""
+    """Hints, and tenants' pins with a time limit, share `hint_share` of the largest tier. A block counts once."""
 
     def __init__(self, tiers: Tiers) -> None:
         self._tiers = tiers
@@ -39,15 +40,17 @@ class Pins:
         self._kept_until = np.zeros(1, np.float64)  # by row, or 0
         self._first_kept_ends_at = math.inf
 
-    def add(self, batch: Batch, connection: object, ttl_s: float) -> tuple[bytes, int]:
+    def add(self, batch: Batch, connection: object, ttl_s: float, is_admin: bool) -> tuple[bytes, int]:
         """The pin's name, and how many leading blocks it holds."""
-        tenant = batch.family.tenant
+        tenant, is_charged = batch.family.tenant, ttl_s < math.inf and not is_admin
         with self._lock:
             sizes = [len(pin.rows) for pin in self._pins.values() if pin.tenant == tenant]
             has_room = len(sizes) < MAX_PINS_PER_TENANT and sum(sizes) + len(batch.keys) <= MAX_PINNED_KEYS_PER_TENANT
             require(has_room, f"a tenant may have {MAX_PINS_PER_TENANT} pins", StatusCode.RESOURCE_EXHAUSTED)
-            rows = self._pin_within_share(batch) if ttl_s < math.inf else self._tiers.pin_stored(batch.keys)
-            self._pins[name := secrets.token_bytes(16)] = _Pin(rows, tenant, connection, time.monotonic() + ttl_s)
+            rows = self._pin_within_share(batch) if is_charged else self._tiers.pin_stored(batch.keys)
+            self._pins[name := secrets.token_bytes(16)] = _Pin(
+                rows, tenant, connection, time.monotonic() + ttl_s, is_charged
+            )
         return name, len(rows)
 
     def keep(self, batch: Batch, ttl_s: float) -> int:
@@ -122,7 +125,7 @@ class Pins:
 
     def _end(self, name: bytes) -> None:
         pin = self._pins.pop(name)
-        if pin.expires_at < math.inf:
+        if pin.is_charged:
             self._unpin_timed(pin.rows)
         else:
             self._tiers.unpin(pin.rows)

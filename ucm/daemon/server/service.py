@@ -137,7 +137,9 @@ class Service:
     def pin(self, tenant: Tenant, request: pb.PinRequest, connection: object = None) -> pb.PinReply:
         is_limited = 0 < request.ttl_s <= MAX_TIMEOUT_S
         require(is_limited or (connection and not request.ttl_s), f"ttl_s must be above 0 and at most {MAX_TIMEOUT_S}")
-        name, count = self.pins.add(batch_of(request.blocks, tenant.name), connection, request.ttl_s or math.inf)
+        name, count = self.pins.add(
+            batch_of(request.blocks, tenant.name), connection, request.ttl_s or math.inf, tenant.is_admin
+        )
         return pb.PinReply(blocks=count, pin=name)
 
     def keep(self, tenant: Tenant, request: pb.PinRequest) -> pb.Count:

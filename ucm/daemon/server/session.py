@@ -127,6 +127,7 @@ class Session:
         self._shares_arena = is_same_user(connected)
         welcome = fast.Welcome(max_block_bytes=self._arena.size_bytes, has_disk=disk is not None)
         welcome.has_remotes = self._runtime.has_other_tiers
+        welcome.is_encrypted = bool(self._runtime.settings.encryption_key_file)
         if self._shares_arena and greeting.wants_arena:
             welcome.arena_bytes, welcome.arena_resizes = self._arena.version
             # A client streams unless it finds these. 0.1.0 must not, and it shows the name as its reason.

@@ -3,13 +3,17 @@
 import contextlib
 import logging
 import os
+import re
 import signal
+import socket
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from ucm.base.errors import DaemonError
 from ucm.base.settings import Settings
+from ucm.base.sizes import KIB
 from ucm.daemon.protocol.address import Address, parse_address
 from ucm.daemon.protocol.finding import find_daemon, is_claimed, listening_process
 from ucm.daemon.server import sockets
@@ -31,6 +35,13 @@ def find_predecessor(settings: Settings) -> Predecessor | None:
     """The daemon that has these folders, or else this address."""
     address = find_daemon(settings.disk_path) or parse_address("listen", settings.listen)
     if not address.path:
+        with (
+            contextlib.suppress(OSError),
+            socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET) as probe,
+        ):
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((address.host, address.port))
+            return None
         raise DaemonError(f"only a daemon on a Unix socket can be replaced; stop the one at {address}, and start anew")
     deadline = time.monotonic() + _FLUSH_TIMEOUT_S
     while is_claimed(address):
@@ -40,6 +51,14 @@ def find_predecessor(settings: Settings) -> Predecessor | None:
             raise DaemonError(f"cannot see the process of the daemon at {address} from here; stop it where it runs")
         time.sleep(_POLL_S)  # it is starting or ending
     return None
+
+
+def arena_bytes_of(predecessor: Predecessor) -> int:
+    """The shared memory that it has touched."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"RssShmem:\s*(\d+) kB", Path(f"/proc/{predecessor.pid}/status").read_text()):
+            return int(found[1]) * KIB
+    return 0
 
 
 @contextlib.contextmanager

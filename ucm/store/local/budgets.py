@@ -45,9 +45,10 @@ def check_sizes(settings: Settings) -> None:
         raise InvalidArgumentError("staging_size cannot be 0 when there is a disk or remote tier and no host tier")
 
 
-def check_memory(settings: Settings) -> None:
+def check_memory(settings: Settings, returning_bytes: int = 0) -> None:
+    """`returning_bytes` are about to come free."""
     name = "staging_size" if needs_staging(settings) else "host_size"
-    if (size_bytes := getattr(settings, name)) > (limit_bytes := available_bytes()):
+    if (size_bytes := getattr(settings, name)) > (limit_bytes := available_bytes() + returning_bytes):
         raise InvalidArgumentError(
             f"{name} is {format_size(size_bytes)}, but only {format_size(limit_bytes)} of memory is available "
             "to this process (free memory, or its cgroup's limit)"

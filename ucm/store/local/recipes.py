@@ -9,10 +9,9 @@ from pathlib import Path
 from ucm.base.errors import InvalidArgumentError
 from ucm.base.recipe import Recipe
 from ucm.base.sizes import KIB
+from ucm.storage_backends.nvme.folder import NEW_RECIPES_NAME, RECIPES_NAME
 
 _log = logging.getLogger(__name__)
-
-FILE_NAME = "ucm-engines.json"
 
 _MOST_BYTES = 1024 * KIB  # of one tenant's; its oldest go
 
@@ -21,7 +20,7 @@ class Recipes:
     """They only serve to explain misses, so a fault in their file costs nothing else."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._path = folder / FILE_NAME if folder else None
+        self._path = folder / RECIPES_NAME if folder else None
         self._lock = threading.Lock()
         self._known: dict[tuple[str, str], Recipe] = {}  # by tenant and identity, the latest last
         self._written: set[tuple[str, str]] = set()  # since the opening. Engines that take turns write only once.
@@ -56,7 +55,7 @@ class Recipes:
     def _write(self) -> None:
         if self._path:
             listed = [[tenant, recipe.to_json().decode()] for (tenant, _), recipe in self._known.items()]
-            staged = self._path.with_suffix(".new")
+            staged = self._path.with_name(NEW_RECIPES_NAME)
             try:
                 with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
                     json.dump(listed, file)

@@ -128,7 +128,7 @@ class Arena(_message.Message):
     def __init__(self, size_bytes: _Optional[int] = ..., resizes: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("arena_bytes", "folders", "max_block_bytes", "has_disk", "arena_resizes", "has_remotes")
+    __slots__ = ("arena_bytes", "folders", "max_block_bytes", "has_disk", "arena_resizes", "has_remotes", "is_encrypted")
     class FoldersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -142,13 +142,15 @@ class Welcome(_message.Message):
     HAS_DISK_FIELD_NUMBER: _ClassVar[int]
     ARENA_RESIZES_FIELD_NUMBER: _ClassVar[int]
     HAS_REMOTES_FIELD_NUMBER: _ClassVar[int]
+    IS_ENCRYPTED_FIELD_NUMBER: _ClassVar[int]
     arena_bytes: int
     folders: _containers.ScalarMap[str, bytes]
     max_block_bytes: int
     has_disk: bool
     arena_resizes: int
     has_remotes: bool
-    def __init__(self, arena_bytes: _Optional[int] = ..., folders: _Optional[_Mapping[str, bytes]] = ..., max_block_bytes: _Optional[int] = ..., has_disk: _Optional[bool] = ..., arena_resizes: _Optional[int] = ..., has_remotes: _Optional[bool] = ...) -> None: ...
+    is_encrypted: bool
+    def __init__(self, arena_bytes: _Optional[int] = ..., folders: _Optional[_Mapping[str, bytes]] = ..., max_block_bytes: _Optional[int] = ..., has_disk: _Optional[bool] = ..., arena_resizes: _Optional[int] = ..., has_remotes: _Optional[bool] = ..., is_encrypted: _Optional[bool] = ...) -> None: ...
 
 class Erasure(_message.Message):
     __slots__ = ("blocks", "model", "owner")
