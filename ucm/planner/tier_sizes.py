@@ -28,7 +28,8 @@ def cheapest_size(
     low, high = max(SMALLEST_TIER_BYTES, rules.of_blocks(1).size_bytes) - 1, most_bytes
     margins = {} if guesses else {high: target.margin(trials, sized(high))}
     for rounds_left in range(_ROUNDS_UNDER_LRU if rules.policy == "lru" else _ROUNDS, -1, -1):
-        if high <= low * (_CLOSE_ENOUGH if rounds_left else _WORTH_ONE_MORE):
+        is_worth_one_more = target.ttft_p90_s is None and high > low * _WORTH_ONE_MORE  # a P90 is too rough for it
+        if high <= low * _CLOSE_ENOUGH or not (rounds_left or is_worth_one_more):
             break
         sizes = _next_sizes(low, high, margins) if margins else guesses
         sizes = sizes if rounds_left else sizes[-1:]
