@@ -18,7 +18,7 @@ _TIER_SIZE = re.compile(r"((?:host|disk)[-_]size[ =']+)[\d.]+[GT]i?B")
 _GPU_OR_OUTSIDE = re.compile(r"""cuda|gpu[-_]size|://|\w:\d+\b|(?<![\w.])[/~]""")
 _TEXT = "".join(f"Shelf {number} holds {number + 3} jars. " for number in range(20))
 _TEXT_FILES = ("manual.txt", "billing.py", "manuals/one.txt", "docs/manual.md", "docs/returns.md")
-_CONFIGS = ("config.json", "gemma-3-27b/config.json")
+_CONFIGS = ("config.json", "llama-3.1-8b.json", "gemma-3-27b/config.json")
 
 
 def make_samples(folder):
@@ -35,6 +35,9 @@ def make_samples(folder):
     files = {name: f"This is {name}. {_TEXT}" for name in _TEXT_FILES}
     files |= dict.fromkeys(_CONFIGS, model.config.to_json_string())
     files["trace.jsonl"] = "".join(json.dumps(request) + "\n" for request in requests)
+    chat = {"messages": [{"role": "user", "content": _TEXT}], "usage": {"completion_tokens": 9}}
+    times = (f"2025-06-02T09:00:{second:02}Z" for second in range(20))
+    files["log.jsonl"] = "".join(json.dumps(chat | {"timestamp": time}) + "\n" for time in times)
     for name, text in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
