@@ -1,4 +1,4 @@
-"""The figures of docs/codecs.md: `python tools/codec_figures.py speed`, or `quality`."""
+"""The figures of docs/measurements/codecs.md: `python tools/codec_figures.py speed`, or `quality`."""
 
 import argparse
 import math

@@ -2,7 +2,7 @@
 
 make bench-vllm CASES="reuse compress"
 
-It ends with status 1 if a figure misses its aim. docs/vllm-documents.md describes the cases.
+It ends with status 1 if a figure misses its aim. docs/measurements/vllm.md describes the cases.
 """
 
 import argparse

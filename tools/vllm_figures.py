@@ -1,4 +1,4 @@
-"""Measures the connector on a CPU. Run it as `make bench-vllm`; docs/benchmarks.md describes the cases.
+"""Measures the connector on a CPU. Run it as `make bench-vllm`; docs/measurements/vllm.md describes the cases.
 
 Those in this file use `vllm serve`, beside the same server without the connector.
 It ends with status 1 if a figure misses its aim.

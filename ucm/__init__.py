@@ -1,6 +1,6 @@
 """UCM: a tiered KV cache for LLM inference.
 
-The names below are public, as are those of the packages that docs/api.md lists. All other modules are private.
+The names below are public, as are those of the packages that docs/reference.md lists. All other modules are private.
 """
 
 from ucm.base.errors import (
@@ -14,7 +14,7 @@ from ucm.base.errors import (
     UnsupportedModelError,
 )
 from ucm.base.keys import Media
-from ucm.base.metrics import PolicyStats, Stats, TierStats
+from ucm.base.metrics import PolicyStats, Stats, TierStats, Usage
 from ucm.base.spec import KVSpec, LayerGroup
 from ucm.base.version import VERSION
 from ucm.daemon.client.connect import connect
@@ -48,6 +48,7 @@ __all__ = [
     "TierStats",
     "UCMError",
     "UnsupportedModelError",
+    "Usage",
     "connect",
     "open",
 ]

@@ -7,8 +7,6 @@ from pathlib import Path
 import pytest
 
 from tests.planner.trace_files import SMALL_MODEL, invoke_json, request, write_lines
-from ucm.planner.accelerators import ACCELERATORS
-from ucm.planner.speeds import MEMORY_SPEEDS
 from ucm.planner.trial import fewest
 
 BLOCK_BYTES = 512 * 1024
@@ -130,10 +128,6 @@ def test_measured_times_behind_a_cached_prefix_are_given_back():
     report = simulate(records, "--prefill-times", times, "--gpu-size", "1GiB")
     assert report["ttft_s"]["p50"] == pytest.approx(0.3, rel=0.001)
     assert report["assumptions"]["memory_bytes_per_s"] == pytest.approx(1024 * 1024 / 0.01)
-
-
-def test_every_accelerator_has_a_memory_speed():
-    assert set(MEMORY_SPEEDS) == set(ACCELERATORS)
 
 
 @pytest.mark.parametrize("guess", [1, 5, 40, 99])

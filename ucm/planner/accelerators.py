@@ -15,44 +15,49 @@ _NVLINK_C2C = 450e9
 class Accelerator:
     name: str
     memory_bytes: int
+    memory_bytes_per_s: float
     flops: float  # per second, dense, on 16-bit numbers
     link_bytes_per_s: float  # host to device
 
 
-# The name, memory in GiB, TFLOP/s and link. Makers say "GB" for GiB, except where a figure here has a fraction.
+# The name, memory in GiB, its speed in TB/s, TFLOP/s and link.
+# Makers say "GB" for GiB, except where a figure here has a fraction.
 _PARTS = (
-    ("t4", 16, 65, _PCIE3),
-    ("v100", 32, 125, _PCIE3),
-    ("a10", 24, 125, _PCIE4),
-    ("a100-40gb", 40, 312, _PCIE4),
-    ("a100", 80, 312, _PCIE4),
-    ("a800", 80, 312, _PCIE4),
-    ("l4", 24, 121, _PCIE4),
-    ("l20", 48, 119.5, _PCIE4),
-    ("l40s", 48, 362, _PCIE4),
-    ("h20", 96, 148, _PCIE5),
-    ("h100", 80, 989, _PCIE5),
-    ("h100-pcie", 80, 756, _PCIE5),
-    ("h100-nvl", 94, 835, _PCIE5),
-    ("h800", 80, 989, _PCIE5),
-    ("h200", 140.4, 989, _PCIE5),
-    ("gh200", 96, 989, _NVLINK_C2C),
-    ("b200", 179.1, 2250, _PCIE5),
-    ("rtx-3090", 24, 71, _PCIE4),
-    ("rtx-4090", 24, 165, _PCIE4),
-    ("rtx-5090", 32, 209.5, _PCIE5),
-    ("mi210", 64, 181, _PCIE4),
-    ("mi250x", 128, 383, _PCIE4),
-    ("mi300x", 192, 1307, _PCIE5),
-    ("mi325x", 256, 1307, _PCIE5),
-    ("mi355x", 288, 2500, _PCIE5),
-    ("ascend-910", 32, 256, _PCIE4),
-    ("ascend-910b", 64, 313, _PCIE4),
-    ("ascend-910b2", 64, 376, _PCIE4),
-    ("ascend-910b4", 32, 280, _PCIE4),
-    ("ascend-910c", 128, 752, _PCIE5),
+    ("t4", 16, 0.32, 65, _PCIE3),
+    ("v100", 32, 0.9, 125, _PCIE3),
+    ("a10", 24, 0.6, 125, _PCIE4),
+    ("a100-40gb", 40, 1.56, 312, _PCIE4),
+    ("a100", 80, 2.04, 312, _PCIE4),
+    ("a800", 80, 2.04, 312, _PCIE4),
+    ("l4", 24, 0.3, 121, _PCIE4),
+    ("l20", 48, 0.86, 119.5, _PCIE4),
+    ("l40s", 48, 0.86, 362, _PCIE4),
+    ("h20", 96, 4.0, 148, _PCIE5),
+    ("h100", 80, 3.35, 989, _PCIE5),
+    ("h100-pcie", 80, 2.0, 756, _PCIE5),
+    ("h100-nvl", 94, 3.9, 835, _PCIE5),
+    ("h800", 80, 3.35, 989, _PCIE5),
+    ("h200", 140.4, 4.8, 989, _PCIE5),
+    ("gh200", 96, 4.0, 989, _NVLINK_C2C),
+    ("b200", 179.1, 8.0, 2250, _PCIE5),
+    ("rtx-3090", 24, 0.94, 71, _PCIE4),
+    ("rtx-4090", 24, 1.01, 165, _PCIE4),
+    ("rtx-5090", 32, 1.79, 209.5, _PCIE5),
+    ("mi210", 64, 1.6, 181, _PCIE4),
+    ("mi250x", 128, 3.2, 383, _PCIE4),
+    ("mi300x", 192, 5.3, 1307, _PCIE5),
+    ("mi325x", 256, 6.0, 1307, _PCIE5),
+    ("mi355x", 288, 8.0, 2500, _PCIE5),
+    ("ascend-910", 32, 1.2, 256, _PCIE4),
+    ("ascend-910b", 64, 1.6, 313, _PCIE4),
+    ("ascend-910b2", 64, 1.6, 376, _PCIE4),
+    ("ascend-910b4", 32, 0.8, 280, _PCIE4),
+    ("ascend-910c", 128, 3.2, 752, _PCIE5),
 )
-ACCELERATORS = {name: Accelerator(name, int(gib * GIB), tflops * 1e12, link) for name, gib, tflops, link in _PARTS}
+ACCELERATORS = {
+    name: Accelerator(name, int(gib * GIB), tb_per_s * 1e12, tflops * 1e12, link)
+    for name, gib, tb_per_s, tflops, link in _PARTS
+}
 
 _IMPLIED = re.compile(r"nvidia|geforce|tesla|rtx|amd|instinct|huawei|ascend|sxm\d?|hbm\de?|[^a-z0-9]")
 

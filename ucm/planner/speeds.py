@@ -17,24 +17,6 @@ _MEMORY_EFFICIENCY = 0.75
 _TABLE_POINTS = 600  # of prefill time by length; between them, the error is under 0.02%
 _TOKENS_THAT_READ_ALL_EXPERTS = 256
 
-# The nominal speed of each accelerator's memory, in TB/s.
-MEMORY_SPEEDS = {
-    **{"t4": 0.32, "v100": 0.9, "a10": 0.6, "a100-40gb": 1.56, "a100": 2.04, "a800": 2.04},
-    **{"l4": 0.3, "l20": 0.86, "l40s": 0.86, "rtx-3090": 0.94, "rtx-4090": 1.01, "rtx-5090": 1.79},
-    **{
-        "h20": 4.0,
-        "h100": 3.35,
-        "h100-pcie": 2.0,
-        "h100-nvl": 3.9,
-        "h800": 3.35,
-        "h200": 4.8,
-        "gh200": 4.0,
-        "b200": 8.0,
-    },
-    **{"mi210": 1.6, "mi250x": 3.2, "mi300x": 5.3, "mi325x": 6.0, "mi355x": 8.0},
-    **{"ascend-910": 1.2, "ascend-910b": 1.6, "ascend-910b2": 1.6, "ascend-910b4": 0.8, "ascend-910c": 3.2},
-}
-
 
 class _Terms(NamedTuple):
     """The time of each new token."""
@@ -56,7 +38,7 @@ class Speeds:
         live_bytes: Callable[[Counts], Floats],
         longest_tokens: int,
     ) -> None:
-        nominal_bytes_per_s = tp * MEMORY_SPEEDS[accelerator.name] * 1e12
+        nominal_bytes_per_s = tp * accelerator.memory_bytes_per_s
         self.memory_bytes_per_s = hardware.memory_bytes_per_s or int(nominal_bytes_per_s * _MEMORY_EFFICIENCY)
         self.lengths = np.unique(np.geomspace(1, longest_tokens + 2, _TABLE_POINTS).round().astype(np.int64) - 1)
         self.overhead_s = _DEFAULT_OVERHEAD_S if hardware.overhead_s is None else hardware.overhead_s

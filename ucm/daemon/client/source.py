@@ -54,6 +54,7 @@ class DaemonSource:
         self._link = link
         self._quick_s = _LOOKUP_TIMEOUTS * settings.network_timeout_s
         self._saves = Saves()
+        self._has_saved = False
         self._counters = Counters()
         self._executors: set[Executor] = set()
         self._erasures = ErasureFollower()
@@ -160,7 +161,7 @@ class DaemonSource:
         return None
 
     def reserve(self, parts: list[Part], reachable: int, gate: Gate, executor: Executor) -> list[Reservation]:
-        parts = [part for part in parts if len(part.keys)]
+        parts, self._has_saved = [part for part in parts if len(part.keys)], True
         return [DaemonReservation(self._link, self._saves, part, executor, self._count_fault) for part in parts]
 
     def pin(self, family: Family, keys: Keys) -> Callable[[], None]:
@@ -216,6 +217,8 @@ class DaemonSource:
     def flush(self, closing: bool) -> None:
         if not closing:
             self._flush()
+            return
+        if not self._has_saved:  # one that only looked is not told of others' writes
             return
         # As for an embedded store, what is away is no error at the end of a `with` block.
         try:
