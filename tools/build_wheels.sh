@@ -4,7 +4,7 @@
 set -eu
 cd "$(dirname "$0")/.."
 
-glibc=2.34
+glibc=2.28
 tools="$PWD/build/wheel-tools-$glibc"
 if [ ! -x "$tools/bin/auditwheel" ]; then
     micromamba create --quiet --yes --prefix "$tools" --override-channels --channel conda-forge \

@@ -11,7 +11,6 @@ from tests.support.cli import run_ucm
 from tests.support.engine import SPEC, Engine
 from tests.support.faults import eventually
 from tests.support.rpc import Plain, blocks, content, make_certificate
-from ucm.base.keys import key_array
 from ucm.daemon.protocol.v1 import fast_path_pb2 as fast
 from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.daemon.protocol.wire import Wire
@@ -185,7 +184,7 @@ def test_deleted_blocks_count_while_they_are_read(daemon, connect):
     engine = Engine(store := connect(daemon, token=TOKENS["a"]))
     engine.save(keys := engine.keys(16))
     lease = store.runtime.sources[-1].lease(
-        Wanted(engine.kv._parts(key_array(keys), range(16), True)[0], 0, range(4), 0, True, False)
+        Wanted(engine.kv._parts(keys, range(16), True)[0], 0, range(4), 0, True, False)
     )
     engine.kv.delete(keys)
     save = engine.kv.save(engine.keys(16, "new"), range(16))

@@ -93,6 +93,10 @@ def test_each_fault_fires_its_alert(site, monkeypatch):
 
         eventually(fires)
 
+    def counts_lookups():
+        engine.kv.lookup(keys)  # it need not hit: the saves above may have filled the disk
+        return len(site.prometheus.query('{__name__=~".*ucm_lookup_blocks_total"} > 0')) == 2
+
     def save_more():
         engine.save(engine.keys(8, next(salts)))
 
@@ -118,12 +122,7 @@ def test_each_fault_fires_its_alert(site, monkeypatch):
         expect("UcmDaemonDown", ports=site.ports - {site.page.port})
         daemon.start()
         eventually(lambda: len(site.prometheus.query('{__name__=~".*ucm_lookup_blocks_total"} == 0')) == 2)
-        eventually(
-            lambda: (
-                engine.kv.lookup(keys)
-                and len(site.prometheus.query('{__name__=~".*ucm_lookup_blocks_total"} > 0')) == 2
-            )
-        )
+        eventually(counts_lookups)
     expect("UcmDaemonRestarts")
     assert fired.keys() == set(re.findall(r"alert: (\w+)", RULES.read_text()))
 

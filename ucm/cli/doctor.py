@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import shutil
@@ -157,6 +158,9 @@ def _remote(url: str, settings: Settings) -> Finding:
 
 
 def _gpu(settings: Settings) -> Iterator[Finding]:
+    if not importlib.util.find_spec("torch"):  # as in the daemon's image
+        yield Finding("GPU", "off", "torch is not installed")
+        return
     from ucm.transfer.executors import choice
     from ucm.transfer.executors.gds import Gds
 

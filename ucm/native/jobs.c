@@ -202,7 +202,11 @@ bool job_init(Job *job) {
         for (size_t layer = 0; step->stages && layer < step->layers; layer++)
             job->pages_left[step->stages[layer]] += step->blocks;
     }
-    job->changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    pthread_condattr_t monotonic; /* pthread_cond_clockwait would need glibc 2.30 */
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&job->changed, &monotonic);
+    pthread_condattr_destroy(&monotonic);
     job->awaited = NOBODY;
     job->progress_at = now_s();
     return true;
@@ -244,7 +248,7 @@ bool job_wait(Job *job, size_t stages, double timeout_s) {
             continue;
         }
         if (stages < job->awaited) job->awaited = stages;
-        pthread_cond_clockwait(&job->changed, &lock, CLOCK_MONOTONIC, &deadline);
+        pthread_cond_timedwait(&job->changed, &lock, &deadline);
     }
     /* A thread may have gone to sleep for want of the core that is now free. */
     for (Step *step = job->steps; has_helped && step < job->steps + job->step_count; step++)
