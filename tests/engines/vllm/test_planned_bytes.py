@@ -4,7 +4,7 @@ import json
 import math
 
 import pytest
-from vllm import ModelRegistry
+from vllm import ModelRegistry, __version__
 from vllm.models.deepseek_v4 import DeepseekV4ForCausalLM
 from vllm.v1.kv_cache_interface import MambaSpec
 
@@ -118,6 +118,7 @@ def test_indexers(start, checkpoint, check):
     check(engine, planned(folder, {"index_head_dim": 128}, kv_dtype="bf16"))
 
 
+@pytest.mark.skipif(__version__.startswith("0.32"), reason="its config has no defaults for the rest of the model")
 def test_pooled_entries(start, tmp_path, check):
     ModelRegistry.register_model("DeepseekV4ForCausalLM", DeepseekV4ForCausalLM)
     (tmp_path / "config.json").write_text(json.dumps(POOLING))

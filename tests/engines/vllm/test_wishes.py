@@ -61,7 +61,7 @@ def test_a_pinned_prompt_stays_and_a_paused_one_comes_back(start, store, tmp_pat
             return [span.tier for span in explanation.explain(own.runtime, own.runtime.recipes()[0], PROMPT, None)]
 
         engine = start(options={"address": daemon.address})
-        ask(engine, PROMPT, prefetch_in_s=4)
+        ask(engine, PROMPT, prefetch_in_s=8)
         ask(engine, tokens(12 * BLOCK + 1, 1), 1)
         eventually(lambda: own.runtime.recipes() and tiers() == ["disk", None])
         eventually(lambda: tiers() == ["host", None])  # with no step of the engine's
