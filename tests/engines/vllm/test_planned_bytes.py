@@ -4,7 +4,7 @@ import json
 import math
 
 import pytest
-from vllm import ModelRegistry, __version__
+from vllm import ModelRegistry
 from vllm.models.deepseek_v4 import DeepseekV4ForCausalLM
 from vllm.v1.kv_cache_interface import MambaSpec
 
@@ -27,6 +27,30 @@ POOLING = {
     "hidden_size": 4096,
     "num_attention_heads": 64,
     "vocab_size": 300,
+    # vLLM 0.32 has no defaults for the rest.
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "sliding_window": 128,
+    "index_head_dim": 128,
+    "index_n_heads": 64,
+    "index_topk": 512,
+    "q_lora_rank": 1024,
+    "o_lora_rank": 1024,
+    "o_groups": 8,
+    "compress_rope_theta": 160_000,
+    "rope_parameters": {"rope_type": "default"},
+    "hc_eps": 1e-6,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "hidden_act": "silu",
+    "swiglu_limit": 10.0,
+    "rms_norm_eps": 1e-6,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 6,
+    "num_hash_layers": 3,
+    "norm_topk_prob": True,
 }
 
 
@@ -118,7 +142,6 @@ def test_indexers(start, checkpoint, check):
     check(engine, planned(folder, {"index_head_dim": 128}, kv_dtype="bf16"))
 
 
-@pytest.mark.skipif(__version__.startswith("0.32"), reason="its config has no defaults for the rest of the model")
 def test_pooled_entries(start, tmp_path, check):
     ModelRegistry.register_model("DeepseekV4ForCausalLM", DeepseekV4ForCausalLM)
     (tmp_path / "config.json").write_text(json.dumps(POOLING))
