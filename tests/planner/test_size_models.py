@@ -218,7 +218,7 @@ def test_a_hub_name_fetches_only_the_config(tmp_path, monkeypatch):
         read_model("maker/model")
 
 
-@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public configs are not in ../shared/data")
+@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public configs are not beside the repository")
 def test_public_configs():
     references = json.loads((PUBLIC / "kv-sizes.json").read_text())["models"]
     assert references
