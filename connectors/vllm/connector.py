@@ -33,7 +33,7 @@ from ucm.connectors.vllm.documents.tapped import TappedModel
 from ucm.connectors.vllm.documents.tasks import Tasks
 from ucm.connectors.vllm.documents.work import Work
 from ucm.connectors.vllm.messages import Description, Plan, Report
-from ucm.connectors.vllm.metrics import Metrics, Stats, prefill_saved_s
+from ucm.connectors.vllm.metrics import Metrics, Stats
 from ucm.connectors.vllm.scheduler import Scheduler
 from ucm.connectors.vllm.shards import Shards
 from ucm.connectors.vllm.weights import Weights
@@ -63,7 +63,6 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
             if self._features and is_beside_others:
                 raise features.refusal("another KV connector would take their KV for exact")
             self._traits = support.Traits.of(vllm_config, kv_cache_config, is_beside_others)
-        self._prefill_saved_s = 0.0  # since vLLM last took the figures
         self._drafts: proposer.Drafts | None = None
         draft_options = self._kv_transfer_config.get_from_extra_config("draft", {})
         if not proposer.is_wanted(vllm_config) and draft_options:
@@ -147,12 +146,7 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.plan(scheduler_output)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        loads, report = self._scheduler.loads, connector_output.kv_connector_worker_meta or Report()
-        reported = {load.request_id: loads.running[load.request_id] for load in report.loads}
-        self._scheduler.take_report(report)
-        for request_id, hit in reported.items():
-            if request_id not in loads.running:  # all workers have reported
-                self._prefill_saved_s += prefill_saved_s(hit, loads.cost, loads.shards.hit_tokens)
+        self._scheduler.take_report(connector_output.kv_connector_worker_meta or Report())
 
     def request_finished_all_groups(self, request: Request, block_ids: Any) -> tuple[bool, None]:
         self._scheduler.finish(request)
@@ -164,8 +158,6 @@ class UCMConnector(KVConnectorBase_V1, SupportsHMA):
         if self.role == KVConnectorRole.WORKER:
             return None
         figures = self._scheduler.take_figures()
-        if self._prefill_saved_s:
-            figures["prefill_saved_seconds"], self._prefill_saved_s = self._prefill_saved_s, 0.0
         return Stats(figures) if figures else None
 
     def take_events(self) -> list[Any]:

@@ -60,6 +60,7 @@ class Loads:
     contexts: Contexts | None = None
     offered: Hit | None = None  # vLLM admits it before it asks for the next, or it has no room
     running: dict[str, Hit] = field(default_factory=dict)
+    prefill_saved_s: float = 0.0  # since the scheduler last took the figures
     _unsent: list[LoadJob] = field(default_factory=list)
 
     def offer(self, request: Request, local_tokens: int) -> tuple[int | None, bool]:
@@ -227,6 +228,9 @@ class Loads:
         size, intact_tokens = self.shards.hit_tokens, min(report.intact_tokens for report in hit.reports)
         for tier, tokens in self.tokens_by_tier(hit.tiers[: intact_tokens // size]).items():
             self.counts[f"loaded_tokens_{TIER_NAMES[tier]}"] += tokens
+        loaded_tokens = min(len(hit.tiers) * size, intact_tokens)
+        # Attention makes later tokens dearer, so they are priced at their middle.
+        self.prefill_saved_s += self.cost.prefill_s(hit.start_token + loaded_tokens // 2, loaded_tokens)
         samples_s = [report.seconds for report in hit.reports if report.seconds is not None]
         if samples_s and len(hit.tiers):
             tiers = np.full_like(hit.tiers, HOST) if hit.held else hit.tiers

@@ -10,9 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 from ucm.base.metrics import MISS_CAUSES
 from ucm.connectors.mirror import Mirror, daemons_figures
 from ucm.connectors.options import Options
-from ucm.connectors.vllm.loads import Hit
 from ucm.store.books.index import DISK, HOST, REMOTE, TIER_NAMES
-from ucm.store.cost import CostModel
 
 _COUNTERS = {
     "prefill_saved_seconds": "How long computing the loaded tokens would have taken, at this engine's measured speed.",
@@ -52,12 +50,6 @@ _GAUGES = {
     "guard_error": "The relative error of attention's output, in the worst layer.",
     "guard_evicted_attention": "The share of the control's attention that went to evicted entries, in the worst layer.",
 }
-
-
-def prefill_saved_s(hit: Hit, cost: CostModel, block_tokens: int) -> float:
-    """Of a load that has ended. Attention makes later tokens dearer, so they are priced at their middle."""
-    tokens = min(len(hit.tiers) * block_tokens, *(report.intact_tokens for report in hit.reports))
-    return cost.prefill_s(hit.start_token + tokens // 2, tokens)
 
 
 class Stats(KVConnectorStats):

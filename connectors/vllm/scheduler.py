@@ -144,6 +144,8 @@ class Scheduler:
         """What was counted since the last call, and the gauges that have changed."""
         figures: dict[str, float] = dict(+self.counts)
         self.counts.clear()
+        if self.loads.prefill_saved_s:
+            figures["prefill_saved_seconds"], self.loads.prefill_saved_s = self.loads.prefill_saved_s, 0.0
         if contexts := self.loads.contexts:
             figures, contexts.gauges = figures | contexts.gauges, {}
         return figures
