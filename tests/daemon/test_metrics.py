@@ -21,17 +21,25 @@ from ucm.daemon.client import contact
 
 
 @contextlib.contextmanager
+def page_of(registry):
+    server, _ = prometheus_client.start_http_server(0, "127.0.0.1", registry)
+    try:
+        yield server.server_port
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+@contextlib.contextmanager
 def engines_page(**options):
     registry = prometheus_client.CollectorRegistry()
     read = functools.partial(mirror.daemons_figures, Options.read(options, []))
     copier = mirror.Mirror(read, functools.partial(prometheus_client.Gauge, registry=registry), "sglang", "m")
-    server, _ = prometheus_client.start_http_server(0, "127.0.0.1", registry)
     try:
-        yield SimpleNamespace(port=server.server_port, value=registry.get_sample_value)
+        with page_of(registry) as port:
+            yield SimpleNamespace(port=port, value=registry.get_sample_value)
     finally:
         copier.stop()
-        server.shutdown()
-        server.server_close()
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -80,6 +88,30 @@ def test_the_dashboard_opens_with_the_hit_rate_and_the_time_saved(site):
     empty = [panel["title"] for panel in DASHBOARD["panels"] if not prometheus.panel(panel["title"])]
     assert empty == ["Prompt tokens from the store"]  # it is made of the engines' own metrics
     eventually(lambda: prometheus.firing() == {})
+
+
+@pytest.mark.parametrize(("requests", "passes", "summed_s"), [(8, 8, 2), (8, 2, 8), (2, 8, 2)])
+def test_sglangs_prefill_counts_once_whether_batched_or_chunked(tmp_path, requests, passes, summed_s):
+    """Each case computes 1,000 tokens in 2 s."""
+    registry = prometheus_client.CollectorRegistry()
+    gauge = functools.partial(prometheus_client.Gauge, documentation="", registry=registry)
+    gauge("sglang:ucm_tier_blocks").set(1)
+    gauge("sglang:cuda_graph_passes_total", labelnames=["mode"]).labels("prefill_none").set(passes)
+    gauge("sglang:per_stage_req_latency_seconds_sum", labelnames=["stage"]).labels("prefill_forward").set(summed_s)
+    gauge("sglang:per_stage_req_latency_seconds_count", labelnames=["stage"]).labels("prefill_forward").set(requests)
+    tokens = gauge("sglang:prefill_effective_tokens_total", labelnames=["mode"])
+    tokens.labels("input").set(1000)
+    loaded = tokens.labels("storage_hit")
+
+    with page_of(registry) as port, Prometheus(tmp_path, [port]) as prometheus:
+        loaded.inc(500)
+
+        def is_right():
+            rates = prometheus.query('rate(sglang:prefill_effective_tokens_total{mode="storage_hit"}[10m]) > 0')
+            saved = prometheus.panel("Prefill time saved")
+            return rates and saved == pytest.approx({"SGLang": rates[0][1] * 2 / 1000}, rel=0.05)
+
+        eventually(is_right)
 
 
 def test_each_fault_fires_its_alert(site, monkeypatch):
