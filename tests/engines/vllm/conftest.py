@@ -1,5 +1,6 @@
 import functools
 import importlib
+from gc import collect as collect_garbage
 from unittest import mock
 
 import pytest
@@ -39,6 +40,13 @@ def quick_starts():
     ModelRegistry.register_model("MiMoMTPModel", MiMoMTP)
     with mock.patch("gc.collect", lambda *_: 0):
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_closed_engines():
+    """Only a collection frees them, and a whole run would keep several GB."""
+    yield
+    collect_garbage()
 
 
 @pytest.fixture(scope="session")

@@ -36,6 +36,7 @@ def install():
     torch.cpu.Stream.synchronize = _do_nothing
     parallel_state.is_shm_available = lambda *_: False
     common.ALLOC_MEMORY_FUNCS["cpu"] = _allocate_unpinned
+    base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # it would refuse the smallest pool unless 10 GiB more are free
     base.HostKVCache.pin_memory = property(lambda _: False, _do_nothing)
     mha.transfer_kv_direct = _copy_by_layer
     mha.transfer_kv_all_layer_direct_lf_pf = _copy_to_host
