@@ -20,7 +20,7 @@ class ValkeyRemote(Remote):
     """It sends one command for each name, in one round trip to each node. A multi-key command would need one slot."""
 
     names_per_lookup = 4096
-    pace = Pace(32 * KIB, 2 * MIB, 4)
+    pace = Pace(32 * KIB, 8 * MIB, 3)
 
     def __init__(self, url: str, limits: Limits) -> None:
         scheme, _, rest = url.partition("://")

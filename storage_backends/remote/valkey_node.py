@@ -1,6 +1,7 @@
 """One Valkey server. valkey-py makes the connections, and replies are read here, straight into their places."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
@@ -9,7 +10,8 @@ import valkey
 from ucm.base.sizes import KIB
 
 _SEND_BYTES = 256 * KIB  # a socket's timeout covers a whole send, and is meant for silence alone
-_READ_AHEAD_BYTES = 1024 * KIB  # copying once more, in the cache, costs less than a system call for each value
+_WINDOW_BYTES = 512 * KIB  # the server copies each reply that it owes, and is faster while those fit its cache
+_READ_AHEAD_BYTES = 256 * KIB  # copying once more, in the cache, costs less than a system call for each value
 _MAX_LINE_BYTES = 64 * KIB
 _NO_PLACE = memoryview(bytearray())
 
@@ -27,6 +29,16 @@ class Commands(NamedTuple):
         names = [self.names[at] for at in chosen]
         values, places = ([column[at] for at in chosen] if column else [] for column in (self.values, self.places))
         return Commands(self.verb, names, self.arguments, values, places)
+
+    def windows(self) -> list["Commands"]:
+        """In parts whose replies take about _WINDOW_BYTES."""
+        if not self.places:
+            return [self]
+        step = max(1, _WINDOW_BYTES // len(self.places[0]))
+        return [
+            Commands(self.verb, self.names[at : at + step], self.arguments, places=self.places[at : at + step])
+            for at in range(0, len(self.names), step)
+        ]
 
 
 Reply: TypeAlias = int | str  # a number, how many bytes came, 1 for a status; or an error's text
@@ -54,16 +66,16 @@ class Node:
 
     @contextlib.contextmanager
     def sending(self, commands: Commands, is_redirected: bool = False) -> Iterator[Iterator[Reply]]:
-        """Sends all commands, and gives their replies, which must all be taken."""
-        connection = self._pool.get_connection("")
+        """Sends the first commands at once, and the rest as their replies are taken. All of those must be."""
+        connection, windows = self._pool.get_connection(""), commands.windows()
         try:
             if is_redirected:  # it lets the next command reach a slot that is on its way here
                 connection.send_command("ASKING")
                 connection.read_response()
-            connection.send_packed_command(_packed(commands))
+            connection.send_packed_command(_packed(windows[0]))
             # Its own parsers copy each value three times, with the GIL held.
             with connection._sock.makefile("rb", _READ_AHEAD_BYTES) as stream:  # noqa: SLF001
-                yield (_reply(stream, place) for place in commands.places or [_NO_PLACE] * len(commands.names))
+                yield _replies(connection, stream, windows)
         except BaseException:
             connection.disconnect()
             raise
@@ -91,6 +103,15 @@ def _packed(commands: Commands) -> Iterator[bytes | memoryview]:
 
 def _word(ascii_text: str) -> str:
     return f"${len(ascii_text)}\r\n{ascii_text}\r\n"
+
+
+def _replies(connection: Any, stream: BinaryIO, windows: list[Commands]) -> Iterator[Reply]:
+    """The first window has been sent. The server works on the next while each is read."""
+    for window, following in itertools.zip_longest(windows, windows[1:]):
+        if following:
+            connection.send_packed_command(_packed(following), check_health=False)  # a PING would take a reply
+        for place in window.places or [_NO_PLACE] * len(window.names):
+            yield _reply(stream, place)
 
 
 def _reply(stream: BinaryIO, place: memoryview) -> Reply:

@@ -1,6 +1,9 @@
 """TLS and outages, on real Valkey servers."""
 
 import contextlib
+import itertools
+import random
+from unittest import mock
 
 import pytest
 import valkey
@@ -11,7 +14,8 @@ from tests.support.engine import Engine
 from tests.support.faults import eventually
 from tests.support.rpc import make_certificate
 from ucm.base.keys import key_array
-from ucm.storage_backends.remote import ROOT, open_remote
+from ucm.storage_backends.memory import Mapping
+from ucm.storage_backends.remote import ROOT, Places, open_remote
 from ucm.store.remote.values import Format
 
 
@@ -69,6 +73,22 @@ def cluster(tmp_path_factory):
     yield url, nodes
     for node in nodes:
         node.kill()
+
+
+@pytest.mark.parametrize("size_bytes", [100_000, 700_000])
+def test_a_long_read_puts_each_reply_in_its_own_place(cluster, size_bytes):
+    """The client is told to ping before almost every command."""
+    chance = random.Random(size_bytes)
+    values = {f"long/{number}": chance.randbytes(chance.choice([50, size_bytes + 7])) for number in range(60)}
+    names = chance.sample([*values, "long/absent", "long/gone"], 62)
+    places = Places(Mapping(62 * size_bytes), range(0, 62 * size_bytes, size_bytes), size_bytes)
+    with contextlib.closing(open_remote(f"{cluster[0]}?health_check_interval=1", 30, 60)) as remote:
+        remote.put(list(values), [memoryview(value) for value in values.values()])
+        with mock.patch("valkey.connection.time", itertools.count(1 << 40, 2).__next__):
+            sizes = remote.read(names, 7, places)
+        remote.delete(names)
+    came = {name: bytes(view[:size]) for name, view, size in zip(names, places.views(), sizes, strict=True) if size}
+    assert came == {name: value[7:] for name, value in values.items()} and sizes.count(None) == 2
 
 
 def held_by(node, engine, keys):
