@@ -41,6 +41,13 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.parametrize("blocks", range(1, 13))
+def test_with_no_target_a_fleet_that_never_queues_is_good_enough(blocks):
+    trace = write_lines(Path("quiet.jsonl"), [request(30_000 * at, list(range(blocks))) for at in range(8)])
+    plan = invoke_json("plan", trace, "--model", "small.json", *SPEED)
+    assert (plan["target_met"], plan["advice"], plan["simulation"]["fleet"]["replicas"]) == (True, "buy nothing", 1)
+
+
 def test_the_size_meets_the_target_and_a_tenth_less_does_not():
     plan = invoke_json("plan", *CHAT, *HOST_ONLY, "--hit-rate-target", "60%")
     assert plan["target_met"] and plan["gpu_size"] == plan["disk_size"] == 0

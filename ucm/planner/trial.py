@@ -65,7 +65,9 @@ class Trial:
         if not self.deployment.has_pace:
             return self.unqueued
         gpu_size = sum(tier.size_bytes for tier in self.split.tiers if tier.name == "gpu")
-        return queueing.served(self.deployment, self.routes, self.loads, gpu_size)
+        served = queueing.served(self.deployment, self.routes, self.loads, gpu_size)
+        # The search takes the unqueued times for a floor, and the queues' clocks can round to just below them.
+        return served._replace(first_token_s=np.maximum(served.first_token_s, self.unqueued.first_token_s))
 
     @cached_property
     def figures(self) -> Figures:
