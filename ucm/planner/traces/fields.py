@@ -73,7 +73,8 @@ def required(record: Mapping[str, Any], name: str) -> Any:
 
 
 def fields_here(record: Mapping[str, Any]) -> str:
-    return f"the fields here are {', '.join(record) or 'none':.200}"
+    filled = (name for name, value in record.items() if value not in (None, ""))
+    return f"the fields here are {', '.join(filled) or 'none':.200}"
 
 
 def as_number(value: Any) -> float | None:

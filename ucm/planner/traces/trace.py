@@ -78,6 +78,8 @@ class TraceBuilder:
         return float(fits[tokens > 0].mean()) if tokens.any() else 1.0
 
     def build(self, block_tokens: int) -> Trace:
+        if not len(self):
+            raise InvalidArgumentError("the trace has no requests")
         if not self._ids:
             raise InvalidArgumentError(f"the trace has no request with a block of {block_tokens} tokens")
         blocks = np.asarray(self._blocks, dtype=np.int64)
