@@ -135,6 +135,16 @@ def test_a_fleet_that_cannot_keep_up_saves_nothing():
     assert "too much for 1 GPU" in Path("ucm-plan.html").read_text()
 
 
+def test_a_plan_has_no_more_replicas_than_are_given_even_where_more_would_be_cheaper():
+    flags = "plan", *CHAT, *HOST_ONLY, "--requests-per-s", 30
+    saving = invoke_json(*flags)
+    replicas = saving["simulation"]["fleet"]["replicas"]
+    flags += "--replicas", replicas, "--replicas-per-host", 8, "--gpu-price-per-hour", 1e-6
+    plan = invoke_json(*flags)
+    assert saving["gpus_saved"] and plan["simulation"]["fleet"]["replicas"] == replicas
+    assert plan["host_size"] and plan["target_met"] and plan["advice"] == "buy nothing"
+
+
 def test_hits_that_are_slower_than_computing_do_not_meet_a_target():
     slow = "--host-latency-s", 1, "--requests-per-s", 0.1  # only prefixes of over 5,000 tokens gain
     plan = invoke_json("plan", *CHAT, *HOST_ONLY, *slow, "--hit-rate-target", 0.6, status=1)

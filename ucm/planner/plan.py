@@ -15,6 +15,7 @@ from ucm.planner.trial import Split, Trials, fewest
 
 SAME_LATENCY = 1.05  # a P90 that is longer by no more than this is not worth a purchase
 
+_MUCH_FASTER = 1.25  # worth a purchase that saves no replica, in a fleet that is slower than wanted
 _MOST_GROWTH = 4  # for a TTFT target, of the fleet that keeps up
 _FEW_REPLICAS = 8  # so many may always be tried
 
@@ -28,7 +29,7 @@ class BreakEven:
 
 @dataclass(frozen=True)
 class Baseline:
-    """With nothing bought: the fewest replicas that are as fast as the plan, or else the fleet that keeps up."""
+    """With nothing bought: the replicas that the plan replaces, or the fleet that keeps up if none is as fast."""
 
     fleet: Fleet
     is_as_fast: bool
@@ -71,18 +72,28 @@ class Planner:
 
     def plan(self, asked: Target) -> tuple[Plan, Split, Split]:
         """Also gives the plan's split, and the baseline's. With no target, it keeps the latency of today's fleet."""
-        trials = self._trials
-        latency = Target(ttft_p90_s=asked.ttft_p90_s or trials.p90_s(self._usual))
+        trials, search = self._trials, self._search
+        wanted_s = asked.ttft_p90_s or self._todays_p90_s()
+        latency = Target(ttft_p90_s=wanted_s)
         target = latency if asked == Target() else asked
         chosen = self._chosen(target, latency)
-        baseline = self._as_fast_as(chosen, latency)
-        if asked == Target() and baseline and self._search.cost(chosen) >= self._search.cost(baseline):
+        replaced = self._replaced_by(chosen, wanted_s)
+        has_enough_replicas = self._usual.replicas <= (self._hardware.replicas or MAX_REPLICAS)
+        if asked == Target() and has_enough_replicas and replaced and search.cost(chosen) >= search.cost(replaced):
             chosen = self._usual
-        if self._hardware.replicas and not chosen.bought:
-            chosen = chosen.on(self._hardware.replicas)
         if not chosen.bought:
-            baseline = chosen
-        return self._described(target, chosen, baseline), chosen, baseline or self._usual
+            chosen = replaced = self._on_the_given_replicas(chosen, target)
+        return self._described(target, chosen, replaced, wanted_s), chosen, replaced or self._usual
+
+    def _todays_p90_s(self) -> float:
+        """Fewer replicas than the user has may be faster, since they split the prefix cache less."""
+        given = self._search.bare.on(self._hardware.replicas or self._usual.replicas)
+        return max(map(self._trials.p90_s, [self._usual, given] if self._trials.keeps_up(given) else [self._usual]))
+
+    def _on_the_given_replicas(self, bare: Split, target: Target) -> Split:
+        """Unless only fewer of them meet the target."""
+        given = bare.on(self._hardware.replicas or bare.replicas)
+        return bare if target.is_met(self._trials, bare) and not target.is_met(self._trials, given) else given
 
     def _usual_split(self) -> Split:
         """The fewest replicas that keep up with nothing bought, and are as fast as those that the user has."""
@@ -126,16 +137,37 @@ class Planner:
             shortfall += max(0, 1 - target.ttft_p90_s / self._trials.p90_s(split))
         return shortfall
 
-    def _as_fast_as(self, chosen: Split, latency: Target) -> Split | None:
-        if self._trials.figures(chosen).busy_shares["gpu"] > 1:  # it has no latency, only queues that grow
-            return self._search.bare.on(chosen.replicas)
-        same = Target(ttft_p90_s=SAME_LATENCY * max(latency.ttft_p90_s or 0, self._trials.p90_s(chosen)))
-        return self._search.on_fewest(self._search.bare, same, range(1, self._most_replicas + 1))
+    def _replaced_by(self, chosen: Split, wanted_s: float) -> Split | None:
+        """The fleet with nothing bought that gives what the plan does. None if no such fleet is as fast."""
+        trials, bare = self._trials, self._search.bare
+        if trials.figures(chosen).busy_shares["gpu"] > 1:  # it has no latency, only queues that grow
+            return bare.on(chosen.replicas)
+        p90_s = trials.p90_s(chosen)
+        same = Target(ttft_p90_s=SAME_LATENCY * max(wanted_s, p90_s))
+        searched = self._search.on_fewest(bare, same, range(1, self._most_replicas + 1))
+        # More replicas are not always faster, so the search can step over one of these.
+        near = range(chosen.replicas, min(chosen.replicas + _FEW_REPLICAS, self._most_replicas + 1))
+        counts = sorted({*near, self._usual.replicas, (searched or self._usual).replicas})
+        count = next((count for count in counts if same.is_met(trials, bare.on(count))), None)
+        if count is None:
+            return None
+        while count > chosen.replicas and p90_s > SAME_LATENCY * max(wanted_s, trials.p90_s(bare.on(count))):
+            count -= 1  # the last of them buys speed that is wanted, and that the plan lacks
+        return bare.on(count)
 
-    def _described(self, target: Target, chosen: Split, as_fast: Split | None) -> Plan:
+    def _is_worth_its_speed(self, chosen: Split, replaced: Split | None, wanted_s: float) -> bool:
+        """Whether the tiers give a latency that the same money in GPUs would not."""
+        if replaced is None:
+            return True
+        trials = self._trials
+        figures, replicas_rent = trials.figures(chosen), monthly_rent(self._hardware, trials.deployment.tp)
+        is_faster = trials.p90_s(replaced) > _MUCH_FASTER * max(wanted_s, trials.p90_s(chosen))
+        return is_faster and sum(figures.monthly_costs.values()) < replicas_rent and figures.busy_shares["gpu"] <= 1
+
+    def _described(self, target: Target, chosen: Split, replaced: Split | None, wanted_s: float) -> Plan:
         trials, hardware, deployment = self._trials, self._hardware, self._trials.deployment
         figures, result = trials.figures(chosen), simulate(trials, chosen)
-        gpus_saved = max(0, as_fast.replicas - chosen.replicas) * deployment.tp if as_fast else 0
+        gpus_saved = max(0, replaced.replicas - chosen.replicas) * deployment.tp if replaced else 0
         saving, cost = monthly_rent(hardware, gpus_saved), sum(figures.monthly_costs.values())
         purchase = sum(price(hardware, tier) * result.fleet.copies(tier.name) for tier in chosen.tiers)
         replacements = cost - purchase / (12 * hardware.service_years)
@@ -144,8 +176,9 @@ class Planner:
         on_fewer_s = [
             p90_s for each, p90_s in trials.p90s_s.items() if each.bought and each.replicas == chosen.replicas - 1
         ]
+        is_advised = chosen.bought and (saving > cost or self._is_worth_its_speed(chosen, replaced, wanted_s))
         return Plan(
-            advice="buy" if chosen.bought and (saving > cost or as_fast is None) else "buy nothing",
+            advice="buy" if is_advised else "buy nothing",
             gpus_saved=gpus_saved,
             monthly_gpu_saving=saving,
             monthly_net_saving=saving - cost,
@@ -168,7 +201,7 @@ class Planner:
                 for name, rate in deployment.read_bytes_per_s.items()
                 if name != "remote" or hardware.max_remote_size
             },
-            baseline=self._baseline(as_fast),
+            baseline=self._baseline(replaced, max(wanted_s, trials.p90_s(chosen))),
             simulation=result,
         )
 
@@ -194,11 +227,11 @@ class Planner:
                 overloaded[name] = min(shares)
         return overloaded
 
-    def _baseline(self, as_fast: Split | None) -> Baseline:
-        trial = self._trials.trial(as_fast or self._usual)
+    def _baseline(self, replaced: Split | None, plans_p90_s: float) -> Baseline:
+        trial = self._trials.trial(replaced or self._usual)
         return Baseline(
             fleet=trial.routes.fleet,
-            is_as_fast=as_fast is not None,
+            is_as_fast=self._trials.p90_s(trial.split) <= SAME_LATENCY * plans_p90_s,
             block_hit_ratio=trial.figures.useful_block_hit_ratio,
             ttft_s=percentiles(trial.times.first_token_s),
             token_gap_s=token_gaps(trial),

@@ -47,7 +47,8 @@ def _advice(plan: Plan) -> str:
         )
     if plan.advice == "buy":
         return (
-            f"Buy {tiers} for its latency, which more GPUs would not give. It costs {price}, and saves no GPU. "
+            f"Buy {tiers} for its latency, which the same money in GPUs would not give. "
+            f"It costs {price}, and saves no GPU. "
             f"The P90 first token takes {p90} on {gpus}, against {p90_before} on {before.fleet.gpus:,} without."
         )
     saved = f"{format_money(plan.monthly_gpu_saving)} a month in GPUs" if plan.gpus_saved else "no GPU"
