@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import signal
+import socket
 import time
 
 import pytest
@@ -82,6 +83,22 @@ def test_a_daemon_replaces_another_only_with_sound_settings_and_keeps_its_disk(s
     start_daemon("new", listen=old.address, flags=["--replace"], disk_path=old.folder, disk_size="16MiB")
     assert old.process.wait(30) == 0
     eventually(lambda: engine.load(keys) == 20)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--metrics-listen=127.0.0.1:{}", "--listen=127.0.0.1:{}", "--listen=127.0.0.1:0 --bulk-port={}"],
+)
+def test_a_busy_port_leaves_the_old_daemon_running_unless_it_is_its_own(start_daemon, flags):
+    old = start_daemon("old", disk_size="16MiB", metrics_listen="127.0.0.1:0")
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        busy = "--disk-path", old.folder, "--disk-size", "16MiB", *flags.format(port).split()
+        assert f"127.0.0.1:{port}: it is in use" in run_ucm("serve", "--replace", *busy, status=2).stderr
+    assert not old.logged("draining")
+    its_own = flags.format(old.logged("listening")["metrics_port"]).split()
+    start_daemon("new", listen=old.address, flags=["--replace", *its_own], disk_path=old.folder, disk_size="16MiB")
+    assert old.process.wait(30) == 0
 
 
 def test_an_engine_replaces_the_daemon_of_an_older_engine(home, folder, monkeypatch, caplog):

@@ -1,10 +1,12 @@
-"""Which user holds the other end of a TCP connection within this host, as the kernel tells it."""
+"""Who holds a TCP socket of this host, as the kernel tells it."""
 
 import contextlib
+import os
 import socket
 import struct
 from collections.abc import Iterator
 from ipaddress import IPv4Address, IPv6Address, ip_address
+from pathlib import Path
 from typing import NamedTuple
 
 _TCP_LISTEN = 10
@@ -55,6 +57,19 @@ def user_at(theirs: Endpoint, ours: Endpoint) -> int | None:
     return found.user_id
 
 
+def may_listen_on(pid: int, port: int) -> bool:
+    """Also true where the process's descriptors cannot be seen."""
+    listeners = {f"socket:[{each.inode}]" for _, _, each in _sockets_at(port) if each.state == _TCP_LISTEN}
+    try:
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # it has just been closed
+                if os.readlink(descriptor) in listeners:
+                    return True
+    except OSError:
+        return True
+    return False
+
+
 def _ask_kernel(theirs: Endpoint, ours: Endpoint) -> _Socket | None:
     """It finds one socket without listing them all."""
     family = socket.AF_INET if theirs.host.version == 4 else socket.AF_INET6
@@ -73,13 +88,18 @@ def _ask_kernel(theirs: Endpoint, ours: Endpoint) -> _Socket | None:
 
 def _search_tables(theirs: Endpoint, ours: Endpoint) -> Iterator[_Socket]:
     """Slower, but a sandbox may forbid netlink, and a kernel may lack sock_diag."""
-    ending = f":{theirs.port:04X}"
+    return (each for local, remote, each in _sockets_at(theirs.port) if (local, remote) == (theirs, ours))
+
+
+def _sockets_at(port: int) -> Iterator[tuple[Endpoint, Endpoint, _Socket]]:
+    """Each with its own end and the other."""
+    ending = f":{port:04X}"
     for path in _TABLES:
         with contextlib.suppress(FileNotFoundError), open(path) as table:
             for line in table:
                 _, local, remote, state, _, _, _, user_id, _, inode, *_ = line.split()
-                if local.endswith(ending) and (_parse(local), _parse(remote)) == (theirs, ours):
-                    yield _Socket(int(state, 16), int(user_id), int(inode))
+                if local.endswith(ending):
+                    yield _parse(local), _parse(remote), _Socket(int(state, 16), int(user_id), int(inode))
 
 
 def _parse(text: str) -> Endpoint:

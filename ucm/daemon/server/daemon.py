@@ -21,6 +21,7 @@ from ucm.base.errors import DaemonError, InvalidArgumentError
 from ucm.base.settings import Settings, check_target
 from ucm.base.version import VERSION
 from ucm.daemon.protocol.address import Address, grpc_target, parse_address
+from ucm.daemon.protocol.loopback import may_listen_on
 from ucm.daemon.protocol.messages import MAX_MESSAGE_BYTES
 from ucm.daemon.protocol.tls import Tls
 from ucm.daemon.protocol.v1 import store_pb2 as pb
@@ -76,6 +77,7 @@ def serve(
     with contextlib.ExitStack() as parts:
         if not predecessor or predecessor.address != address:
             parts.enter_context(sockets.claimed(address))
+        _check_ports(settings, address, predecessor)
         if predecessor:
             parts.enter_context(succeeding(predecessor, settings))
         _Daemon(settings, address, access, permissions, tls, parts).run(stop, on_listening)
@@ -99,6 +101,17 @@ def _check(settings: Settings, returning_bytes: int) -> None:
         remote.close()
 
 
+def _check_ports(settings: Settings, address: Address, predecessor: Predecessor | None) -> None:
+    """Before the predecessor ends or the store opens. gRPC would also not say why it cannot bind."""
+    wanted = [] if address.path else [address, address._replace(port=settings.bulk_port)]
+    if settings.metrics_listen:
+        wanted.append(parse_address("metrics_listen", settings.metrics_listen))
+    with contextlib.ExitStack() as listeners:
+        for each in wanted:
+            if not (predecessor and may_listen_on(predecessor.pid, each.port)):
+                listeners.enter_context(sockets.tcp_listener(each))
+
+
 class _Daemon:
     def __init__(
         self,
@@ -116,7 +129,7 @@ class _Daemon:
         self._free_connections = threading.Semaphore(MAX_CONNECTIONS)
         self._shares = Shares("connections", MAX_CONNECTIONS)
         self._hello = pb.HelloReply(instance=secrets.token_bytes(16), version=VERSION)
-        # All addresses are taken before the store is opened, which may evict.
+        # Clients' addresses are taken before the store is opened, which may evict.
         local, self._hello.local_socket = parts.enter_context(sockets.local_listener(address, self._hello.instance))
         self._listeners = [local]
         self._server = grpc.server(ThreadPoolExecutor(MAX_RPCS, "ucm-rpc"), None, None, _GRPC_OPTIONS, MAX_RPCS)
@@ -183,8 +196,6 @@ class _Daemon:
         return True
 
     def _bind(self, address: Address) -> Address:
-        if not address.path:
-            sockets.tcp_listener(address).close()  # gRPC does not say why it cannot bind
         try:
             if self._tls:
                 port = self._server.add_secure_port(grpc_target(address), self._tls.credentials)
