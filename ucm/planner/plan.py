@@ -72,7 +72,7 @@ class Planner:
 
     def plan(self, asked: Target) -> tuple[Plan, Split, Split]:
         """Also gives the plan's split, and the baseline's. With no target, it keeps the latency of today's fleet."""
-        trials, search = self._trials, self._search
+        search = self._search
         wanted_s = asked.ttft_p90_s or self._todays_p90_s()
         latency = Target(ttft_p90_s=wanted_s)
         target = latency if asked == Target() else asked
