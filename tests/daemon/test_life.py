@@ -101,6 +101,28 @@ def test_a_busy_port_leaves_the_old_daemon_running_unless_it_is_its_own(start_da
     assert old.process.wait(30) == 0
 
 
+def test_an_unusable_folder_or_trace_leaves_the_old_daemon_running(start_daemon, tmp_path):
+    (file := tmp_path / "file").write_text("Not a trace.")
+    trace = tmp_path / "trace.jsonl"
+    old = start_daemon("old", disk_size="16MiB", trace_file=trace)
+    same = "--listen", old.address, "--disk-path", old.folder, "--disk-size", "16MiB"
+    with ucm.open(disk_path=tmp_path / "busy", disk_size="16MiB"):
+        for flag, path in [("--disk-path", file / "store"), ("--disk-path", tmp_path / "busy"), ("--trace-file", file)]:
+            assert str(path) in run_ucm("serve", "--replace", *same, flag, path, status=2).stderr
+            assert not old.logged("draining")
+    flags = ["--replace", f"--disk-path={tmp_path / 'more'}"]
+    start_daemon("new", listen=old.address, flags=flags, disk_path=old.folder, disk_size="16MiB", trace_file=trace)
+    assert old.process.wait(30) == 0
+
+
+def test_a_folder_beside_an_address_is_refused_and_not_passed_over(start_daemon, connect, tmp_path):
+    daemon = start_daemon(host_size="8MiB")
+    engine = Engine(connect(daemon))
+    engine.save(keys := engine.keys(2))
+    assert "not both" in run_ucm("clear", tmp_path, "--connect", daemon.address, "--yes", status=2).stderr
+    assert engine.load(keys) == 2
+
+
 def test_an_engine_replaces_the_daemon_of_an_older_engine(home, folder, monkeypatch, caplog):
     sizes = {"host_size": "8MiB", "disk_path": str(folder), "disk_size": "16MiB", "idle_exit_s": 0.1}
     with monkeypatch.context() as patch:

@@ -49,6 +49,8 @@ def setting_flags(command: Command) -> Command:
     def with_settings(config: str | None, folders: tuple[str, ...] = (), **arguments: Any) -> None:
         given = {setting.name: arguments.pop(setting.name) for setting in fields(Settings)}
         command_line.hide([given["token"], *(url for url in given["remote"] if without_secrets(url) != url)])
+        if folders and arguments.get("address") is not None:
+            raise click.UsageError("give a FOLDER or --connect, and not both")
         given["disk_path"] = [*folders, *given["disk_path"]] or None
         given |= {name: given[name] or None for name in LISTS}
         command(settings=read_settings(given, config), **arguments)

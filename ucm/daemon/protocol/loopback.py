@@ -1,12 +1,10 @@
 """Who holds a TCP socket of this host, as the kernel tells it."""
 
 import contextlib
-import os
 import socket
 import struct
 from collections.abc import Iterator
 from ipaddress import IPv4Address, IPv6Address, ip_address
-from pathlib import Path
 from typing import NamedTuple
 
 _TCP_LISTEN = 10
@@ -57,17 +55,8 @@ def user_at(theirs: Endpoint, ours: Endpoint) -> int | None:
     return found.user_id
 
 
-def may_listen_on(pid: int, port: int) -> bool:
-    """Also true where the process's descriptors cannot be seen."""
-    listeners = {f"socket:[{each.inode}]" for _, _, each in _sockets_at(port) if each.state == _TCP_LISTEN}
-    try:
-        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):  # it has just been closed
-                if os.readlink(descriptor) in listeners:
-                    return True
-    except OSError:
-        return True
-    return False
+def listening_inodes(port: int) -> set[int]:
+    return {each.inode for _, _, each in _sockets_at(port) if each.state == _TCP_LISTEN}
 
 
 def _ask_kernel(theirs: Endpoint, ours: Endpoint) -> _Socket | None:

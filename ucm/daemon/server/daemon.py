@@ -18,15 +18,14 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ucm.base.errors import DaemonError, InvalidArgumentError
-from ucm.base.settings import Settings, check_target
+from ucm.base.settings import Settings
 from ucm.base.version import VERSION
 from ucm.daemon.protocol.address import Address, grpc_target, parse_address
-from ucm.daemon.protocol.loopback import may_listen_on
 from ucm.daemon.protocol.messages import MAX_MESSAGE_BYTES
 from ucm.daemon.protocol.tls import Tls
 from ucm.daemon.protocol.v1 import store_pb2 as pb
 from ucm.daemon.protocol.wire import is_same_user
-from ucm.daemon.server import sockets
+from ucm.daemon.server import preflight, sockets
 from ucm.daemon.server.access import Access, Shares
 from ucm.daemon.server.announcement import announcing
 from ucm.daemon.server.idling import IdleTimer
@@ -34,13 +33,10 @@ from ucm.daemon.server.permissions import Permissions
 from ucm.daemon.server.rpc import MAX_RPCS, STORE, StoreRpc
 from ucm.daemon.server.service import Service
 from ucm.daemon.server.session import GREETING_TIMEOUT_S, Session
-from ucm.daemon.server.succession import Predecessor, arena_bytes_of, succeeding
-from ucm.storage_backends.nvme import folder
+from ucm.daemon.server.succession import Predecessor, succeeding
 from ucm.store.books.index import HOST
-from ucm.store.disk.disk import check_encryption
-from ucm.store.local.budgets import check_disk_room, check_memory, check_sizes
+from ucm.store.local.budgets import check_memory
 from ucm.store.local.tiers import Sharing
-from ucm.store.remote.source import open_remotes
 from ucm.store.store import Store
 
 _log = logging.getLogger(__name__)
@@ -59,12 +55,9 @@ _GRPC_OPTIONS = [
 def serve(
     settings: Settings, predecessor: Predecessor | None, stop: threading.Event, on_listening: Callable[[], None]
 ) -> None:
-    """Returns, flushed, on `stop` or after `idle_exit_s`. It sets the process's umask and its limit of open files.
-
-    The settings are checked first, so that a wrong one leaves the predecessor running.
-    """
+    """Returns, flushed, on `stop` or after `idle_exit_s`. It sets the process's umask and its limit of open files."""
     address = parse_address("listen", settings.listen)
-    _check(settings, arena_bytes_of(predecessor) if predecessor else 0)
+    preflight.check_settings(settings, predecessor)
     access, permissions = Access(settings, address), Permissions(settings, address)
     tls = Tls(settings, is_server=True) if settings.tls_cert_file or settings.tls_key_file else None
     if tls and address.path:
@@ -77,39 +70,10 @@ def serve(
     with contextlib.ExitStack() as parts:
         if not predecessor or predecessor.address != address:
             parts.enter_context(sockets.claimed(address))
-        _check_ports(settings, address, predecessor)
+        preflight.check_places(settings, address, predecessor)
         if predecessor:
             parts.enter_context(succeeding(predecessor, settings))
         _Daemon(settings, address, access, permissions, tls, parts).run(stop, on_listening)
-
-
-def _check(settings: Settings, returning_bytes: int) -> None:
-    if settings.gpu_size:
-        raise InvalidArgumentError("gpu_size is a client's setting: give it to ucm.connect()")
-    if settings.metrics_listen and parse_address("metrics_listen", settings.metrics_listen).path:
-        raise InvalidArgumentError("metrics_listen must be HOST:PORT")
-    check_sizes(settings)
-    check_memory(settings, returning_bytes)
-    check_disk_room(settings)
-    check_target(settings)
-    if settings.disk_size:
-        for path in filter(Path.is_dir, settings.disk_path):
-            with folder.explained(path):
-                folder.identify(path)
-        check_encryption(settings)
-    for remote in open_remotes(settings).values():
-        remote.close()
-
-
-def _check_ports(settings: Settings, address: Address, predecessor: Predecessor | None) -> None:
-    """Before the predecessor ends or the store opens. gRPC would also not say why it cannot bind."""
-    wanted = [] if address.path else [address, address._replace(port=settings.bulk_port)]
-    if settings.metrics_listen:
-        wanted.append(parse_address("metrics_listen", settings.metrics_listen))
-    with contextlib.ExitStack() as listeners:
-        for each in wanted:
-            if not (predecessor and may_listen_on(predecessor.pid, each.port)):
-                listeners.enter_context(sockets.tcp_listener(each))
 
 
 class _Daemon:
