@@ -83,7 +83,7 @@ def test_the_dashboard_opens_with_the_hit_rate_and_the_time_saved(site):
     assert site.daemon.metrics()["ucm_prefill_saved_seconds_total"] == 10 * SPEC.block_tokens / 64
     eventually(lambda: prometheus.panel("Prefill time saved")["daemons, at prefill_tokens_per_s"] > 0)
     eventually(lambda: prometheus.panel("Tiers in use")["host"] > 0.5)
-    assert site.daemon.metrics()['ucm_missed_tokens_total{cause="never_seen"}'] == 10 * SPEC.block_tokens
+    eventually(lambda: site.daemon.metrics()['ucm_missed_tokens_total{cause="never_seen"}'] == 10 * SPEC.block_tokens)
     assert prometheus.panel("Tokens hit by tier").keys() == {"gpu", "host", "disk", "remote"}  # the copy does not count
     empty = [panel["title"] for panel in DASHBOARD["panels"] if not prometheus.panel(panel["title"])]
     assert empty == ["Prompt tokens from the store"]  # it is made of the engines' own metrics

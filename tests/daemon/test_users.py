@@ -1,5 +1,6 @@
 """A daemon with no tenants serves only its own user. The second user is a real one, so most of these need root."""
 
+import codecs
 import contextlib
 import os
 import socket
@@ -29,6 +30,7 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as 
 
 @contextlib.contextmanager
 def as_other_user():
+    codecs.lookup("idna")  # that user may not read Python's files, and a codec that fails to load stays unknown
     os.seteuid(OTHER_USER)
     try:
         yield
