@@ -145,7 +145,7 @@ def test_each_fault_fires_its_alert(site, monkeypatch):
             expect("UcmReleasesDiffer")
     (site.home / "mount").rename(site.home / "away")
     expect("UcmRemoteFails", save_more)
-    resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (64 << 10, 64 << 10))
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (SPEC.block_bytes // 2,) * 2)  # no file takes a block
     expect("UcmDiskWritesFail", save_more)
     expect("UcmSavesDropped", lambda: engine.save(engine.keys(64, next(salts))))
     for _ in range(2):
