@@ -63,7 +63,7 @@ def _try_ports(settings: Settings, address: Address, held: list[os.stat_result])
     held_sockets = {file.st_ino for file in held if stat.S_ISSOCK(file.st_mode)}
     with contextlib.ExitStack() as listeners:
         for each in wanted:
-            if held_sockets.isdisjoint(listening_inodes(each.port)):
+            if not held_sockets or held_sockets.isdisjoint(listening_inodes(each.port)):
                 listeners.enter_context(sockets.tcp_listener(each))
 
 
