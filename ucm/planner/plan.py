@@ -74,9 +74,8 @@ class Planner:
         """Also gives the plan's split, and the baseline's. With no target, it keeps the latency of today's fleet."""
         search = self._search
         wanted_s = asked.ttft_p90_s or self._todays_p90_s()
-        latency = Target(ttft_p90_s=wanted_s)
-        target = latency if asked == Target() else asked
-        chosen = self._chosen(target, latency)
+        target = Target(ttft_p90_s=wanted_s) if asked == Target() else asked
+        chosen = self._chosen(target, wanted_s)
         replaced = self._replaced_by(chosen, wanted_s)
         has_enough_replicas = self._usual.replicas <= (self._hardware.replicas or MAX_REPLICAS)
         if asked == Target() and has_enough_replicas and replaced and search.cost(chosen) >= search.cost(replaced):
@@ -104,7 +103,7 @@ class Planner:
         count = fewest(lambda count: trials.keeps_up(bare.on(count)), trials.replicas_for_work(bare), MAX_REPLICAS)
         return bare.on(count or MAX_REPLICAS)
 
-    def _chosen(self, target: Target, latency: Target) -> Split:
+    def _chosen(self, target: Target, wanted_s: float) -> Split:
         search, given = self._search, self._hardware.replicas
         count = given or self._usual.replicas
         if target.ttft_p90_s is not None:
@@ -112,7 +111,7 @@ class Planner:
         elif found := search.cheapest(target, range(count, count + 1)):
             # The tiers are sized for the hit rate, and then they may save replicas.
             fewer = range(1, min(count + 1, self._usual.replicas))
-            both = Target(target.block_hit_ratio, latency.ttft_p90_s)
+            both = Target(target.block_hit_ratio, wanted_s)
             sketch = search.on_fewest(found.as_lru(), both, fewer) if found.bought and fewer else None
             tried = (found.on(each) for each in fewer[sketch.replicas - 1 :][:2]) if sketch else ()
             found = next((split for split in tried if both.is_met(self._trials, split)), found)
@@ -162,13 +161,13 @@ class Planner:
         trials = self._trials
         figures, replicas_rent = trials.figures(chosen), monthly_rent(self._hardware, trials.deployment.tp)
         is_faster = trials.p90_s(replaced) > _MUCH_FASTER * max(wanted_s, trials.p90_s(chosen))
-        return is_faster and sum(figures.monthly_costs.values()) < replicas_rent and figures.busy_shares["gpu"] <= 1
+        return is_faster and figures.monthly_cost < replicas_rent and figures.busy_shares["gpu"] <= 1
 
     def _described(self, target: Target, chosen: Split, replaced: Split | None, wanted_s: float) -> Plan:
         trials, hardware, deployment = self._trials, self._hardware, self._trials.deployment
         figures, result = trials.figures(chosen), simulate(trials, chosen)
         gpus_saved = max(0, replaced.replicas - chosen.replicas) * deployment.tp if replaced else 0
-        saving, cost = monthly_rent(hardware, gpus_saved), sum(figures.monthly_costs.values())
+        saving, cost = monthly_rent(hardware, gpus_saved), figures.monthly_cost
         purchase = sum(price(hardware, tier) * result.fleet.copies(tier.name) for tier in chosen.tiers)
         replacements = cost - purchase / (12 * hardware.service_years)
         sizes = dict.fromkeys(TIERS, 0) | {tier.name: tier.size_bytes for tier in chosen.tiers}
@@ -227,11 +226,11 @@ class Planner:
                 overloaded[name] = min(shares)
         return overloaded
 
-    def _baseline(self, replaced: Split | None, plans_p90_s: float) -> Baseline:
+    def _baseline(self, replaced: Split | None, enough_s: float) -> Baseline:
         trial = self._trials.trial(replaced or self._usual)
         return Baseline(
             fleet=trial.routes.fleet,
-            is_as_fast=self._trials.p90_s(trial.split) <= SAME_LATENCY * plans_p90_s,
+            is_as_fast=self._trials.p90_s(trial.split) <= SAME_LATENCY * enough_s,
             block_hit_ratio=trial.figures.useful_block_hit_ratio,
             ttft_s=percentiles(trial.times.first_token_s),
             token_gap_s=token_gaps(trial),

@@ -39,7 +39,7 @@ class Search:
 
     def cost(self, split: Split) -> float:
         """A month, of the GPUs and the tiers."""
-        return self._rent(split.replicas) + sum(self._trials.figures(split).monthly_costs.values())
+        return self._rent(split.replicas) + self._trials.figures(split).monthly_cost
 
     def cheapest(self, target: Target, replicas: range) -> Split | None:
         """With one of these counts of replicas. None if the target is out of reach."""

@@ -45,7 +45,7 @@ def cheapest_size(
     if not target.is_met(trials, sized(high)):
         return None
     meeting = [high, *(size for size, margin in margins.items() if margin >= 0)]  # small drives wear out sooner
-    return min(map(sized, meeting), key=lambda each: sum(trials.figures(each).monthly_costs.values()))
+    return min(map(sized, meeting), key=lambda each: trials.figures(each).monthly_cost)
 
 
 def rounded_up(size_bytes: float) -> int:

@@ -53,6 +53,10 @@ class Figures(NamedTuple):
     written_bytes_per_day: dict[str, float]  # to each copy of a tier
     monthly_costs: dict[str, float]  # of all copies of a tier
 
+    @property
+    def monthly_cost(self) -> float:
+        return sum(self.monthly_costs.values())
+
 
 class Trial:
     def __init__(self, deployment: Deployment, split: Split, routes: Routes, replays: dict[str, Replay]) -> None:
